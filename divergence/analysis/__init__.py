@@ -1,0 +1,1 @@
+"""Judges recordings. Nothing here runs a model."""

@@ -1,0 +1,114 @@
+"""The Python interface. It leaves the caller's model, gradients, generators and backend flags as they were."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from divergence import commands
+from divergence.errors import DivergenceError
+from divergence.runners.sides import Live
+from divergence.spec import Job, Side, Source, Tolerance, Training, Watchlist, parse_pair
+from divergence.trace.reader import Trace
+from divergence.trace.result import Result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+PathLike = str | os.PathLike[str]
+
+
+def _request(
+    output: PathLike | None, allow: Sequence[str] = (), tolerance: Tolerance | None = None
+) -> commands.Request:
+    causes = (allow,) if isinstance(allow, str) else tuple(allow)
+    return commands.Request(None if output is None else Path(output), allow=causes, tolerance=tolerance)
+
+
+def _model(model: nn.Module | PathLike | Source, batch: Any) -> Source | Live:
+    if not isinstance(model, str | os.PathLike | Source):
+        return Live(model, batch)
+    if batch is not None and (isinstance(model, Source) or not isinstance(batch, str | os.PathLike)):
+        raise DivergenceError(
+            "A model that is given by name takes its batch by name too: a file or a code reference."
+        )
+    return model if isinstance(model, Source) else Source(os.fspath(model), input=batch and os.fspath(batch))
+
+
+def _job(
+    train: bool, backward: bool, steps: int | Training | None, layers: Sequence[str], depth: int | None
+) -> Job:
+    training = Training(steps) if isinstance(steps, int) else steps
+    return Job(train, backward, training, (layers,) if isinstance(layers, str) else tuple(layers), depth)
+
+
+def compare(
+    model: nn.Module | PathLike | Source, batch: Any = None, *,
+    devices: str | Sequence[str] | None = None, against: PathLike | None = None, device: str = "cpu",
+    train: bool = False, backward: bool = True, steps: int | Training | None = None,
+    layers: Sequence[str] = (), depth: int | None = None, allow: Sequence[str] = (),
+    rtol: float | None = None, atol: float | None = None, max_ulp: int | None = None, exact: bool = False,
+    output: PathLike | None = None,
+) -> Result:  # fmt: skip
+    """Compare two `devices` ("cpu,cuda" by default), or `device` against a trace. See docs/api.md."""
+    request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact))
+    job = _job(train, backward, steps, layers, depth)
+    if against is not None:
+        if devices is not None:
+            raise DivergenceError("The trace is one side, so give `device`, not `devices`, with `against`.")
+        return commands.compare_against(
+            request, _model(model, batch), job, Side.parse(str(device)), Path(against)
+        )
+    text = devices or "cpu,cuda"
+    sides = parse_pair(text if isinstance(text, str) else ",".join(map(str, text)))
+    return commands.compare_sides(request, _model(model, batch), job, sides)
+
+
+def repeat(
+    model: nn.Module | PathLike | Source, batch: Any = None, *, device: str = "cpu", runs: int = 6,
+    train: bool = False, backward: bool = True, steps: int | Training | None = None,
+    allow: Sequence[str] = (), output: PathLike | None = None,
+) -> Result:  # fmt: skip
+    """Run one side several times and name what changes."""
+    job = _job(train, backward, steps, (), None)
+    return commands.repeat_side(
+        _request(output, allow), _model(model, batch), job, Side.parse(str(device)), runs
+    )
+
+
+def diff(a: PathLike, b: PathLike, *, allow: Sequence[str] = (), output: PathLike | None = None) -> Result:
+    """Compare two traces. It needs neither the model nor torch."""
+    return commands.diff_traces(_request(output, allow), Path(a), Path(b))
+
+
+@dataclass
+class Recorded:
+    """Filled in when the `record` block ends. The findings are the layers that are wrong against float64."""
+
+    result: Result | None = None
+
+
+@contextmanager
+def record(
+    output: PathLike, model: nn.Module | None = None, *, step: int = 0, steps: int = 1,
+    full_step: int | None = None, light: bool = False, layers: Sequence[str] = (), depth: int | None = None,
+) -> Iterator[Recorded]:  # fmt: skip
+    """Record what the block does with `model`; by default, with the first module it calls that has parameters."""
+    recorded = Recorded()
+    wanted = Watchlist(None, step, steps, full_step, tuple(layers), depth)
+    with commands.record_block(_request(output), model, wanted, light) as collector:
+        yield recorded
+    recorded.result = collector.result
+    if recorded.result is None:
+        raise DivergenceError(
+            f"Nothing was recorded: the block never made call {step} of the model. Call model(batch) in it."
+        )
+
+
+def open_trace(path: PathLike) -> Trace:
+    """Open a trace or result, to read its tensors as NumPy arrays."""
+    return Trace(Path(path))

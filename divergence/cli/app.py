@@ -1,0 +1,214 @@
+"""The commands. Each one reads its options, calls one function and delivers the answer."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from divergence import __version__
+from divergence.cli import options, output, supervisor
+from divergence.cli.options import JobOptions, ModelOptions, Output, ReportOptions, VerdictOptions, grouped
+from divergence.errors import DivergenceError
+from divergence.spec import Side, Watchlist, parse_pair
+
+if TYPE_CHECKING:
+    from divergence.commands import Request
+    from divergence.trace.result import Result
+
+app = typer.Typer(
+    help="Find the first layer where a PyTorch model differs between two devices, machines or runs.\n\n"
+    "Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.",
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False,
+)  # fmt: skip
+_SIDE = "A device with optional settings, as in cuda:0+tf32=off."
+Device = Annotated[str, typer.Option("--device", metavar="SIDE", help=_SIDE)]
+Stored = Annotated[Path, typer.Argument(metavar="RESULT.h5", help="What compare, diff or repeat wrote.")]
+
+
+class Finished(BaseException):
+    """Carries a command's exit status past typer, whose own failures all become 2."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"divergence {__version__}")
+        raise Finished(0)
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _request(
+    context: typer.Context,
+    path: Path | None,
+    default: str,
+    progress: Callable[[str], None],
+    verdict: VerdictOptions,
+) -> "Request":
+    from divergence.commands import Request
+
+    supervisor.writes_in((path or Path(default)).parent)
+    allow = tuple(cause for given in verdict.allow or () for cause in given.split(","))
+    return Request(
+        path or Path(default),
+        path is None,
+        output.command_line(context.obj),
+        allow,
+        verdict.tolerance(),
+        progress,
+    )
+
+
+def _answer(result: "Result", reports: ReportOptions) -> NoReturn:
+    reports.deliver(result)
+    raise Finished(0 if result.verdict == "recorded" else result.exit_status)
+
+
+@app.command()
+@grouped
+def compare(
+    context: typer.Context, given: ModelOptions, job: JobOptions, verdict: VerdictOptions, reports: ReportOptions,
+    devices: Annotated[str | None, typer.Option(metavar="A,B", help=f"Two sides; cpu,cuda by default. {_SIDE}")] = None,
+    against: Annotated[Path | None, typer.Option(metavar="TRACE.h5", help="Compare with a trace from another machine.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="SIDE", help="This machine's side for --against; cpu by default.")] = None,
+    path: Output = None,
+) -> None:  # fmt: skip
+    """Run a model on two sides and name the first layer that diverges."""
+    from divergence import commands
+
+    if devices if against else device:
+        raise DivergenceError("Give either --devices A,B, or --against TRACE.h5 with --device B.")
+    if against and (job.train or job.no_backward or job.steps or job.layers or job.depth is not None):
+        raise DivergenceError(
+            "--against runs the model as the trace did. Drop --train, --no-backward, --steps, --layers and --depth."
+        )
+    source, work = given.source(), job.job(steps_from_trace=against is not None)
+    reports.check(path, against, *commands.files_of(source, work))
+    with output.working() as progress:
+        request = _request(context, path, "divergence.h5", progress, verdict)
+        if against:
+            result = commands.compare_against(request, source, work, Side.parse(device or "cpu"), against)
+        else:
+            result = commands.compare_sides(request, source, work, parse_pair(devices or "cpu,cuda"))
+    _answer(result, reports)
+
+
+@app.command()
+@grouped
+def record(
+    context: typer.Context, given: ModelOptions, job: JobOptions, reports: ReportOptions, device: Device = "cpu",
+    path: Output = None, light: options.Light = False, full_step: options.FullStep = None,
+) -> None:  # fmt: skip
+    """Write one side's trace, to compare on another machine."""
+    from divergence import commands
+
+    source, work = given.source(), job.job()
+    reports.check(path, *commands.files_of(source, work))
+    with output.working() as progress:
+        request = _request(context, path, "trace.h5", progress, VerdictOptions())
+        result = commands.record_side(request, source, work, Side.parse(device), light, full_step or 0)
+    _answer(result, reports)
+
+
+@app.command()
+@grouped
+def diff(
+    context: typer.Context,
+    a: Annotated[Path, typer.Argument(metavar="A.h5", help="Side 0's trace.")],
+    b: Annotated[Path, typer.Argument(metavar="B.h5", help="Side 1's trace.")],
+    verdict: VerdictOptions, reports: ReportOptions, path: Output = None,
+) -> None:  # fmt: skip
+    """Compare two traces. It needs neither the model nor torch."""
+    from divergence import commands
+
+    reports.check(path, a, b)
+    with output.working() as progress:
+        result = commands.diff_traces(_request(context, path, "divergence.h5", progress, verdict), a, b)
+    _answer(result, reports)
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    context: typer.Context,
+    script: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python file, or a module after -m.")],
+    as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    module: Annotated[str | None, typer.Option(metavar="NAME", help="The class or submodule to record; by default the outermost module.")] = None,
+    step: Annotated[int, typer.Option(min=0, metavar="N", help="The first call of that module to record.")] = 0,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many calls to record, with their optimizer steps.")] = 1,
+    full_step: options.FullStep = None, layers: options.Layers = None, depth: options.Depth = None,
+    path: Output = None, light: options.Light = False,
+) -> None:  # fmt: skip
+    """Record your own unchanged script: its preprocessing, loading, mode and loss."""
+    from rich.console import Console
+
+    from divergence import commands
+    from divergence.report import terminal
+
+    if script[0].startswith("-"):
+        raise DivergenceError(f"run has no option {script[0]}. See: divergence run --help")
+    wanted = Watchlist(module, step, steps, full_step, tuple(layers or ()), depth)
+    # The script's own arguments may hold secrets, so the stored command stops at its name.
+    context.obj = context.obj[: len(context.obj) - len(script) + 1] + ["..."] * (len(script) > 1)
+    request = _request(context, path, "trace.h5", lambda _: None, VerdictOptions())
+    status, result = commands.run_script(request, script, as_module, wanted, light)
+    if result is None:
+        what = f"a module named {module}" if module else "a torch module that has parameters"
+        output.fail(
+            f"Nothing was recorded: the script did not make call {step} of {what}. Check --module and --step. "
+            "For several processes, use: torchrun --nproc-per-node N -m divergence run -o a.h5 script.py"
+        )
+        raise Finished(status or 2)
+    terminal.show(Console(stderr=True), result)
+    raise Finished(status)
+
+
+@app.command()
+@grouped
+def repeat(
+    context: typer.Context, given: ModelOptions, job: JobOptions, reports: ReportOptions, device: Device = "cpu",
+    runs: Annotated[int, typer.Option(metavar="N", help="How many runs; half of them get a fresh process.")] = 6,
+    allow: options.Allow = None, path: Output = None,
+) -> None:  # fmt: skip
+    """Run one side several times and name every op that changes."""
+    from divergence import commands
+
+    source, work = given.source(), job.job()
+    reports.check(path, *commands.files_of(source, work))
+    with output.working() as progress:
+        request = _request(context, path, "divergence.h5", progress, VerdictOptions(allow))
+        result = commands.repeat_side(request, source, work, Side.parse(device), runs)
+    _answer(result, reports)
+
+
+@app.command()
+@grouped
+def report(stored: Stored, reports: ReportOptions) -> None:
+    """Make any report again from a stored result. It needs no torch."""
+    from divergence.trace.reader import Trace
+
+    reports.check(stored)
+    with Trace(stored) as trace:
+        result = trace.result()
+    _answer(result, reports)
+
+
+@app.command()
+def devices() -> None:
+    """List this machine's devices and their numeric settings."""
+    from rich.console import Console
+
+    from divergence.report import terminal
+    from divergence.runners import sides
+
+    terminal.show_devices(Console(), sides.devices())
+    raise Finished(0)

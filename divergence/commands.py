@@ -1,0 +1,129 @@
+"""Each command as one function from plain values to a `Result`. The command line and the API share these."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from divergence.errors import DivergenceError
+from divergence.experiments import against, compare, diff, observe, record, repeat
+from divergence.experiments.context import Context
+from divergence.runners import observed
+from divergence.runners.sides import Live, Sides
+from divergence.spec import CAUSES, Job, Side, Source, Tolerance, Watchlist
+from divergence.trace.files import check_writable, rank_name
+from divergence.trace.reader import Trace
+from divergence.trace.result import Result
+from divergence.trace.writer import Writer
+
+
+@dataclass(frozen=True)
+class Request:
+    """What all commands are told. With no `output`, nothing is left on disk."""
+
+    output: Path | None = None
+    default_name: bool = False  # number the name rather than replace a file
+    command_line: str = ""
+    allow: tuple[str, ...] = ()
+    tolerance: Tolerance | None = None
+    progress: Callable[[str], None] = field(default=lambda _: None)
+
+    @contextmanager
+    def context(self, *inputs: str | Path | None) -> Iterator[Context]:
+        if unknown := set(self.allow) - set(CAUSES):
+            raise DivergenceError(f"There is no cause {min(unknown)!r} to allow. Use: {', '.join(CAUSES)}.")
+        with ExitStack() as stack:
+            path = self.output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "result.h5")
+            if not (self.default_name and path.exists()):
+                check_writable(path, inputs)
+            writer = stack.enter_context(Writer(path, self.default_name))
+            yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress)
+
+    def done(self, result: Result) -> Result:
+        return result if self.output else replace(result, path=None)
+
+
+def files_of(model: Source | Live, job: Job) -> list[str | None]:
+    """Every file that the command reads, so that no output replaces one."""
+    named = [model.model, model.code, model.input, *model.image] if isinstance(model, Source) else []
+    named += [job.training.targets, job.training.batches, job.training.loss] if job.training else []
+    return [*named, *(name.rpartition(":")[0] for name in named if name)]
+
+
+def compare_sides(request: Request, model: Source | Live, job: Job, sides: tuple[Side, Side]) -> Result:
+    with (
+        request.context(*files_of(model, job)) as context,
+        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+    ):
+        return request.done(compare.compare(context, opened, sides))
+
+
+def compare_against(request: Request, model: Source | Live, job: Job, side: Side, path: Path) -> Result:
+    own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
+    with request.context(path, *files_of(model, job)) as context, Trace(path) as trace:
+        with Sides(model, against.job_of(trace, job.training), context.writer, own_batch) as opened:
+            return request.done(against.against(context, opened, side, trace, own_batch))
+
+
+def record_side(
+    request: Request, model: Source | Live, job: Job, side: Side, light: bool, full_step: int
+) -> Result:
+    with (
+        request.context(*files_of(model, job)) as context,
+        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+    ):
+        return record.record(context, opened, side, light, full_step)
+
+
+def diff_traces(request: Request, a: Path, b: Path) -> Result:
+    with request.context(a, b) as context:
+        return request.done(diff.diff(context, (a, b)))
+
+
+def repeat_side(request: Request, model: Source | Live, job: Job, side: Side, runs: int) -> Result:
+    if runs < 2:
+        raise DivergenceError("One run cannot differ from anything. Give --runs 2 or more.")
+    job = replace(job, share_draws=False)
+    with (
+        request.context(*files_of(model, job)) as context,
+        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+    ):
+        return request.done(repeat.repeat(context, opened, side, runs))
+
+
+def run_script(
+    request: Request, words: list[str], as_module: bool, wanted: Watchlist, light: bool
+) -> tuple[int, Result | None]:
+    """Gives the script's exit status, and what the trace holds if anything was recorded."""
+    if not as_module and not Path(words[0]).exists():
+        raise DivergenceError(f"There is no script {words[0]}. Name a Python file, or a module with -m.")
+    with _of_this_rank(request).context(*words) as context:
+        collector = observe.Collector(context, wanted, light)
+        status = observed.run_script(
+            words, as_module, wanted, context.writer, collector.receive, collector.finish
+        )
+        return status, collector.result
+
+
+@contextmanager
+def record_block(
+    request: Request, model: object, wanted: Watchlist, light: bool
+) -> Iterator[observe.Collector]:
+    with _of_this_rank(request).context() as context:
+        collector = observe.Collector(context, wanted, light)
+        with observed.run_block(model, wanted, context.writer, collector.receive, collector.finish):
+            yield collector
+
+
+def _of_this_rank(request: Request) -> Request:
+    rank, size = observe.rank_and_size()
+    return (
+        replace(request, output=rank_name(request.output, rank)) if request.output and size > 1 else request
+    )
+
+
+def _needs_batch(job: Job) -> bool:
+    return not (job.training and job.training.batches)

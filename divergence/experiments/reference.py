@@ -1,0 +1,72 @@
+"""One call in float64, and how far rounding alone can move its results."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from divergence.numerics.formats import Array
+from divergence.numerics.limits import Limit, floors
+from divergence.numerics.measure import Difference, measure
+from divergence.runners.sides import Session
+from divergence.spec import Variant
+from divergence.trace.schema import CallKey, Slot
+
+# Ops that jump. Behind other arithmetic, the last bit can decide which way.
+_KINK = re.compile(
+    r"(leaky_|p|r)?relu|threshold|hard\w+|clamp\w*|a?m(ax|in)\w*|\w*max_pool\w*|abs|sg?i?gn|round|floor\w*|ceil"
+    r"|trunc|frac|fmod|remainder|[gl][te]|where|\w*rnn\w*|\w*transformer\w*|bucketize|searchsorted|grid_sampler\w*"
+)
+_NUDGE = 2.0**-20
+
+
+def has_kinks(ops: Iterable[str]) -> bool:
+    names = [op.rstrip("_") for op in ops]
+    return len(set(names)) > 1 and any(_KINK.fullmatch(name) for name in names)
+
+
+class Reference:
+    """Raises ReplayError if the call cannot be run on its own."""
+
+    def __init__(self, session: Session, key: CallKey, backward: bool) -> None:
+        self._session, self._key, self._backward = session, key, backward
+        self.values: dict[Slot, Array] = self._run(Variant(reference=True))
+
+    def _run(self, variant: Variant) -> dict[Slot, Array]:
+        return self._session.replay(self._key, variant, self._backward)
+
+    def _moved(self, slots: Iterable[Slot], multiple: float, **noise: object) -> dict[Slot, Limit]:
+        shaken = self._run(Variant(reference=True, **noise))  # type: ignore[arg-type]
+        return {
+            slot: Limit.of_floor(measure(self.values[slot], shaken[slot]), multiple)
+            if slot in shaken
+            else Limit()
+            for slot in slots
+        }
+
+    def limits(self, differences: dict[Slot, Difference], dtype: str, kinks: bool) -> dict[Slot, Limit]:
+        """A multiple of each result's noise floor. It spends more runs only while a difference is above it."""
+        slots = [slot for slot in differences if slot in self.values]
+        if not slots:
+            return {}
+        limits = self._moved(slots, floors(dtype), noise=dtype)
+        if kinks:  # one jump in the noise would inflate the floor, so take the calmer of two
+            second = self._moved(slots, floors(dtype), noise=dtype, seed=1)
+            limits = {slot: limits[slot] & second[slot] for slot in slots}
+        limits = {slot: limit | Limit.nominal(dtype) for slot, limit in limits.items()}
+        # Louder noise and its mirror image between them trip every jump that real rounding could.
+        loud = max(2.0, floors(dtype) / 16)
+        for amplitude in (loud, -loud) if kinks else ():
+            if not all(limits[slot].admits(differences[slot]) for slot in slots):
+                jumps = self._moved(slots, 2, noise=dtype, amplitude=amplitude)
+                limits = {slot: limits[slot] | jumps[slot] for slot in slots}
+        return limits
+
+    def gain(self) -> float:
+        """How many times the call's own forward code magnifies a small error in its inputs."""
+        nudge = Variant(reference=True, noise="float32", amplitude=_NUDGE * 2**24, nudge=True)
+        moved = self._session.replay(self._key, nudge, False)
+        found = (
+            measure(self.values[slot], values).rel for slot, values in moved.items() if slot in self.values
+        )
+        return max(found, default=0.0) / (_NUDGE / 3**0.5)

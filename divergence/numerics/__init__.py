@@ -1,0 +1,1 @@
+"""Floating-point formats and error measures, on NumPy alone."""

@@ -1,0 +1,148 @@
+"""How far one tensor is from another. Every element counts; nothing is sampled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from divergence.numerics.formats import Array, coarsest, format_of
+from divergence.numerics.ulp import CHUNK, Ulp, distances, ulp_summary
+from divergence.spec import Tolerance
+
+# Equal values below this are attention masks, which must not set the scale of what stands beside them.
+_MASK = -9999.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Tensor b measured against tensor a, over the elements that are finite in both."""
+
+    identical: bool = False
+    distance: float = 0.0  # L2 norm of b - a
+    scale: float = 0.0  # L2 norm of a
+    other_scale: float = 0.0  # L2 norm of b
+    worst: float = 0.0  # largest |b - a| / (|a| + RMS of a); an upper bound when under `screen`
+    nonfinite: int = 0  # elements that disagree about inf or NaN
+    mismatched: bool = False  # the shapes or kinds differ, so there are no figures
+    estimated: bool = False  # from sketches
+    violates: bool = False  # breaks the user's tolerance
+    ulp: Ulp | None = None
+
+    @property
+    def rel(self) -> float:
+        """Relative L2 error; infinite when the tensors disagree about inf, NaN or shape."""
+        if self.nonfinite or self.mismatched:
+            return math.inf
+        return self.distance / (self.scale or self.other_scale) if self.distance else 0.0
+
+    @property
+    def gap(self) -> float:
+        """`rel` against the smaller tensor, so that it is the same whichever side is wrong."""
+        return max(self.rel, self.distance / self.other_scale if self.other_scale else 0.0)
+
+
+IDENTICAL = Difference(identical=True)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    x, y = a.bytes(), b.bytes()
+    if x.size % 8 == 0:
+        x, y = x.view(np.uint64), y.view(np.uint64)
+    return all((x[i : i + CHUNK] == y[i : i + CHUNK]).all() for i in range(0, x.size, CHUNK))
+
+
+def _pairs(a: Array, b: Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    formats = format_of(a.dtype), format_of(b.dtype)
+    work = np.float32 if all(f and f.mantissa <= 23 for f in formats) else np.float64
+    for start in range(0, a.flat().size, CHUNK):
+        yield a.numbers(start, start + CHUNK, work), b.numbers(start, start + CHUNK, work)
+
+
+def _comparable(a: Array, b: Array, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """Drop what is not a number to measure, and count the disagreements among it."""
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    # `finfo(dtype).min` and -inf mean the same in a mask, whatever the dtype.
+    lowest = [-f.max / 2 if (f := format_of(array.dtype)) else -math.inf for array in (a, b)]
+    masked = ((x == y) & (x <= _MASK)) | ((x <= lowest[0]) & (y <= lowest[1]) & (a.dtype != b.dtype))
+    finite = np.isfinite(x) & np.isfinite(y)
+    agreed = masked | (x == y) | (np.isnan(x) & np.isnan(y))
+    keep = finite & ~masked
+    return x[keep], y[keep], int((~finite & ~agreed).sum())
+
+
+def _norm(x: np.ndarray) -> float:
+    peak = float(np.abs(x).max(initial=0.0))
+    if not 0 < peak < math.inf:
+        return peak
+    scaled = x / peak
+    return peak * math.sqrt(_squares(scaled))
+
+
+def _squares(x: np.ndarray) -> float:
+    # Not np.dot: BLAS would wake its own threads for every chunk.
+    return float(np.einsum("i,i", x, x))
+
+
+def measure(
+    a: Array, b: Array, *, ulp: bool = False, screen: float = 0.0, tolerance: Tolerance | None = None
+) -> Difference:
+    """Measure b against a. `worst` takes a second pass, spent only if it may exceed `screen`."""
+    if a.shape != b.shape or a.flat().size != b.flat().size:
+        return Difference(mismatched=True, violates=True)
+    if same_bits(a, b):
+        return IDENTICAL
+    distance = scale = other = peak = 0.0
+    nonfinite = count = 0
+    with np.errstate(all="ignore"):
+        for x, y in _pairs(a, b):
+            d = y - x
+            xx, yy, dd = _squares(x), _squares(y), _squares(d)
+            top = max(float(d.max()), -float(d.min()))
+            plain = 1e-24 < xx < 1e30 and yy < 1e30 and (top == 0 or 1e-15 < top < 1e15)
+            if plain and (xx < _MASK**2 or x.min() > _MASK):
+                norms = math.sqrt(dd), math.sqrt(xx), math.sqrt(yy)
+            else:
+                x, y, disagreed = _comparable(a, b, x, y)
+                nonfinite += disagreed
+                norms, top = (_norm(y - x), _norm(x), _norm(y)), float(np.abs(y - x).max(initial=0.0))
+            distance, scale, other = map(math.hypot, (distance, scale, other), norms)
+            peak, count = max(peak, top), count + x.size
+        rms = (scale or other) / math.sqrt(count or 1)
+        worst = peak / rms if rms else 0.0
+        if worst > screen:
+            worst = max(_worst(a, b, x, y, rms) for x, y in _pairs(a, b))
+        violates = tolerance is not None and (nonfinite > 0 or _violates(a, b, tolerance))
+    if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
+        distance = worst = 1.0  # integers too large for float64 to tell apart
+    return Difference(
+        distance=distance, scale=scale, other_scale=other, worst=worst, nonfinite=nonfinite,
+        violates=violates, ulp=ulp_summary(a, b) if ulp else None,
+    )  # fmt: skip
+
+
+def _worst(a: Array, b: Array, x: np.ndarray, y: np.ndarray, rms: float) -> float:
+    worst = float((np.abs(y - x) / (np.abs(x) + rms)).max())
+    if math.isfinite(worst) and x.min() > _MASK:
+        return worst
+    x, y, _ = _comparable(a, b, x, y)
+    return float((np.abs(y - x) / (np.abs(x) + rms)).max(initial=0.0))
+
+
+def _violates(a: Array, b: Array, tolerance: Tolerance) -> bool:
+    if tolerance.exact:
+        return True
+    if tolerance.max_ulp is not None:
+        if coarsest([a.dtype, b.dtype]) is None:
+            return bool((a.data != b.data).any())
+        if any(int(d.max(initial=0)) > tolerance.max_ulp for d in distances(a, b)):
+            return True
+    if tolerance.rtol is None and tolerance.atol is None:
+        return False
+    comparable = (_comparable(a, b, x, y) for x, y in _pairs(a, b))
+    rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
+    return any((np.abs(y - x) > atol + rtol * np.abs(x)).any() for x, y, _ in comparable)

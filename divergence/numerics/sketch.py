@@ -1,0 +1,110 @@
+"""Small stand-ins for a tensor: checksums, and a linear sketch that estimates distances.
+
+Stored traces depend on every constant here. Changing one needs a new format version.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+import zlib
+from functools import lru_cache
+
+import numpy as np
+
+from divergence.numerics.formats import FORMATS, Array, decode, format_of
+from divergence.numerics.measure import Difference
+
+_WIDTH, _LEFT, _RIGHT, _BLOCK = 256, 6, 6, 256
+SIZE = _LEFT * _RIGHT
+_MASK = -1e30
+
+
+def checksum(array: Array) -> str:
+    """CRC-32 and the sum of the 64-bit words: several times cheaper than a cryptographic hash."""
+    data = array.bytes()
+    words = data[: data.size // 8 * 8].view("<u8")
+    return f"{zlib.crc32(data.data):08x}{int(words.sum(dtype=np.uint64)):016x}"
+
+
+def sha256(array: Array) -> str:
+    return hashlib.sha256(array.bytes().data).hexdigest()
+
+
+def stream(key: str) -> np.random.PCG64:
+    """A generator whose raw output is the same on every machine and NumPy version."""
+    return np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
+
+
+def _signs(source: np.random.PCG64, rows: int, columns: int) -> np.ndarray:
+    return ((source.random_raw(rows * columns) >> 63) * 2.0 - 1.0).reshape(rows, columns)
+
+
+@lru_cache(1)
+def _right() -> np.ndarray:
+    return _signs(stream("sketch columns"), _WIDTH, _RIGHT) / math.sqrt(SIZE)
+
+
+@lru_cache(1024)
+def _left(block: int) -> np.ndarray:
+    return _signs(stream(f"sketch rows {block}"), _LEFT, _BLOCK)
+
+
+def sketch(array: Array) -> str:
+    """Seeded projections whose differences have, on average, the L2 norm of the tensors' difference.
+
+    The last two numbers are the tensor's own norm and its count of inf, NaN and mask values.
+    """
+    total, squares, skipped = np.zeros((_LEFT, _WIDTH)), 0.0, 0
+    size, step = array.flat().size, _BLOCK * _WIDTH
+    x = np.zeros(0)
+    with np.errstate(all="ignore"):
+        for block, start in enumerate(range(0, size, step)):
+            x = array.numbers(start, start + step, np.float64)
+            part = float(np.einsum("i,i", x, x))
+            if not part < _MASK**2:
+                keep = np.isfinite(x) & (x > _MASK)
+                x, skipped = np.where(keep, x, 0.0), skipped + int((~keep).sum())
+                part = float(np.einsum("i,i", x, x))
+            squares += part
+            rows = (np.pad(x, (0, -x.size % _WIDTH)) if x.size % _WIDTH else x).reshape(-1, _WIDTH)
+            total += _left(block)[:, : len(rows)] @ rows
+        body = x if size <= SIZE else (total @ _right()).reshape(-1)  # a small tensor is its own sketch
+        numbers = np.array([*body, math.sqrt(squares), skipped])
+        packed = numbers.astype(_packing(array.dtype))
+    return base64.b64encode(packed.tobytes()).decode()
+
+
+def _packing(dtype: str) -> str:
+    return "<f8" if dtype in ("float64", "complex128", "int64", "uint64") else "<f4"
+
+
+def unpack(dtype: str, text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), _packing(dtype)).astype(np.float64)
+
+
+def estimate(a: np.ndarray, b: np.ndarray) -> Difference:
+    """The difference between two tensors of one shape, from their unpacked sketches."""
+    if a.shape != b.shape:
+        return Difference(mismatched=True, estimated=True)
+    with np.errstate(all="ignore"):
+        distance = float(np.nan_to_num(np.linalg.norm(b[:-2] - a[:-2])))
+    return Difference(
+        distance=distance, scale=float(a[-2]), other_scale=float(b[-2]),
+        nonfinite=int(abs(a[-1] - b[-1])), estimated=True,
+    )  # fmt: skip
+
+
+def narrowest(array: Array) -> str | None:
+    """A format narrower than the array's own that holds all its values exactly."""
+    own, flat = format_of(array.dtype), array.flat()
+    for name in ("bfloat16", "float16", "float32"):
+        if own is None or FORMATS[name].mantissa >= own.mantissa:
+            continue
+        # A short first slice settles nearly every tensor.
+        edges = [0, *range(256, flat.size, 1 << 16), flat.size]
+        parts = (decode(array.dtype, flat[start:stop]) for start, stop in zip(edges, edges[1:]))
+        if all(np.array_equal(FORMATS[name].round(part), part, equal_nan=True) for part in parts):
+            return name
+    return None

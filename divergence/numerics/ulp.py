@@ -1,0 +1,108 @@
+"""Exact distances in units in the last place, in constant memory."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from divergence.numerics.formats import Array, coarsest, decode, encode, format_of
+
+CHUNK = 1 << 16
+# A distance's bin is the top of its float32 bit pattern. Below _SINGLE, a bin holds one distance.
+_SHIFT, _SINGLE = 15, 512
+_PER_OCTAVE = 1 << (23 - _SHIFT)
+_BINS = (127 + 65) * _PER_OCTAVE
+
+
+@dataclass(frozen=True)
+class Ulp:
+    dtype: str
+    median: int
+    p99: int
+    max: int
+    histogram: tuple[int, ...] = ()  # counts of distance 0, 1, 2-3, 4-7, ...
+
+
+def ordinals(stored: np.ndarray) -> np.ndarray:
+    """Number the floats in order, with both zeros at 0 and each infinity after the largest float."""
+    bits = stored.view(f"i{stored.itemsize}")
+    sign = bits >> (8 * stored.itemsize - 1)
+    ordinal = bits & np.iinfo(bits.dtype).max
+    ordinal ^= sign
+    ordinal -= sign
+    return ordinal
+
+
+def distances(a: Array, b: Array) -> Iterator[np.ndarray]:
+    """Distances chunk by chunk, in the coarser format. Two NaNs are 0 apart; a lone NaN is left out."""
+    name = coarsest([a.dtype, b.dtype])
+    assert name is not None
+    flat = a.flat(), b.flat()
+    native = [(f := format_of(array.dtype)) is not None and f.name == name for array in (a, b)]
+    infinity = int(ordinals(encode(name, np.array([np.inf])))[0]) - (name == "float8_e4m3fn")
+    for start in range(0, flat[0].size, CHUNK):
+        x, y = (
+            ordinals(part if same else encode(name, decode(array.dtype, part)))
+            for array, same, part in zip((a, b), native, (f[start : start + CHUNK] for f in flat))
+        )
+        high, low = np.maximum(x, y), np.minimum(x, y)
+        has_nan = high.max() > infinity or low.min() < -infinity
+        high -= low  # may wrap, which the unsigned view undoes
+        distance = high.view(f"u{high.itemsize}")
+        if has_nan:
+            x_nan, y_nan = np.abs(x) > infinity, np.abs(y) > infinity
+            distance = np.where(x_nan, 0, distance).astype(distance.dtype)[x_nan == y_nan]
+        yield distance
+
+
+def _bins(distance: np.ndarray) -> np.ndarray:
+    bins = distance.astype(np.float32).view(np.int32)
+    bins >>= _SHIFT
+    return bins
+
+
+def _floor(bin_: int) -> int:
+    return int(np.array(bin_ << _SHIFT, np.int32).view(np.float32))
+
+
+def ulp_summary(a: Array, b: Array) -> Ulp | None:
+    """The median, 99th percentile (both by nearest rank) and maximum. None for integers."""
+    name = coarsest([a.dtype, b.dtype])
+    if name is None:
+        return None
+    counts, largest = np.zeros(_BINS, np.int64), 0
+    for distance in distances(a, b):
+        if distance.size:
+            found = np.bincount(_bins(distance))
+            counts[: found.size] += found
+            largest = max(largest, int(distance.max()))
+    upto = np.cumsum(counts)
+    ranks = [math.ceil(share * int(upto[-1])) for share in (0.5, 0.99)]
+    bins = [int(np.searchsorted(upto, rank)) for rank in ranks]
+    members = _members(a, b, {bin_ for bin_ in bins if _floor(bin_) >= _SINGLE})
+    median, p99 = (
+        _select(members[bin_], rank - int(upto[bin_ - 1])) if bin_ in members else _floor(bin_)
+        for rank, bin_ in zip(ranks, bins)
+    )
+    octaves = counts[127 * _PER_OCTAVE :].reshape(-1, _PER_OCTAVE).sum(1)
+    return Ulp(name, median, p99, largest, (int(counts[0]), *np.trim_zeros(octaves, "b").tolist()))
+
+
+def _members(a: Array, b: Array, wanted: set[int]) -> dict[int, Counter[int]]:
+    """A second pass that counts each distance within the few bins that hold a percentile."""
+    members: dict[int, Counter[int]] = {bin_: Counter() for bin_ in wanted}
+    for distance in distances(a, b) if wanted else ():
+        bins = _bins(distance)
+        for bin_, counter in members.items():
+            values, counts = np.unique(distance[bins == bin_], return_counts=True)
+            counter.update(dict(zip(values.tolist(), counts.tolist())))
+    return members
+
+
+def _select(counter: Counter[int], rank: int) -> int:
+    values = sorted(counter)
+    return values[int(np.searchsorted(np.cumsum([counter[v] for v in values]), rank))]

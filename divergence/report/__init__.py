@@ -1,0 +1,1 @@
+"""Words a `Result` for people and programs. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Starts sides, in this process or in another. Only this package imports `runtime`."""

@@ -1,0 +1,125 @@
+"""Finds the tensors inside whatever a layer takes or returns, and builds such values again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+_PLAIN = (type(None), bool, int, float, str)
+_OPAQUE = (
+    torch.Size, torch.nn.Module, torch.Generator, type, enum.Enum,
+    types.FunctionType, types.MethodType, types.ModuleType,
+)  # fmt: skip
+_DEPTH = 12
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+Leaves = list[tuple[str, torch.Tensor]]
+
+
+class Hole:
+    """Stands where a tensor was."""
+
+
+def _join(path: str, key: object) -> str:
+    name = str(key) if isinstance(key, (*_PLAIN, tuple)) else type(key).__name__
+    return f"{path}.{name}" if path else name
+
+
+def _map(value: Any, leaf: Callable[[str, Any], Any], path: str, parents: tuple[int, ...]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, torch.Tensor | Hole):
+        return leaf(path, value)
+    if isinstance(value, _OPAQUE) or id(value) in parents or len(parents) > _DEPTH:
+        return value
+    inside = (*parents, id(value))
+
+    def child(key: object, item: Any) -> Any:
+        return _map(item, leaf, _join(path, key), inside)
+
+    kind = type(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(kind, [child(name, item) for name, item in zip(value._fields, value)])
+    if isinstance(value, tuple | list):
+        return kind([child(position, item) for position, item in enumerate(value)])
+    if isinstance(value, dict):
+        # Without running the class's own code, which may insist on real tensors.
+        base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+        built = base.__new__(kind)
+        for key, item in base.items(value):
+            base.__setitem__(built, key, child(key, item))
+        for name, item in getattr(value, "__dict__", {}).items():
+            vars(built)[name] = base.get(built, name) if base.__contains__(value, name) else child(name, item)
+        if isinstance(value, defaultdict):
+            built.default_factory = value.default_factory
+        return built
+    if hasattr(value, "__dict__"):
+        fields = dict(vars(value))
+    elif dataclasses.is_dataclass(value):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    else:
+        return value
+    changed = {name: new for name, item in fields.items() if (new := child(name, item)) is not item}
+    try:
+        built = copy.copy(value)
+    except Exception:  # holds a lock or a handle; it is passed on as it is
+        return value
+    for name, item in changed.items():
+        object.__setattr__(built, name, item)
+    return built
+
+
+def map_leaves(value: Any, leaf: Callable[[str, Any], Any]) -> Any:
+    """A copy of `value` with `leaf(path, tensor)` in place of each tensor or hole."""
+    return _map(value, leaf, "", ())
+
+
+def map_batch(batch: Batch, leaf: Callable[[str, Any], Any]) -> Batch:
+    """`map_leaves` for a call's arguments, whose paths start with a position or a keyword."""
+    return map_leaves(batch[0], leaf), map_leaves(batch[1], leaf)
+
+
+def split(value: Any, walk: Callable[..., Any] = map_leaves) -> tuple[Any, Leaves]:
+    """A skeleton with holes, and the tensors that fill them."""
+    leaves: Leaves = []
+
+    def cut(path: str, tensor: torch.Tensor) -> Hole:
+        leaves.append((path, tensor))
+        return Hole()
+
+    return walk(value, cut), leaves
+
+
+def to_json(skeleton: Any) -> Any:
+    """A skeleton of plain containers as JSON. Raises TypeError for anything else."""
+    if isinstance(skeleton, Hole):
+        return {"tensor": None}
+    if isinstance(skeleton, float):
+        return {"float": repr(skeleton)}
+    if type(skeleton) in _PLAIN:
+        return skeleton
+    if type(skeleton) in (tuple, list, PackedSequence):
+        return {type(skeleton).__name__: [to_json(item) for item in skeleton]}
+    if type(skeleton) is dict and all(isinstance(key, str) for key in skeleton):
+        return {"dict": {key: to_json(item) for key, item in skeleton.items()}}
+    raise TypeError(f"{type(skeleton).__name__} has no JSON form")
+
+
+def from_json(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    ((kind, content),) = data.items()
+    if kind in ("tensor", "float"):
+        return Hole() if kind == "tensor" else float(content)
+    if kind == "dict":
+        return {key: from_json(item) for key, item in content.items()}
+    items = [from_json(item) for item in content]
+    return items if kind == "list" else tuple.__new__(PackedSequence if kind != "tuple" else tuple, items)

@@ -1,0 +1,207 @@
+"""What the user asked for, as frozen values that can cross a process boundary."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from divergence.errors import DivergenceError
+
+_SWITCH = ("on", "off")
+CHOICES: dict[str, tuple[str, ...]] = {
+    "tf32": ("on", "off", "emulate"),
+    "cudnn": _SWITCH,
+    "benchmark": _SWITCH,
+    "deterministic": _SWITCH,
+    "cudnn_deterministic": _SWITCH,
+    "onednn": _SWITCH,
+    "sdpa": ("math", "flash", "efficient", "cudnn"),
+    "fastpath": _SWITCH,
+    "dtype": ("float64", "float32", "float16", "bfloat16"),
+    "autocast": ("float16", "bfloat16"),
+    "layout": ("contiguous", "channels_last"),
+    "isa": ("default", "avx2", "avx512"),
+}
+_PATTERNS = {
+    "threads": (r"[1-9]\d{0,3}", "a count from 1 to 9999"),
+    "hashseed": (r"\d{1,9}", "a whole number"),
+    "python": (r".+", "the path of a Python interpreter"),
+}
+_NEEDS_PROCESS = ("isa", "hashseed", "python")
+_DEVICE = r"[a-z][a-z0-9_]*(?::\d+)?"
+
+CAUSES = (
+    "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel",
+    "nondeterministic", "tie", "amplified", "tolerance",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Side:
+    """A torch device with optional settings, written `cuda:1+tf32=off`."""
+
+    device: str = "cpu"
+    settings: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Side:
+        # Only a `+` that starts `name=` separates settings, so a python= path may hold one.
+        device, *pairs = re.split(r"\+(?=\w+=)", text.strip())
+        if not re.fullmatch(_DEVICE, device):
+            raise DivergenceError(
+                f"{text!r} is not a side. Write a device, then any settings: cuda:0+tf32=off"
+            )
+        side = cls(device)
+        for name, _, value in (pair.partition("=") for pair in pairs):
+            _check_setting(name, value)
+            if side.get(name):
+                raise DivergenceError(f"{text!r} sets {name} twice. Keep one of them.")
+            side = side.changed(name, value)
+        return side
+
+    def get(self, name: str) -> str | None:
+        return dict(self.settings).get(name)
+
+    def changed(self, name: str, value: str) -> Side:
+        return Side(self.device, tuple({**dict(self.settings), name: value}.items()))
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def needs_process(self) -> bool:
+        """Whether a setting only takes effect as Python starts."""
+        return any(self.get(name) for name in _NEEDS_PROCESS)
+
+    def __str__(self) -> str:
+        return "+".join([self.device, *(f"{name}={value}" for name, value in self.settings)])
+
+
+def _check_setting(name: str, value: str) -> None:
+    if name in CHOICES:
+        valid, wanted = value in CHOICES[name], "one of " + ", ".join(CHOICES[name])
+    elif name in _PATTERNS:
+        valid, wanted = bool(re.fullmatch(_PATTERNS[name][0], value)), _PATTERNS[name][1]
+    else:
+        raise DivergenceError(f"There is no setting {name!r}. Use: {', '.join([*CHOICES, *_PATTERNS])}.")
+    if not valid:
+        raise DivergenceError(f"{name}={value} is not valid. Give {wanted}.")
+
+
+def parse_pair(text: str) -> tuple[Side, Side]:
+    """The two sides of `--devices A,B`."""
+    parts = re.split(rf",(?=\s*{_DEVICE}\s*(?:[+,]|$))", text)
+    if len(parts) != 2:
+        raise DivergenceError(f"--devices takes two sides, as in cpu,cuda; got {text!r}.")
+    return Side.parse(parts[0]), Side.parse(parts[1])
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the model and its batch come from. Every process that runs the model loads it again."""
+
+    model: str
+    code: str | None = None
+    arguments: tuple[str, ...] = ()  # NAME=VALUE for the constructor
+    input: str | None = None
+    shape: tuple[int, ...] | None = None
+    text: tuple[str, ...] = ()
+    image: tuple[str, ...] = ()
+    trust: bool = False
+
+    @property
+    def gives_batch(self) -> bool:
+        return bool(self.input or self.shape or self.text or self.image)
+
+
+@dataclass(frozen=True)
+class Training:
+    steps: int
+    optimizer: str = "sgd"  # a torch.optim name, then options: adamw+weight_decay=0.1
+    lr: float = 0.01
+    loss: str = "auto"
+    targets: str | None = None
+    batches: str | None = None
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """How to run the model, the same for every side."""
+
+    train: bool | None = False  # None leaves each module in the mode that it has
+    backward: bool = True
+    training: Training | None = None
+    layers: tuple[str, ...] = ()
+    depth: int | None = None
+    share_draws: bool = True
+
+    def __post_init__(self) -> None:
+        if self.training and not self.backward:
+            raise DivergenceError("Training needs the backward pass. Drop --no-backward or --steps.")
+        if self.steps < 1:
+            raise DivergenceError("There must be at least one step. Give --steps 1 or more.")
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps if self.training else 1
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A fixed requirement that takes the place of the rounding limit."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    max_ulp: int | None = None
+    exact: bool = False
+
+    @classmethod
+    def of(cls, rtol: float | None, atol: float | None, max_ulp: int | None, exact: bool) -> Tolerance | None:
+        bounds = [bound for bound in (rtol, atol, max_ulp) if bound is not None]
+        if not all(bound >= 0 for bound in bounds):
+            raise DivergenceError("A tolerance cannot be negative or NaN. Give 0 or more.")
+        if exact and bounds:
+            raise DivergenceError("--exact allows no difference, so it takes no tolerance. Drop one of them.")
+        return cls(rtol, atol, max_ulp, exact) if exact or bounds else None
+
+    def __str__(self) -> str:
+        given = {"--rtol": self.rtol, "--atol": self.atol, "--max-ulp": self.max_ulp}
+        words = [f"{name} {value:g}" for name, value in given.items() if value is not None]
+        return "--exact" if self.exact else " ".join(words)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How to run one layer call again. By default, just as its side ran it."""
+
+    switches: tuple[tuple[str, str], ...] = ()  # settings to change
+    reference: bool = False  # in float64 on the CPU, with no fused kernels
+    noise: str | None = None  # ... and with the rounding noise of this dtype in every op
+    amplitude: float = 1.0
+    seed: int = 0
+    nudge: bool = False  # the noise moves only the call's inputs
+
+
+@dataclass(frozen=True)
+class Watchlist:
+    """What to record of code that runs a model by itself. A step is one call of the recorded module."""
+
+    module: str | None = None  # a class name, or a submodule's name; by default the outermost with parameters
+    first_step: int = 0
+    steps: int = 1
+    full_step: int | None = None  # by default the first
+    layers: tuple[str, ...] = ()
+    depth: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.first_step <= self.full < self.first_step + self.steps:
+            last = self.first_step + self.steps - 1
+            raise DivergenceError(
+                f"--full-step {self.full} is not recorded. Give {self.first_step} to {last}."
+            )
+
+    @property
+    def full(self) -> int:
+        return self.first_step if self.full_step is None else self.full_step

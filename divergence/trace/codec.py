@@ -1,0 +1,82 @@
+"""Dataclasses to strict JSON and back. Reading checks every type and runs no code."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+_NONFINITE = ("inf", "-inf", "nan")
+
+
+@cache
+def _defaults(cls: type) -> list[tuple[str, Any]]:
+    return [
+        (f.name, f.default_factory() if callable(f.default_factory) else f.default)
+        for f in dataclasses.fields(cls)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    pairs = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+    return {name: _plain(item) for name, item, default in pairs if item != default}
+
+
+def dumps(value: object) -> bytes:
+    """Fields at their defaults are left out, and inf and NaN become strings."""
+    return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False).encode()
+
+
+def loads(cls: type[T], data: bytes) -> T:
+    """Raises ValueError or TypeError if the data is not a `cls`."""
+    return _reader(cls)(json.loads(data))  # type: ignore[arg-type]
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+@cache
+def _reader(hint: Any) -> Callable[[Any], Any]:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return lambda value: value
+    if hint is float:
+        return lambda value: float(
+            value if value in _NONFINITE or type(value) is int else _expect(float, value)
+        )
+    if origin is types.UnionType:
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is dict:
+        item = _reader(arguments[1])
+        return lambda value: {key: item(v) for key, v in _expect(dict, value).items()}
+    if origin is list or (origin is tuple and arguments[-1] is ...):
+        item = _reader(arguments[0])
+        return lambda value: origin(item(v) for v in _expect(list, value))
+    if origin is tuple:
+        items = [_reader(argument) for argument in arguments]
+        return lambda value: tuple(read(v) for read, v in zip(items, _expect(list, value), strict=True))
+    if dataclasses.is_dataclass(hint):
+        fields = {name: _reader(h) for name, h in get_type_hints(hint).items()}
+        build: Any = hint
+        # Unknown fields are skipped, so that a release can add one without a new format version.
+        return lambda value: build(
+            **{k: fields[k](v) for k, v in _expect(dict, value).items() if k in fields}
+        )
+    return lambda value: _expect(hint, value)

@@ -1,0 +1,66 @@
+"""Output files appear whole or not at all, and never in place of an input."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from divergence.errors import DivergenceError
+
+
+def check_writable(path: Path, inputs: Iterable[str | Path | None] = ()) -> None:
+    """Refuse, before any work is done, an output that cannot or must not be written."""
+    for source in inputs:
+        if source and os.path.realpath(source) == os.path.realpath(path):
+            raise DivergenceError(f"{path} is also an input or another output. Choose another output name.")
+    if path.exists() and not path.is_file():
+        raise DivergenceError(f"{path} is not a regular file. Name a file to write.")
+    if not path.parent.is_dir():
+        raise DivergenceError(f"The folder {path.parent} does not exist. Create it, or write elsewhere.")
+    if not os.access(path.parent, os.W_OK):
+        raise DivergenceError(f"The folder {path.parent} is not writable. Write elsewhere.")
+
+
+def unused_name(stem: str, suffix: str) -> Path:
+    """The first of stem.h5, stem-2.h5, ... that does not exist."""
+    names = (Path(f"{stem}{f'-{n}' if n > 1 else ''}{suffix}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def write_failure(path: Path, error: Exception) -> DivergenceError:
+    code = getattr(error, "errno", None)
+    reason = os.strerror(code) if code else str(error).splitlines()[0][:200]
+    return DivergenceError(f"Could not write {path}: {reason}. Free some space, or write elsewhere.")
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{os.getpid()}-{secrets.token_hex(4)}.partial")
+
+
+def remove_partials(folder: Path, process: int) -> None:
+    """Delete the unfinished files of a process that died."""
+    for partial in folder.glob(f".*.{process}-{'[0-9a-f]' * 8}.partial"):
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary name that becomes `path` if the block succeeds."""
+    partial = partial_name(path)
+    try:
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise write_failure(path, error) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def rank_name(path: Path, rank: int) -> Path:
+    """Where one rank of a distributed run writes: a.h5 becomes a.rank0.h5."""
+    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")

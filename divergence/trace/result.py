@@ -1,0 +1,133 @@
+"""The outcome of a comparison: all that any report needs. Field names are part of the file format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import Difference
+from divergence.numerics.pattern import Pattern
+from divergence.numerics.ulp import Ulp
+from divergence.trace.schema import Experiment, Header, Op, Stored, Unchecked
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The free-running error before and after one finding is repaired."""
+
+    of: str  # "outputs" (the worst of them), or "gradients" (the parameter gradient that gains most)
+    before: float
+    after: float
+
+
+@dataclass
+class Finding:
+    layer: str
+    call: int
+    phase: str  # the JSON report's "pass"
+    cause: str
+    step: int = 0
+    rank: int = 0
+    side: int | None = None
+    confirmed: bool = False
+    type: str = ""  # the layer's class
+    source: str | None = None  # "file.py:12: code"
+    tensor: str = ""  # which of the layer's tensors, in words
+    detail: str = ""  # the evidence for the cause, as one sentence without its full stop
+    difference: Difference | None = None  # side 1 against side 0, both on the same inputs
+    against_float64: bool = False  # from two traces: `difference` and `pattern` are `side` against float64
+    limit: Limit | None = None
+    errors: tuple[float | None, float | None] = (None, None)  # each side's distance from float64
+    pattern: Pattern | None = None
+    op: Op | None = None
+    experiments: list[Experiment] = field(default_factory=list)
+    setting: str | None = None  # the one setting that explains all of `layers`: tf32, bfloat16 or mode
+    layers: list[str] = field(default_factory=list)
+    cost: Cost | None = None
+    operands: dict[str, Stored] = field(default_factory=dict)  # the layer's inputs and weights
+    allowed: bool = False
+    order: float = 0.0  # when it happened, within its pass
+    slots: list[tuple[str, int, str, str]] = field(default_factory=list)  # the tensors that are wrong
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer call in one pass. Errors are relative L2, the largest over the call's results."""
+
+    layer: str
+    call: int
+    phase: str
+    type: str
+    status: str  # identical, rounding, inherited, diverged or unchecked
+    built_up: float | None = None  # both sides running free
+    own: float | None = None  # both sides on the same inputs
+    limit: float | None = None
+    ulp: Ulp | None = None  # of the built-up error, in the forward pass
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One of the model's outputs, with both sides running free."""
+
+    name: str
+    difference: Difference
+    changed: int | None = None  # predictions that differ
+    predictions: int | None = None
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Two trainings, step by step. The control is side 0 with its weights moved by one ULP."""
+
+    steps: list[int] = field(default_factory=list)
+    losses: tuple[list[float | None], list[float | None]] = field(default_factory=lambda: ([], []))
+    loss_gap: list[float | None] = field(default_factory=list)
+    weight_gap: list[float | None] = field(default_factory=list)
+    control_loss_gap: list[float | None] = field(default_factory=list)
+    control_weight_gap: list[float | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Place:
+    step: int
+    phase: str
+    layer: str
+
+
+@dataclass(frozen=True)
+class Repeats:
+    runs: int
+    fresh: int  # how many of them had a process of their own
+    outcomes: int
+    spread: Difference | None = None  # the widest, over outputs and parameter gradients
+    remedy: tuple[str, ...] | None = None  # the smallest set of settings that made the runs identical
+    slowdown: float | None = None
+    tried: tuple[Experiment, ...] = ()
+    no_deterministic_version: tuple[str, ...] = ()
+
+
+@dataclass
+class Result:
+    header: Header
+    verdict: str = "inconclusive"  # identical, rounding, diverged, inconclusive; "recorded" for one side
+    findings: list[Finding] = field(default_factory=list)
+    coverage: float = 0.0
+    calls: int = 0  # the selected layer calls
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    outputs: list[Effect] = field(default_factory=list)
+    first_bits: Place | None = None  # where the sides first differ at all
+    curves: Curves | None = None
+    repeats: Repeats | None = None
+    estimated: bool = False  # some figures come from sketches
+    tolerance: str | None = None
+    next_command: str | None = None  # a command that would settle what is still open
+    path: str | None = None  # the file that holds this result
+
+    @property
+    def exit_status(self) -> int:
+        """0 when the sides agree, 1 when they diverge, 2 when they could not be compared."""
+        if any(not finding.allowed for finding in self.findings):
+            return 1
+        return 2 if any(item.essential for item in self.unchecked) else 0

@@ -1,0 +1,281 @@
+"""What one pass of a model leaves behind. Field names are part of the file format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from divergence.numerics.formats import Array
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import Difference
+from divergence.numerics.pattern import Pattern
+
+FORMAT = "divergence"
+VERSION = 1
+
+# Each role of a tensor, with the pass that it belongs to. docs/format.md explains them.
+PASS_OF = {
+    "state": "setup", "batch": "setup", "target": "setup",
+    "input": "forward", "output": "forward", "draw": "forward", "index": "forward", "picked": "forward",
+    "upstream": "backward", "grad": "backward", "input_grad": "backward", "output_grad": "backward",
+    "param_grad": "backward", "whole_grad": "backward",
+    "update": "optimizer",
+}  # fmt: skip
+PASSES = ("setup", "forward", "backward", "optimizer")
+MADE = ("input", "output", "index", "picked", "grad")  # roles that one call's own code produces
+TOTALS = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries
+COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
+IMPLEMENTATION = (
+    "fused",
+    "foreach",
+    "capturable",
+    "differentiable",
+)  # optimizer options with no say in the result
+
+
+class CallKey(NamedTuple):
+    layer: str
+    call: int
+
+
+class Slot(NamedTuple):
+    """A tensor's place in a pass. Two sides are compared slot by slot."""
+
+    layer: str
+    call: int
+    role: str
+    path: str
+
+
+class Key(NamedTuple):
+    """A recording's place in a file."""
+
+    side: int = 0
+    rank: int = 0
+    run: int = 0
+    step: int = 0
+    guided: bool = False
+
+    def __str__(self) -> str:
+        kind = "guided" if self.guided else "free"
+        return f"side{self.side}/rank{self.rank}/run{self.run}/step{self.step}/{kind}"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor kept in full (`ref`), as a sketch, or as its checksum alone. Aliases share a `ref`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    checksum: str = ""
+    strides: tuple[int, ...] | None = None  # in elements; None when contiguous
+    offset: int = 0
+    ref: str | None = None
+    sketch: str | None = None
+    sha256: str | None = None
+    fits: str | None = None  # a narrower format that holds every value
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Store(Protocol):
+    """Where a running model puts and finds tensors, in this process or through a pipe."""
+
+    def put(self, array: Array, role: str) -> Stored: ...
+
+    def get(self, stored: Stored) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Check:
+    """One result of a layer against the same layer in float64."""
+
+    error: Difference
+    limit: Limit
+
+    @property
+    def failed(self) -> bool:
+        return not self.limit.admits(self.error)
+
+
+@dataclass
+class Entry:
+    layer: str
+    call: int
+    role: str
+    path: str
+    tensor: Stored
+    owner: int = -1  # the position in `calls` of the call whose own code made it
+    same: int | None = None  # the position of an earlier entry that holds this very tensor
+    point: int | None = None  # entries with one point share one gradient
+    own: Difference | None = None  # guided recordings: against the leading side
+    check: Check | None = None
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.layer, self.call, self.role, self.path)
+
+    @property
+    def phase(self) -> str:
+        return PASS_OF[self.role]
+
+    @property
+    def made(self) -> bool:
+        """Whether this is new work by the call `owner`, rather than a value handed on."""
+        return self.role in MADE and self.same is None and self.owner >= 0
+
+
+@dataclass(frozen=True)
+class Op:
+    """An ATen op that misbehaved inside a layer."""
+
+    name: str
+    phase: str
+    overload: str = ""  # as under torch.ops.aten: "add_.Tensor"
+    # By parameter name: a JSON value, a list of them, {"tensor": position in `operands`},
+    # {"float": "inf"}, or {"torch": "float32"} for a dtype, layout, memory format or device.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    operands: tuple[Stored, ...] = ()
+    source: str | None = None
+    after: int = 0  # child calls that ended before it ran (before its forward op, for backward)
+    error: Difference | None = None  # against float64, or against itself when `varies`
+    limit: Limit | None = None
+    shortened: str | None = None  # the shorter format that reproduces the error
+    overflow: bool = False
+    varies: bool = False
+
+    def with_operands(self, change: Callable[[Stored], Stored]) -> Op:
+        return replace(self, operands=tuple(map(change, self.operands)))
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A layer run again on the same inputs with one setting changed."""
+
+    switch: str  # as in a side: "tf32=off"
+    side: int = 0
+    error: float | None = None  # what remains; None if it could not run
+    fixed: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What a side found out about its own misbehaving layer, in one pass."""
+
+    phase: str
+    ops: tuple[Op, ...] = ()
+    suspect: Op | None = None  # where no op is wrong by itself, the fused or only op that ran
+    experiments: tuple[Experiment, ...] = ()
+    spread: float = 0.0  # relative error between reruns on the same inputs
+    reproduced: bool = True  # a rerun gave the recorded result
+    tf32: bool = False  # TF32 is part of the error; `ops` and the other experiments ran with it off
+    pattern: Pattern | None = None  # in a trace: where the result differs from float64
+
+    def with_operands(self, change: Callable[[Stored], Stored]) -> Diagnosis:
+        suspect = self.suspect and self.suspect.with_operands(change)
+        return replace(self, ops=tuple(op.with_operands(change) for op in self.ops), suspect=suspect)
+
+
+@dataclass
+class Call:
+    layer: str
+    call: int
+    type: str
+    parent: int = -1
+    start: int = 0  # its entries are entries[start:stop], its children's included
+    stop: int = 0
+    training: bool = False
+    builtin: bool = False  # a class of torch.nn
+    arguments: dict[str, str] = field(default_factory=dict)  # attributes and plain call arguments
+    ops: list[str] = field(default_factory=list)  # the distinct ATen ops of its own forward code
+    uses: list[str] = field(default_factory=list)  # the state that its own code read
+    dtype: str | None = None  # the coarsest that its inputs, outputs, state or autocast promise
+    inner: str | None = None  # the coarsest that its own ops produced
+    source: str | None = None
+    checked: bool = False  # its results carry float64 checks
+    gain: float | None = None  # how much its own forward code magnifies a small error
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+
+    @property
+    def key(self) -> CallKey:
+        return CallKey(self.layer, self.call)
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Something that was not compared. If it is `essential`, agreement cannot be claimed."""
+
+    what: str
+    reason: str
+    essential: bool = False
+
+
+@dataclass
+class Recording:
+    """One step on one side. Entries are in the order in which they came about."""
+
+    calls: list[Call] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    structure: Any = None  # the batch as JSON, with its tensors as paths of `batch` entries
+    backward: bool = False
+    loss: float | None = None
+    optimizer: dict[str, str] = field(default_factory=dict)
+    used_indices: list[int] = field(default_factory=list)  # `index` entries that the model went on to use
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def slots(self) -> dict[Slot, Entry]:
+        return {entry.slot: entry for entry in self.entries}
+
+    def role(self, *roles: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.role in roles]
+
+    def outputs(self) -> list[Entry]:
+        """What the model returned."""
+        return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not is_effect(e.path)]
+
+
+def is_effect(path: str) -> bool:
+    """Whether an `output` is a change to an argument or buffer, not part of the returned value."""
+    return path.startswith("@")
+
+
+def state_name(layer: str, path: str) -> str:
+    return f"{layer}.{path}" if layer else path
+
+
+@dataclass(frozen=True)
+class SideInfo:
+    spec: str
+    environment: dict[str, str] = field(default_factory=dict)  # versions and hardware
+    settings: dict[str, str] = field(default_factory=dict)  # numeric settings in effect
+    dtype: str | None = None  # the coarsest that the side computes in
+
+
+@dataclass
+class Header:
+    """What a file holds, and how it was made."""
+
+    command: str  # compare, record, run, diff or repeat
+    model: str = ""
+    batch: str = ""
+    command_line: str = ""
+    sides: list[SideInfo] = field(default_factory=list)
+    train: bool | None = False
+    backward: bool = True
+    training: dict[str, Any] | None = None
+    layers: tuple[str, ...] = ()
+    depth: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    notes: list[str] = field(default_factory=list)
+
+
+def is_fused(op: str) -> bool:
+    """Whether an ATen op is a whole attention or recurrent layer, which other back ends spell out."""
+    return any(word in op for word in ("attention", "transformer", "rnn", "lstm", "gru"))

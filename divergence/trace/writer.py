@@ -1,0 +1,212 @@
+"""Streams tensors into one HDF5 file, which gets its name only once it is complete."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from divergence import __version__
+from divergence.errors import DivergenceError
+from divergence.numerics import sketch
+from divergence.numerics.formats import RAW, Array, storage_of
+from divergence.trace import codec
+from divergence.trace.files import partial_name, unused_name, write_failure
+from divergence.trace.result import Result
+from divergence.trace.schema import FORMAT, PASS_OF, VERSION, Header, Key, Recording, Store, Stored
+
+_SCRATCH = "scratch:"
+_BORROWED = "borrowed:"
+
+
+def _read(file: IO[bytes], offset: int, stored: Stored) -> Array:
+    """Map a tensor rather than copy it: fresh memory costs more than the comparison does."""
+    size = stored.size * storage_of(stored.dtype).itemsize
+    if size < 1 << 16:
+        file.seek(offset)
+        return Array.from_buffer(stored.dtype, stored.shape, bytearray(file.read(size)))
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    pages = mmap.mmap(file.fileno(), size + skip, access=mmap.ACCESS_COPY, offset=offset - skip)
+    return Array.from_buffer(stored.dtype, stored.shape, memoryview(pages)[skip:])
+
+
+class Writer:
+    """A `Store` whose tensors go to the file inside `keeping()`, and to a scratch file otherwise.
+
+    Equal tensors are stored once. `path` is where the file ends up; with `fresh`, a number is added
+    if that name is taken by then.
+    """
+
+    def __init__(self, path: Path, fresh: bool = False) -> None:
+        self.path, self._fresh = path, fresh
+        self._partial = partial_name(path)
+        self._key: Key | None = None
+        self._kept: dict[tuple[Any, ...], str] = {}
+        self._scratched: dict[tuple[Any, ...], str] = {}
+        self._offsets: dict[str, int] = {}
+        self._lenders: list[Store] = []
+        with self._writing():
+            self._scratch = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
+            self._file = self._create()
+            self._raw = self._partial.open("rb", buffering=0)
+
+    def _create(self) -> h5py.File:
+        access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+        access.set_sieve_buf_size(0)  # so that a tensor can be read back as soon as it is written
+        access.set_alignment(1 << 12, 64)
+        access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V18)  # checksummed metadata
+        access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
+        access.set_file_locking(True, ignore_when_disabled=True)
+        return h5py.File(h5py.h5f.create(os.fsencode(self._partial), h5py.h5f.ACC_EXCL, fapl=access))
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for close in (self._file.close, self._raw.close, self._scratch.close, self._partial.unlink):
+            with suppress(OSError, RuntimeError, ValueError):
+                close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            raise write_failure(self.path, error) from None
+
+    def free_space(self) -> int:
+        return shutil.disk_usage(self.path.parent).free
+
+    def require_space(self, needed: int) -> None:
+        free = self.free_space()
+        if needed > free:
+            raise DivergenceError(
+                f"This needs about {needed / 1e9:.1f} GB of disk, and {self.path.parent} has {free / 1e9:.1f} GB "
+                "free. Write elsewhere with -o, or record less: --layers, --depth, --no-backward or a smaller batch."
+            )
+
+    @contextmanager
+    def keeping(self, key: Key | None) -> Iterator[None]:
+        before, self._key = self._key, key
+        try:
+            yield
+        finally:
+            self._key = before
+
+    def put(self, array: Array, role: str) -> Stored:
+        stored = Stored(array.dtype, array.shape, sketch.checksum(array))
+        return replace(stored, ref=self._write(stored, array, role, self._key))
+
+    def _write(self, stored: Stored, array: Array, role: str, key: Key | None) -> str:
+        identity = stored.dtype, stored.shape, stored.checksum
+        if ref := self._kept.get(identity) or (key is None and self._scratched.get(identity)):
+            return ref
+        with self._writing():
+            if key is None:
+                offset = self._scratch.seek(0, os.SEEK_END)
+                offset = self._scratch.seek(offset + -offset % 64)
+                data = array.bytes().data
+                while data.nbytes:
+                    data = data[self._scratch.write(data) :]
+                ref = self._scratched[identity] = f"{_SCRATCH}{offset}"
+                return ref
+            ref = self._kept[identity] = f"{key}/{PASS_OF[role]}/{len(self._kept)}"
+            dataset = self._file.create_dataset(ref, data=array.data)
+            if array.dtype in RAW:
+                dataset.attrs["dtype"] = array.dtype
+            self._offsets[ref] = dataset.id.get_offset() or 0
+            return ref
+
+    def get(self, stored: Stored) -> Array:
+        assert stored.ref is not None
+        if stored.ref.startswith(_BORROWED):
+            _, lender, ref = stored.ref.split(":", 2)
+            return self._lenders[int(lender)].get(replace(stored, ref=ref))
+        if stored.ref.startswith(_SCRATCH):
+            return _read(self._scratch, int(stored.ref.removeprefix(_SCRATCH)), stored)
+        return _read(self._raw, self._offsets[stored.ref], stored)
+
+    def borrow(self, recording: Recording, lender: Store) -> Recording:
+        """Make another file's recording readable through this store, without copying it."""
+        if lender not in self._lenders:
+            self._lenders.append(lender)
+        prefix = f"{_BORROWED}{self._lenders.index(lender)}:"
+
+        def lent(stored: Stored) -> Stored:
+            return replace(stored, ref=prefix + stored.ref) if stored.ref else stored
+
+        for entry in recording.entries:
+            entry.tensor = lent(entry.tensor)
+        for call in recording.calls:
+            call.diagnoses = [d.with_operands(lent) for d in call.diagnoses]
+        return recording
+
+    def clear_scratch(self) -> None:
+        # A new file, because arrays that are still mapped must keep their pages.
+        self._scratch.close()
+        self._scratched.clear()
+        with self._writing():
+            self._scratch = tempfile.TemporaryFile(dir=self.path.parent, buffering=0)  # noqa: SIM115
+
+    def keep(self, stored: Stored, role: str, key: Key, how: str = "full") -> Stored:
+        """The form of a tensor that may be written down: "full", "sketch" or "checksum"."""
+        if stored.ref is None or stored.ref in self._offsets:
+            return stored
+        if how == "full":
+            return replace(stored, ref=self._write(stored, self.get(stored), role, key))
+        drawn = stored.sketch or sketch.sketch(self.get(stored)) if how == "sketch" else None
+        return replace(stored, ref=None, sketch=drawn)
+
+    def add(self, key: Key, recording: Recording, how: str = "full", whole: tuple[str, ...] = ()) -> None:
+        """Write a recording's index. Roles in `whole` stay in full however the rest is kept."""
+        done: dict[tuple[Stored, str], Stored] = {}
+        entries = []
+        for entry in recording.entries:
+            # Weights are only ever kept for findings, and an update is as large as the weights.
+            light = how == "full" and entry.role in ("state", "update")
+            form = "full" if entry.role in whole else "sketch" if light else how
+            if (entry.tensor, form) not in done:
+                done[entry.tensor, form] = self.keep(entry.tensor, entry.role, key, form)
+            entries.append(replace(entry, tensor=done[entry.tensor, form]))
+
+        def operand(stored: Stored) -> Stored:
+            return self.keep(stored, "input", key, "full" if how == "full" else "checksum")
+
+        calls = [
+            replace(c, diagnoses=[d.with_operands(operand) for d in c.diagnoses]) for c in recording.calls
+        ]
+        self._text(f"{key}/index", replace(recording, entries=entries, calls=calls))
+
+    def _text(self, name: str, value: object) -> None:
+        data = codec.dumps(value)
+        with self._writing():
+            text = np.array([data], f"S{len(data)}")
+            self._file.create_dataset(name, data=text, compression="gzip", fletcher32=True)
+
+    def recording(self, key: Key) -> Recording:
+        """Read back what `add` wrote."""
+        return codec.loads(Recording, bytes(self._file[f"{key}/index"][0]))
+
+    def publish(self, header: Header, result: Result | None = None) -> Path:
+        self._text("header", header)
+        if result is not None:
+            self._text("result", result)
+        with self._writing():
+            self._file.attrs["format"] = np.bytes_(FORMAT)
+            self._file.attrs["version"] = VERSION
+            self._file.attrs["written_by"] = np.bytes_(__version__)
+            self._file.close()
+            self._raw.close()
+            if self._fresh:
+                self.path = unused_name(str(self.path.with_suffix("")), self.path.suffix)
+            os.replace(self._partial, self.path)
+        return self.path
