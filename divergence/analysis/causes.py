@@ -7,7 +7,7 @@ from dataclasses import replace
 from divergence.analysis.pair import Index, Pair
 from divergence.numerics.formats import FORMATS, format_of
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, CallKey, Diagnosis, Op, SideInfo, is_fused
+from divergence.trace.schema import NESTED, Call, CallKey, Diagnosis, Op, SideInfo, is_fused
 
 _TF32_UNIT = 2.0**-11
 _TF32_OPS = ("convolution", "mm", "rnn")
@@ -145,6 +145,10 @@ def _without_an_op(
     if base.side is not None and calls[base.side].inner != pair.precision(key) == calls[1 - base.side].inner:
         detail = f"on side {base.side}, its own code computes in {calls[base.side].inner}"
         return replace(base, cause="precision", detail=detail, confirmed=True)
+    if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):
+        side = int(NESTED in calls[1].ops)
+        detail = f"side {side} takes the fast path, which gives zeros at padded positions where the other path does not"
+        return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
     sound = len(diagnoses) == 2 and all(d.reproduced for d in diagnoses.values())
     if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]

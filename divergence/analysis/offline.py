@@ -10,6 +10,7 @@ from divergence.analysis.pair import Pair, label, same
 from divergence.analysis.summary import Judgement
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit
+from divergence.numerics.measure import IDENTICAL
 from divergence.trace.result import Finding
 from divergence.trace.schema import IMPLEMENTATION, Call, CallKey, Check, SideInfo, Slot, Unchecked
 
@@ -95,7 +96,8 @@ def _from_jump(pair: Pair, call: Call, phase: str, slots: list[Slot], verdict: J
         return []
     flipped = any(s.role == "index" and (d := pair.difference(s)) and not d.identical for s in slots)
     inherited = pair.inherited(call.key, phase)
-    if flipped or (phase == "backward" and (inherited or call.key in pair.structure.changed)):
+    forward = (pair.difference(e.slot) for e in pair.sides[1].made.get((call.key, "forward"), []))
+    if flipped or (phase == "backward" and (inherited or any(d != IDENTICAL for d in forward))):
         return []  # a ReLU mask or an index that flips makes any gradient error possible
     checks = [e.check for side in pair.sides if (e := side.entries.get(slot)) and e.check]
     gains = [c.gain for c in calls if c.gain is not None]

@@ -180,23 +180,23 @@ def _arguments(pair: Pair, found: SetUp) -> None:
             blamed.add(call.layer)
 
 
-def draws(pair: Pair, excused: set[CallKey]) -> list[Finding]:
-    """Calls that drew different random numbers, as one finding."""
+def draws(pair: Pair, excused: set[CallKey], shared: bool) -> list[Finding]:
+    """Calls that drew different random numbers. Where draws are `shared`, only their count can differ."""
     findings = []
     for call in pair.shared:
         a, b = (
             [e.tensor for e in side.operands(call.key, "forward") if e.role == "draw"] for side in pair.sides
         )
-        if call.key in excused or ([t.shape for t in a] != [t.shape for t in b] and len(a) == len(b)):
-            continue  # other shapes come from other inputs
-        if len(a) != len(b) or not all(
-            same(x, y) or _is_cast(x, y, pair.between(x, y)) for x, y in zip(a, b)
+        if len(a) != len(b):
+            detail = f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}"
+        elif not shared and any(
+            x.shape == y.shape and not same(x, y) and not _is_cast(x, y, pair.between(x, y))
+            for x, y in zip(a, b)
         ):
-            detail = (
-                "the sides drew different random numbers"
-                if len(a) == len(b)
-                else (f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}")
-            )
+            detail = "the sides drew different random numbers"
+        else:
+            continue
+        if call.key not in excused:
             findings.append(
                 pair.finding(call, "forward", "random", detail=detail, confirmed=True, setting="seed")
             )

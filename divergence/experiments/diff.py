@@ -65,7 +65,7 @@ class Differ:
             summary.skip(
                 Unchecked(f"the steps before {step}", "the weights already differ; record from step 0", True)
             )
-        found.findings += setup.inputs(pair) + setup.draws(pair, found.excused)
+        found.findings += setup.inputs(pair) + setup.draws(pair, found.excused, not self._scripts)
         excused = found.excused | (
             {call.key for call in pair.shared} - {c.key for c in selected(pair, summary.result.header)}
         )

@@ -15,7 +15,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
 from divergence.numerics.pattern import pattern
 from divergence.runners.sides import Session
-from divergence.trace.schema import Call, Check, Entry, Recording, SideInfo, Slot, Store
+from divergence.trace.schema import NESTED, Call, Check, Entry, Recording, SideInfo, Slot, Store
 
 
 class SelfCheck:
@@ -41,6 +41,8 @@ class SelfCheck:
         made = {phase: self._index.made.get((call.key, phase), []) for phase in ("forward", "backward")}
         if not any(made.values()):
             return
+        if NESTED in call.ops:
+            raise ReplayError("its fast path skips padded positions, which float64 does not")
         reference = Reference(self._session, call.key, bool(made["backward"]))
         entries = [
             e for found in made.values() for e in found if e.slot in reference.values and e.role != "index"

@@ -56,7 +56,7 @@ def judge_step(
     free_structure, free.structure = free.structure, pair.structure
     found = setup.check(free, weights=from_trace, asked_for=casts)
     free.structure = free_structure
-    found.findings += setup.draws(free, found.excused)
+    found.findings += setup.draws(free, found.excused, shared=True)
     summary.note(*found.notes)
     context.progress("Checking suspects against float64")
     judgement = Judge(pair, free, parties, lead).run(

@@ -13,6 +13,7 @@ from divergence.runtime import tensors
 from divergence.runtime.ops import PRODUCTS, facts, map_tensors, map_values, tensors_in
 
 _CPU = torch.device("cpu")
+_PROBE = 2.0**-30
 _POOL = 100_003  # random numbers are reused with this prime period; drawing them all costs more than the op
 
 
@@ -75,13 +76,13 @@ class Shaker:
         self._generator = torch.Generator().manual_seed(noise.seed)
         self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
 
-    def jitter(self, tensor: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+    def jitter(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensors.is_float(tensor) or not tensors.is_dense(tensor):
             return tensor.clone()
         size = tensor.numel()
         start = int(torch.randint(_POOL, (), generator=self._generator, device=_CPU))
         part = self._pool[start : start + size] if start + size <= _POOL else self._pool.roll(start)
-        factors = (1 + part * (self._size * scale)).repeat(-(-size // _POOL) or 1)[:size]
+        factors = (1 + part * self._size).repeat(-(-size // _POOL) or 1)[:size]
         moved = tensor * factors.reshape(tensor.shape)
         return torch.where(moved.isfinite(), moved, tensor)
 
@@ -116,17 +117,42 @@ class Shaker:
                 return result
             shaken = shaken or map_tensors((args, kwargs), self.jitter)
             moved = list(tensors_in(func(*shaken[0], **shaken[1])))
-        for i in floats:
-            if moved[i].shape != outputs[i].shape:
-                continue
+        terms = {
+            i: _terms(op.name, operands, outputs[i]) for i in floats if moved[i].shape == outputs[i].shape
+        }
+        partial = (
+            self._partial_sums(func, shaken, moved)
+            if not op.writes and max([0, *terms.values()]) >= 64
+            else {}
+        )
+        for i, count in terms.items():
             new = moved[i]
-            if not op.pointwise:
-                new = self.jitter(new, self._accumulator * math.sqrt(_terms(op.name, operands, new)) / 64)
+            if count >= 64 and i in partial:
+                new = new + partial[i] * (self._size * (0.5 + self._accumulator * math.sqrt(count) / 64))
             new = self.round(new)
             if not certain:
                 new = torch.where(~new.isfinite() | (exact[i] & op.pointwise), outputs[i], new)
             tensors.overwrite(outputs[i], new)
         return result
+
+    def _partial_sums(self, func: Any, given: Any, results: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """How far each result moves when whole blocks of its first matrix are scaled a little.
+
+        A long sum's error follows the size of its partial sums, which can dwarf both the terms and the total.
+        """
+        floats = [t for t in tensors_in(given) if tensors.is_float(t)]
+        target = next((t for t in floats if t.dim() > 1), floats[0])
+        levels = torch.tensor([1.25, -0.5, 0.75, -1.5], dtype=torch.float64, device=_CPU)
+        factors = torch.ones((), dtype=torch.float64, device=_CPU)
+        for dimension, size in enumerate(target.shape):
+            blocks = levels[torch.arange(size, device=_CPU) * 4 // size] * _PROBE
+            factors = factors + blocks.reshape(-1, *[1] * (target.dim() - dimension - 1))
+        args, kwargs = map_tensors(given, lambda t: t * factors if t is target else t)
+        return {
+            i: ((probed - result) / _PROBE).nan_to_num(0.0, 0.0, 0.0)
+            for i, (probed, result) in enumerate(zip(tensors_in(func(*args, **kwargs)), results))
+            if tensors.is_float(result) and tensors.is_dense(result)
+        }
 
 
 def _terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) -> float:

@@ -20,7 +20,7 @@ from divergence.numerics.formats import Array, coarsest, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
 from divergence.runtime import batches, draws, environment, settings, tensors, trees, updates
 from divergence.runtime.arithmetic import EmulateTf32
-from divergence.runtime.boundaries import select
+from divergence.runtime.boundaries import patched, select
 from divergence.runtime.capture import Capture, Sink
 from divergence.runtime.inspector import Inspector
 from divergence.runtime.portable import portable, without_checkpointing
@@ -171,6 +171,9 @@ class Session:
                 subject.layers[name].training = self._modes[name]
             install(state, subject.layers.values())
             (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
+            # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant
+            # checkpoint would refuse that, though it reaches nothing but those leaves here.
+            stack.enter_context(patched(torch.autograd, "_is_checkpoint_valid", lambda: True))
             if capture:
                 stack.callback(capture.close)
                 capture.mark_parameters(self._layers if job.layers else None)

@@ -26,6 +26,7 @@ PASS_OF = {
 PASSES = ("setup", "forward", "backward", "optimizer")
 MADE = ("input", "output", "index", "picked", "grad")  # roles that one call's own code produces
 TOTALS = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries
+NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
 IMPLEMENTATION = (
     "fused",

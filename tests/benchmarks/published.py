@@ -1,0 +1,81 @@
+"""The verdict on published models: healthy pairs, then a fault of 2e-4 planted mid-network."""
+
+import argparse
+
+import torch
+
+import divergence
+from tests.benchmarks import workloads
+from tests.support.faults import planted, scaled
+
+KERNELS = "cpu,cpu+onednn=off+sdpa=math"
+HEALTHY = (KERNELS, "cpu,cpu+autocast=bfloat16")
+FAULT = 1 + 2e-4
+TARGETS = {
+    "microsoft/resnet-50": (workloads.resnet, "resnet.encoder.stages.2.layers.1.layer.1.convolution"),
+    "distilbert/distilgpt2": (workloads.gpt2, "transformer.h.3.mlp.c_fc"),
+    "sentence-transformers/all-MiniLM-L6-v2": (workloads.minilm, "encoder.layer.3.intermediate.dense"),
+    "openai/whisper-tiny": (workloads.whisper, "model.encoder.layers.2.fc1"),
+}
+
+
+def fault(model, layer, phase):
+    """Scale one layer's result, or its input gradient. The layer is known by its weight's values."""
+    weight = model.get_submodule(layer).weight.detach()
+    corner = weight.reshape(-1)[0]
+
+    def has_weight(position):
+        def when(*args):
+            other = args[position]
+            return other.numel() == weight.numel() and bool(other[(0,) * other.dim()] == corner)
+
+        return when
+
+    if weight.dim() == 4:
+        if phase == "forward":
+            return planted("convolution", scaled(FAULT), has_weight(1))
+        return planted("convolution_backward", scaled(FAULT, 0), has_weight(2))
+    return (
+        planted("addmm", scaled(FAULT), has_weight(2))
+        if phase == "forward"
+        else planted("mm", scaled(FAULT), has_weight(1))
+    )
+
+
+def closest(result):
+    """The largest share of its limit that any healthy layer's own error takes."""
+    return max((row.own / row.limit for row in result.rows if row.own and row.limit), default=0.0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="parts of model names; all by default")
+    names = parser.parse_args().names
+    print(f"torch {torch.__version__}\n")
+    print("| Model | Calls | Other kernels | bfloat16 autocast | Forward fault | Backward fault |")
+    print("|---|---|---|---|---|---|")
+    failures = 0
+    for name, (build, layer) in TARGETS.items():
+        if names and not any(part in name for part in names):
+            continue
+        model, batch = build()
+        cells = []
+        for devices in HEALTHY:
+            result = divergence.compare(model, batch, devices=devices)
+            failures += result.exit_status != 0
+            blamed = [(f.layer, f.phase, f.cause) for f in result.findings]
+            cells.append(f"{result.verdict} ({blamed or f'{closest(result):.2f}'})")
+        for phase in ("forward", "backward"):
+            with fault(model, layer, phase):
+                found = [
+                    (f.layer, f.phase, f.side)
+                    for f in divergence.compare(model, batch, devices=KERNELS).findings
+                ]
+            failures += found != [(layer, phase, 1)]
+            cells.append("placed, alone" if found == [(layer, phase, 1)] else f"WRONG: {found}")
+        print(f"| {name} | {result.calls} | {' | '.join(cells)} |", flush=True)
+    raise SystemExit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

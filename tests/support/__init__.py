@@ -1,0 +1,1 @@
+"""Models, planted faults and a simulated device that the tests and benchmarks share."""
