@@ -63,9 +63,12 @@ def compare_sides(request: Request, model: Source | Live, job: Job, sides: tuple
 
 def compare_against(request: Request, model: Source | Live, job: Job, side: Side, path: Path) -> Result:
     own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
-    with request.context(path, *files_of(model, job)) as context, Trace(path) as trace:
-        with Sides(model, against.job_of(trace, job.training), context.writer, own_batch) as opened:
-            return request.done(against.against(context, opened, side, trace, own_batch))
+    with (
+        request.context(path, *files_of(model, job)) as context,
+        Trace(path) as trace,
+        Sides(model, against.job_of(trace, job.training), context.writer, own_batch) as opened,
+    ):
+        return request.done(against.against(context, opened, side, trace, own_batch))
 
 
 def record_side(

@@ -94,9 +94,9 @@ def describe_weights(
             return f"on side {side}, these weights went through {f.name}"
     if not difference.scale or not difference.other_scale:
         return f"they are all zero on side {int(bool(difference.scale))}, as if never loaded"
-    if sketches and (fit := float(sketches[0] @ sketches[1] / (sketches[0] @ sketches[0] or 1.0))):
-        if abs(fit - 1) > 10 * _CLOSE and _close(fit * sketches[0], sketches[1]):
-            return f"they are scaled by {_factor(fit)}"
+    fit = float(sketches[0] @ sketches[1] / (sketches[0] @ sketches[0] or 1.0)) if sketches else 1.0
+    if sketches and fit and abs(fit - 1) > 10 * _CLOSE and _close(fit * sketches[0], sketches[1]):
+        return f"they are scaled by {_factor(fit)}"
     if difference.rel > 0.01 and abs(difference.other_scale / difference.scale - 1) < 1e-6:
         return "they have the same norm but other places, as after a transpose or reordering"
     if difference.gap > 0.5:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from divergence.analysis import drift
 from divergence.analysis.pair import Pair
 from divergence.numerics.limits import Limit
+from divergence.numerics.measure import has_nan
 from divergence.spec import Tolerance
 from divergence.trace.result import Finding, Place, Result, Row
-from divergence.trace.schema import PASSES, Call, CallKey, Header, Unchecked
+from divergence.trace.schema import PASSES, Call, CallKey, Entry, Header, Unchecked
 
 
 @dataclass
@@ -120,6 +121,10 @@ class Summary:
                 "the sides return different structures" if any(outputs) else "the model returns no tensor"
             )
             self.skip(Unchecked("the model's outputs", reason, essential=True))
+        if pair.step == 0 and (
+            spoiled := [e.path or "output" for e in recordings[1].outputs() if _nan_on_both(pair, e)]
+        ):
+            self.note(f"Both sides give NaN in the model's {listed(spoiled)}; those elements count as equal.")
         ran = [any(e.role == "grad" for e in recording.entries) for recording in recordings]
         if header.backward and not all(ran):
             reason = (
@@ -162,6 +167,11 @@ class Summary:
         elif not any(item.essential for item in result.unchecked):
             result.verdict = "identical" if self._identical else "rounding"
         return result
+
+
+def _nan_on_both(pair: Pair, entry: Entry) -> bool:
+    both = [other.tensor for side in pair.sides if (other := side.entries.get(entry.slot))]
+    return len(both) == 2 and all(t.ref and has_nan(pair.store.get(t)) for t in both)
 
 
 def fold(findings: list[Finding]) -> list[Finding]:

@@ -107,6 +107,9 @@ class Doctor:
         if spread and (spread >= error / 4 or not all(fine for _, fine in reruns[1:])):
             return replace(self._inspect(rerun=True), spread=spread)
         reproduced = reruns[0][1] or reruns[0][0] < error / 4
+        if not reproduced and symptom.call.builtin and not symptom.call.training and not symptom.call.call:
+            # Such a layer replays faithfully, so it was the layer that changed.
+            return replace(self._inspect(rerun=True), spread=reruns[0][0])
         base: _Switches = ()
         experiments, tf32 = [], False
         if has_tf32(self._info):

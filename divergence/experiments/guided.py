@@ -174,7 +174,7 @@ class Judge:
         for side in (1, 0) if base.side == 1 else (0, 1):
             party = self._parties[side]
             if party.session is None:
-                found.update({side: d for d in calls[side].diagnoses if d.phase == base.phase})
+                found.update((side, d) for d in calls[side].diagnoses if d.phase == base.phase)
             else:
                 symptom = Symptom(calls[side], base.phase, values[side], [values[1 - side]], limits)
                 if truth and not symptom.against(truth, values[side])[1]:
@@ -210,7 +210,7 @@ class Judge:
             with suppress(ReplayError):
                 recorded = [d for d in self._pair.sides[side].calls[call.key].diagnoses if d.phase == phase]
                 account = party.session.inspect(call.key, phase == "backward") if party.session else recorded
-                diagnoses.update({side: d for d in account[-1:] if d.ops})
+                diagnoses.update((side, d) for d in account[-1:] if d.ops)
         if len(diagnoses) != 1:
             return []
         ((side, diagnosis),) = diagnoses.items()

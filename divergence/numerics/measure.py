@@ -56,6 +56,12 @@ def same_bits(a: Array, b: Array) -> bool:
     return all((x[i : i + CHUNK] == y[i : i + CHUNK]).all() for i in range(0, x.size, CHUNK))
 
 
+def has_nan(array: Array) -> bool:
+    chunks = (array.numbers(i, i + CHUNK, np.float32) for i in range(0, array.flat().size, CHUNK))
+    with np.errstate(over="ignore"):
+        return format_of(array.dtype) is not None and any(np.isnan(chunk.min()) for chunk in chunks)
+
+
 def _pairs(a: Array, b: Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     formats = format_of(a.dtype), format_of(b.dtype)
     work = np.float32 if all(f and f.mantissa <= 23 for f in formats) else np.float64

@@ -10,6 +10,7 @@ import hashlib
 import math
 import zlib
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -104,7 +105,7 @@ def narrowest(array: Array) -> str | None:
             continue
         # A short first slice settles nearly every tensor.
         edges = [0, *range(256, flat.size, 1 << 16), flat.size]
-        parts = (decode(array.dtype, flat[start:stop]) for start, stop in zip(edges, edges[1:]))
+        parts = (decode(array.dtype, flat[start:stop]) for start, stop in pairwise(edges))
         if all(np.array_equal(FORMATS[name].round(part), part, equal_nan=True) for part in parts):
             return name
     return None

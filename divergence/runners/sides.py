@@ -105,6 +105,7 @@ class Sides(ExitStack):
         from divergence.runtime import loaders, session, settings
 
         if self._subject is None:
+            self.enter_context(settings.outside_inference_mode())
             self.enter_context(settings.applied(Side()))  # flags that the model's code sets end with us
             if isinstance(self.model, Source):
                 self._subject = loaders.load(self.model, self._need_batch)

@@ -38,7 +38,7 @@ class _NoAttentionDropout(TorchFunctionMode):
 def _recurrent(real: Callable[..., Any], side: Side, zeroed: Callable[[], None] | None) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         changed = list(args)
-        dropout = 5 if isinstance(args[3], bool) else 6  # a packed sequence has one more argument
+        dropout = 6 if isinstance(args[3], list | tuple) else 5  # a packed sequence has one more argument
         train = dropout + 1
         if zeroed and args[train] and args[dropout] and args[dropout - 1] > 1:
             changed[dropout] = 0.0

@@ -5,40 +5,33 @@ from __future__ import annotations
 import re
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
 from divergence.runtime import batches, draws, environment, settings, tensors, trees, updates
-from divergence.runtime.arithmetic import EmulateTf32
-from divergence.runtime.boundaries import patched, select
-from divergence.runtime.capture import Capture, Sink
+from divergence.runtime.capture import Capture
 from divergence.runtime.inspector import Inspector
-from divergence.runtime.portable import portable, without_checkpointing
+from divergence.runtime.passes import Outcome, Passes
 from divergence.runtime.replay import Replay, Stage
 from divergence.runtime.sinks import Follower, Guide, Recorder, Repairer
 from divergence.runtime.subject import (
     Placement,
-    Snapshot,
     Subject,
     cast,
     convert,
     fingerprints,
-    for_pass,
-    install,
     onto,
     with_values,
 )
-from divergence.runtime.training import make_loss, make_optimizer
+from divergence.runtime.training import make_optimizer
 from divergence.spec import Job, Side, Tolerance, Variant
 from divergence.trace.schema import CallKey, Diagnosis, Entry, Recording, SideInfo, Slot, Store
 
@@ -48,21 +41,17 @@ class Session:
         self, subject: Subject, side: Side, job: Job, store: Store, state: Placement | None = None
     ) -> None:
         self._subject, self._side, self._job, self._store = subject, side, job, store
-        self._device = environment.require(side)
-        self._flags = settings.read_flags()
-        self._layers = select(subject.layers, job.layers, job.depth)
+        self._passes = Passes(subject, side, job)
         self._master = subject.state() if state is None else state
-        self._attributes: list[Snapshot] = []  # the modules as the last training step left them
         self._stage: Stage | None = None
-        self._modes: dict[str, bool] = {}
-        self._step = 0
+        self._recorded = Outcome()
 
     # What the side starts from
 
     @cached_property
     def _placement(self) -> Placement:
         private = self._job.training is not None  # an optimizer is about to write to it
-        with self._explained(None):
+        with self._passes.explained():
             placement = convert(self._master, lambda t: onto(t.clone() if private else t, self._side))
         parameters = [t for t in placement.values() if isinstance(t, nn.Parameter) and tensors.is_float(t)]
         if self._job.backward and not any(p.requires_grad for p in parameters):
@@ -74,7 +63,7 @@ class Session:
         batch = [t for _, t in trees.split(self._subject.batch)[1]]
         parameters = [t for t in self._master.values() if isinstance(t, nn.Parameter)]
         own = coarsest(tensors.dtype_name(t.dtype) for t in parameters or batch)
-        with settings.applied(self._side, self._flags):
+        with settings.applied(self._side, self._passes.flags):
             return environment.describe(
                 self._side, coarsest([self._side.get("dtype") or own, self._side.get("autocast")])
             )
@@ -117,11 +106,11 @@ class Session:
 
     def set_modes(self, training: dict[str, bool]) -> None:
         """Put these layers in train or eval mode, as a trace had them."""
-        self._modes = training
+        self._passes.modes = training
 
     def reset(self) -> None:
         """Go back to before the first training step."""
-        self._attributes, self._stage = [], None
+        self._passes.attributes, self._stage = [], None
         for name in ("_placement", "_optimizer"):
             vars(self).pop(name, None)
 
@@ -136,98 +125,6 @@ class Session:
 
     # Whole passes
 
-    @contextmanager
-    def _explained(self, capture: Capture | None) -> Iterator[None]:
-        try:
-            yield
-        except DivergenceError:
-            raise
-        except Exception as error:
-            raise batches.explain(error, self._side, self._subject, capture) from error
-
-    def _pass(
-        self, sink: Sink | None, source: Guide, placement: Placement, *, backward: bool, keep: bool = False
-    ) -> tuple[Capture | None, trees.Leaves]:
-        """Run forward and backward; unwatched if there is no sink. With `keep`, parameters get `.grad`."""
-        subject, job, side = self._subject, self._job, self._side
-        state = for_pass(placement)
-        draw_key = str(self._step) if job.share_draws else None
-        capture = sink and Capture(
-            sink, state, self._device, backward=backward, draw_key=draw_key, keep_parameter_grads=keep
-        )
-        for tensor in state.values():
-            tensor.grad = None
-        with ExitStack() as stack:
-            stack.enter_context(self._explained(capture))
-            stack.enter_context(subject.borrowed(subject.layers.values(), state))
-            stack.enter_context(settings.applied(side, self._flags))
-            stack.enter_context(settings.seeded(self._device, self._step))
-            stack.enter_context(subject.anatomy.scope(self._device))
-            for snapshot in self._attributes:
-                snapshot.restore()
-            if job.train is not None:
-                subject.model.train(job.train)
-            for name in self._modes.keys() & subject.layers.keys():
-                subject.layers[name].training = self._modes[name]
-            install(state, subject.layers.values())
-            (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
-            # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant
-            # checkpoint would refuse that, though it reaches nothing but those leaves here.
-            stack.enter_context(patched(torch.autograd, "_is_checkpoint_valid", lambda: True))
-            if capture:
-                stack.callback(capture.close)
-                capture.mark_parameters(self._layers if job.layers else None)
-            if side.get("tf32") == "emulate":
-                stack.enter_context(EmulateTf32())
-            training = any(layer.training for layer in subject.layers.values())
-            zeroed = (capture.dropout_zeroed if capture else lambda: None) if job.share_draws else None
-            with (
-                torch.set_grad_enabled(job.backward),
-                settings.autocast(self._device.type, side.get("autocast")),
-                portable(side, training, zeroed),
-                without_checkpointing() if capture else nullcontext(),
-                capture.watching(self._layers) if capture else nullcontext(),
-            ):
-                result = subject.model(*args, **kwargs)
-            outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
-            if backward:
-                leaves += [t for t in state.values() if t.requires_grad]
-                self._backward(result, outputs, targets, source, capture, leaves)
-            if keep and capture and job.training:
-                self._after = [Snapshot(layer) for layer in subject.layers.values()], subject.state()
-        return capture, outputs
-
-    def _backward(
-        self, result: Any, outputs: trees.Leaves, targets: torch.Tensor | None,
-        source: Guide, capture: Capture | None, leaves: list[torch.Tensor],
-    ) -> None:  # fmt: skip
-        ends = [(path, t) for path, t in outputs if t.requires_grad and tensors.is_dense(t)]
-        edges = [get_gradient_edge(tensor) for _, tensor in ends]
-        if self._job.training:
-            loss = self._loss(result, targets)
-            if capture:
-                capture.recording.loss = float(loss.detach())
-                capture.gradients.attach(edges)
-                capture.recording.backward = True
-            loss.backward(inputs=leaves)
-            return
-        with tensors.unwatched():
-            kinds = [(path, tuple(t.shape), t.dtype, t.device) for path, t in ends]
-            if capture and not ends and (last := capture.last_differentiable()):
-                edges, kinds = [last[0]], [last[1]]
-            seeds = [
-                batches.upstream(source, path, shape, dtype).to(device, dtype)
-                for path, shape, dtype, device in kinds
-            ]
-        if capture and seeds:
-            capture.recording.backward = True
-            with tensors.unwatched():
-                for kind, seed in zip(kinds, seeds):
-                    capture.note_upstream(kind[0], seed)
-            capture.gradients.attach(edges)
-        if seeds and leaves:
-            torch.autograd.backward(edges, seeds, inputs=leaves)
-
     def size(self, source: Recording, measure: bool) -> int:
         """The bytes of one recording: a generous guess from the weights and batch, or from a forward pass."""
         state = {id(t): t for t in self._placement.values() if t.requires_grad or not measure}
@@ -235,9 +132,9 @@ class Session:
         if not measure:
             return 20 * weights + 100_000 * sum(entry.tensor.size for entry in source.role("batch"))
         guide = Guide(source, self._store)
-        capture, _ = self._pass(
+        capture = self._passes.run(
             Recorder(None, guide), guide, convert(self._placement, lambda t: t), backward=False
-        )
+        ).capture
         assert capture is not None
         made = [entry.tensor for entry in capture.recording.entries if entry.same is None]
         activations = sum(t.size * storage_of(t.dtype).itemsize for t in made)
@@ -249,14 +146,12 @@ class Session:
 
     def record(self, step: int, source: Recording, store: bool = True) -> Recording:
         """Run free on the source's batch, upstream gradient and draws."""
-        self._step, guide, training = step, Guide(source, self._store), self._job.training is not None
-        capture, _ = self._pass(
-            Recorder(self._store if store else None, guide),
-            guide,
-            self._placement,
-            backward=self._job.backward,
-            keep=training,
+        self._passes.step, guide, training = step, Guide(source, self._store), self._job.training is not None
+        sink = Recorder(self._store if store else None, guide)
+        self._recorded = self._passes.run(
+            sink, guide, self._placement, backward=self._job.backward, keep=training
         )
+        capture, self._recorded.outputs = self._recorded.capture, []
         assert capture is not None
         recording = capture.recording
         recording.entries += [replace(e, owner=-1, same=None) for e in source.role("batch", "target")]
@@ -269,14 +164,14 @@ class Session:
         through: str | None = None, weights: list[Entry] | None = None,
     ) -> Recording:  # fmt: skip
         """Run guided by the leader, on its `weights` or on this side's own, rounded `through` its dtype."""
-        self._step, guide, placement = step, Guide(leader, self._store), self._placement
+        self._passes.step, guide, placement = step, Guide(leader, self._store), self._placement
         if weights:
             placement = with_values(placement, weights, self._store)
         elif through:
             placement = convert(placement, lambda t: cast(t, through).to(t.dtype))
-        capture, _ = self._pass(
+        capture = self._passes.run(
             Follower(guide, tolerance), guide, placement, backward=self._job.backward and leader.backward
-        )
+        ).capture
         assert capture is not None
         self._set_stage(capture, placement, leader)
         return capture.recording
@@ -284,12 +179,12 @@ class Session:
     def _set_stage(self, capture: Capture, placement: Placement, values: Recording) -> None:
         guide = Guide(values, self._store)
         self._stage = Stage(
-            self._subject, self._side, self._flags, placement, capture, guide, self._job.share_draws
+            self._subject, self._side, self._passes.flags, placement, capture, guide, self._job.share_draws
         )
 
     def resume(self, capture: Capture, flags: dict[str, Any]) -> None:
         """Make a pass that someone else ran the one to replay from."""
-        self._flags = flags
+        self._passes.flags = flags
         self._set_stage(capture, self._placement, capture.recording)
 
     def unwatched(self) -> Difference:
@@ -314,7 +209,9 @@ class Session:
         needed = (self._job.share_draws and bool(recording.role("draw"))) or self._stage.capture.watch.wrote
         placement = convert(self._placement, lambda t: t)
         sink = Recorder(None, guide) if needed else None
-        _, outputs = self._pass(sink, guide, placement, backward=self._job.backward, keep=sink is not None)
+        outputs = self._passes.run(
+            sink, guide, placement, backward=self._job.backward, keep=sink is not None
+        ).outputs
         found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outputs}
         for cell, tensor in placement.items():
             if tensor.grad is not None:
@@ -325,7 +222,9 @@ class Session:
         """The wall time of one unwatched pass."""
         start = time.perf_counter()
         placement = convert(self._placement, lambda t: t)
-        _, outputs = self._pass(None, Guide(source, self._store), placement, backward=self._job.backward)
+        outputs = self._passes.run(
+            None, Guide(source, self._store), placement, backward=self._job.backward
+        ).outputs
         for tensor in [t for _, t in outputs[:1]] + [
             t.grad for t in placement.values() if t.grad is not None
         ][:1]:
@@ -334,13 +233,13 @@ class Session:
 
     def lacking_determinism(self, source: Recording) -> list[str]:
         """The ops that torch says have no deterministic version on this side."""
-        before, self._flags = self._flags, {**self._flags, "deterministic": 1}
+        before, self._passes.flags = self._passes.flags, {**self._passes.flags, "deterministic": 1}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 self.seconds(source)
             finally:
-                self._flags = before
+                self._passes.flags = before
         found = (re.match(r"(.+?) does not have a deterministic impl", str(w.message)) for w in caught)
         return sorted({match[1] for match in found if match})
 
@@ -348,7 +247,7 @@ class Session:
         """Run free with the guided pass's error at `slots` taken out; measure outputs and gradients."""
         assert self._stage is not None
         sink = Repairer(self._stage.guide, self._stage.capture.recording, slots)
-        self._pass(sink, self._stage.guide, convert(self._placement, lambda t: t), backward=backward)
+        self._passes.run(sink, self._stage.guide, convert(self._placement, lambda t: t), backward=backward)
         return sink.results
 
     # Single calls
@@ -403,11 +302,6 @@ class Session:
     # Training
 
     @cached_property
-    def _loss(self) -> Callable[[Any, torch.Tensor | None], torch.Tensor]:
-        assert self._job.training is not None
-        return make_loss(self._job.training)
-
-    @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
         assert self._job.training is not None
         parameters = {id(t): t for t in self._placement.values() if t.requires_grad}
@@ -424,11 +318,10 @@ class Session:
     def update(self, check: bool = True) -> tuple[dict[str, str], list[Entry]]:
         """Take the optimizer step for the last recorded pass. Gives its options and checked updates."""
         assert self._job.training is not None
-        self._attributes, state = self._after
-        self._placement.update(
-            {cell: t.detach() for cell, t in state.items() if not isinstance(t, nn.Parameter)}
-        )
-        with self._explained(None), settings.applied(self._side, self._flags):
+        self._passes.attributes, state = self._recorded.attributes, self._recorded.state
+        buffers = {cell: t for cell, t in state.items() if isinstance(t, torch.Tensor)}
+        self._placement.update({c: t.detach() for c, t in buffers.items() if not isinstance(t, nn.Parameter)})
+        with self._passes.explained(), settings.applied(self._side, self._passes.flags):
             if self._job.training.clip:
                 nn.utils.clip_grad_norm_(self._optimizer.param_groups[0]["params"], self._job.training.clip)
             update = updates.Update(self._optimizer, self._placement, check)

@@ -134,6 +134,10 @@ def effective(side: Side) -> dict[str, str]:
     return settings
 
 
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    return torch.inference_mode(False)
+
+
 def autocast(device_type: str, dtype: str | None) -> AbstractContextManager[Any]:
     return torch.autocast(device_type, dtype=getattr(torch, dtype)) if dtype else nullcontext()
 

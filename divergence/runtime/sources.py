@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 import torch
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ENTRY = os.path.join(_OURS, "runtime", "session.py"), os.path.join(_OURS, "runtime", "replay.py")
+_ENTRY = os.path.join(_OURS, "runtime", "passes.py"), os.path.join(_OURS, "runtime", "replay.py")
 _NOT_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.__file__) + os.sep + "contextlib",
