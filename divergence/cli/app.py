@@ -203,6 +203,43 @@ def report(stored: Stored, reports: ReportOptions) -> None:
 
 
 @app.command()
+def repro(
+    stored: Stored,
+    folder: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FOLDER", help="Where to write; no file is replaced.")
+    ] = Path("repro"),
+    finding: Annotated[
+        int | None, typer.Option(metavar="N", help="Which finding, from 1; by default the first real fault.")
+    ] = None,
+    with_data: Annotated[
+        bool, typer.Option("--with-data", help="Include the op's real tensors if synthetic ones will not do.")
+    ] = False,
+) -> None:
+    """Write a short script for the guilty op that needs only torch, and run it.
+
+    Exit status: 0 it reproduces, 1 it was not shown to, 2 no script can be made.
+    """
+    from divergence.repro import write
+
+    with output.working() as progress:
+        outcome = write(stored, folder, finding, with_data, progress)
+    print("\n".join(outcome.lines))
+    raise Finished(0 if outcome.reproduced else 1)
+
+
+@app.command()
+def demo() -> None:
+    """Diagnose a built-in model and write an HTML report. It needs no GPU and no download."""
+    from divergence.runners.sides import require_torch
+
+    require_torch()
+    from divergence.demo import diagnose
+
+    diagnose()
+    raise Finished(0)
+
+
+@app.command()
 def devices() -> None:
     """List this machine's devices and their numeric settings."""
     from rich.console import Console

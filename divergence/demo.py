@@ -1,0 +1,93 @@
+"""`divergence demo`: a small transformer that is fine in float32 and silently wrong in float16.
+
+Nothing is planted or emulated, and no PyTorch bug is needed. The model has a mistake that real ones have
+had: a hand-written norm squares its input in the input's own dtype.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from divergence import commands
+from divergence.cli import output, supervisor
+from divergence.errors import DivergenceError
+from divergence.spec import Job, Source, parse_pair
+from divergence.trace.files import unused_name
+
+MODEL = "divergence.demo:build"
+_STEM = "divergence-demo"
+_WORDS, _WIDTH, _HEADS = 200, 64, 4
+
+
+class RMSNorm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(_WIDTH))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        power = x.pow(2).mean(-1, keepdim=True)
+        return x * torch.rsqrt(power + 1e-5) * self.weight
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH)
+        self.out = nn.Linear(_WIDTH, _WIDTH)
+        self.norm1 = RMSNorm()
+        self.up = nn.Linear(_WIDTH, 2 * _WIDTH)
+        self.act = nn.GELU()
+        self.down = nn.Linear(2 * _WIDTH, _WIDTH)
+        self.norm2 = RMSNorm()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.qkv(x).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = self.norm1(x + self.out(attended.transpose(1, 2).flatten(2)))
+        return self.norm2(x + self.down(self.act(self.up(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(_WORDS, _WIDTH)
+        self.block1, self.block2, self.block3 = Block(), Block(), Block()
+        self.head = nn.Linear(_WIDTH, _WORDS)
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        return self.head(self.block3(self.block2(self.block1(self.embed(words)))))
+
+
+def build() -> tuple[nn.Module, torch.Tensor]:
+    torch.manual_seed(0)
+    model = Transformer().eval()
+    with torch.no_grad():
+        # One outlier channel, as trained transformers have. It fits in float16; its square may not.
+        model.block2.down.weight[7] *= 1000
+    return model, torch.randint(_WORDS, (4, 32))
+
+
+def diagnose() -> None:
+    """Compare the two sides, show the answer, and write the result and its HTML report."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    devices = f"cpu,{device}+dtype=float16"
+    output.say(
+        f"Comparing a small built-in transformer in float32 on cpu and in float16 on {device}.\n"
+        "Its layers all differ by rounding. One of them also ruins the output, with no NaN."
+    )
+    reports = output.Reports(html=str(unused_name(_STEM, ".html")))
+    reports.check()
+    supervisor.writes_in(Path())
+    command = f"divergence compare {MODEL} --devices {devices}"
+    with output.working() as progress:
+        request = commands.Request(Path(f"{_STEM}.h5"), True, command, progress=progress)
+        result = commands.compare_sides(request, Source(MODEL), Job(), parse_pair(devices))
+    reports.deliver(result)
+    print(f"Open {reports.html} for the charts.")
+    if not any(finding.confirmed for finding in result.findings):
+        raise DivergenceError(
+            f"The demo ended with no confirmed cause. Please report this, with {reports.html} attached."
+        )
