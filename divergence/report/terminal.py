@@ -1,19 +1,265 @@
-"""The terminal answer."""
+"""The terminal answer: one screen by default, everything with --all."""
 
-from rich.console import Console
+from __future__ import annotations
 
-from divergence.trace.result import Result
+import math
+import os
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from divergence.report import advice, overview, privacy, screen, sides, wording
+from divergence.report.screen import BODY, COLUMNS, Block, Line, paragraph, prose
+from divergence.report.text import count, cut, elide, number, pad, printable, whole, width, wrap
+from divergence.trace.result import Result, Row
 from divergence.trace.schema import SideInfo
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_TONES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red", "neutral": "bold cyan"}
+_STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
+# For each label, the rank of its first row, of its second, and so on.
+_RANKS = {
+    "Source": (4, 47), "Cause": (2, 8, 44), "Layers": (32,), "Error": (3, 17, 60), "ULP": (5,),
+    "Wrong": (5, 46), "Op": (12, 36, 66), "Where": (14, 48), "Cost": (18, 62), "Runs": (3, 50),
+    "Spread": (6, 34), "No cure": (9, 40), "Outputs": (7, 42), "Bits": (15, 64), "Closest": (38, 68),
+    "Estimate": (3,), "Side": (6, 52), "Sides": (6, 24), "Differs": (23, 54, 80), "Batch": (16, 56),
+    "Model": (72, 82),
+}  # fmt: skip
+_LISTED = 6  # the most findings, notes or unchecked items that compete for the screen
+_BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
+_SPARK = 20
 
 
 def plain(result: Result, all_layers: bool = False) -> str:
-    lines = [f"{f.layer} {f.phase} {f.cause}: {f.detail}" for f in result.findings]
-    return "\n".join([result.verdict, *lines, *result.notes])
+    return "\n".join(map(str, _lines(result, all_layers, "utf-8")))
 
 
 def show(console: Console, result: Result, all_layers: bool = False) -> None:
-    console.print(plain(result, all_layers), markup=False)
+    _print(console, _lines(result, all_layers, console.encoding))
 
 
 def show_devices(console: Console, devices: list[SideInfo]) -> None:
-    console.print(str(devices), markup=False)
+    lines: list[Line] = []
+    for device in devices:
+        environment = dict(device.environment)
+        hardware = printable(environment.pop("hardware", ""), console.encoding)
+        lines += [Line("", "")] if lines else []
+        lines.append(Line(printable(device.spec, console.encoding), hardware, "bold", _TONES["neutral"]))
+        named = {name: value for name, value in device.settings.items() if "." not in name}
+        raw = {name: value for name, value in device.settings.items() if "." in name}
+        for label, values in (("  Versions", environment), ("  Settings", named), ("  Flags", raw)):
+            # No-break spaces hold a name and its value on one row.
+            words = [printable(f"{k}={v}", console.encoding).replace(" ", "\xa0") for k, v in values.items()]
+            for n, part in enumerate(wrap("  ".join(words), BODY - 2) if words else ()):
+                lines.append(Line(pad("" if n else label, 11), part.replace("\xa0", " ")))
+    _print(console, lines)
+
+
+def _print(console: Console, lines: list[Line]) -> None:
+    from rich.text import Text
+
+    text = Text("\n").join(
+        Text.assemble((str(line)[: len(line.head)], line.label_style), (line.text.rstrip(), line.style))
+        for line in lines
+    )
+    console.print(text, soft_wrap=True)
+
+
+def _lines(private: Result, everything: bool, encoding: str) -> list[Line]:
+    result = privacy.readable(private, encoding)
+    verdict, closing = overview.verdict(result), _closing(private, encoding)
+    if everything:
+        return [*_everything(result, verdict, encoding), *closing]
+    opening = _headline(verdict)
+    blocks = _blocks(result, verdict, encoding)
+    screen.fit(blocks, screen.ROWS - 1 - sum(line.rows for line in [*opening, *closing]))
+    body = [line for block in blocks for line in block.lines]
+    return [*opening, *body, *_hidden(result, blocks), *closing]
+
+
+def _headline(verdict: overview.Verdict) -> list[Line]:
+    """The layer keeps its whole name if two rows can hold it."""
+    label = verdict.word if verdict.word.startswith("TF32") else verdict.word.upper()
+    first = Line(f"{label} ", "", "bold", _TONES[verdict.tone])
+    room, lead = COLUMNS - width(first.head), verdict.lead
+    if lead is None or width(verdict.headline) <= room:
+        head, *rest = wrap(verdict.headline, room)
+        return [first._replace(text=head), *(paragraph("", " ".join(rest), 1) if rest else [])]
+    name = verdict.text + elide(lead.name, max(room - width(verdict.text), 12))
+    return [first._replace(text=name), Line("", elide(lead.place.lstrip(", "), BODY), "bold")]
+
+
+def _code(lines: tuple[str, ...]) -> list[Line]:
+    return [Line("", f"  {line}", "cyan") for line in lines]
+
+
+def _gap() -> Block:
+    return Block([(67, [Line("", "")])], "gap")
+
+
+def _blocks(result: Result, verdict: overview.Verdict, encoding: str) -> list[Block]:
+    lead, blocks = verdict.lead, []
+    if verdict.remark:
+        blocks.append(prose("", verdict.remark, 1, 22))
+    if lead:
+        told = [prose(fact.label, fact.text, *_RANKS[fact.label]) for fact in lead.facts]
+        fix = prose("Fix", lead.remedy.text, 2, 10, 26)
+        fix.forms = [(rank, [*lines, *_code(lead.remedy.lines)]) for rank, lines in fix.forms]
+        remedy = [fix, *([prose("", lead.remedy.advice, 58, 58)] if lead.remedy.advice else [])]
+        # With TF32 alone, the lines that turn it off are the answer.
+        blocks += [*remedy, _gap(), *told] if wording.is_tf32(lead.finding) else [*told, _gap(), *remedy]
+        blocks.append(_gap())
+        for n, position in enumerate(overview.ranked(result)[1:_LISTED]):
+            text = f"#{position + 1} {wording.brief(result, wording.account(result, position))}"
+            blocks.append(prose("" if n else "Also", text, (9, 28, 45, 57, 65)[n], 74 + n, kind="finding"))
+    facts = [prose(fact.label, fact.text, *_RANKS[fact.label]) for fact in overview.facts(result)]
+    outcome = sum(
+        block.forms[0][1][0].label in ("Runs", "Spread", "No cure", "Outputs", "Bits") for block in facts
+    )
+    blocks += facts[:outcome]
+    if curves := _curves(result, encoding):
+        blocks.append(Block([(11, [line for line in curves if "control" not in line.text]), (21, curves)]))
+    if lead and overview.neighbours(result, lead, 1):
+        tables = (_nearby(overview.neighbours(result, lead, reach)) for reach in (1, 2))
+        blocks.append(Block(list(zip((19, 78), tables)), "rows"))
+    blocks += facts[outcome:]
+    essential = sum(item.essential for item in result.unchecked)
+    for n, text in enumerate(overview.unchecked(result)[:_LISTED]):
+        ranks = (1 + 8 * n, 13 + 8 * n) if n < essential else (13 + 16 * n, 41 + 16 * n)
+        blocks.append(prose("" if n else "Unchecked", text, *ranks, 84, kind="unchecked item"))
+    for n, text in enumerate(overview.notes(result)[:_LISTED]):
+        blocks.append(prose("" if n else "Note", text, 19 + 16 * n, 43 + 16 * n, 86 + 16 * n, kind="note"))
+    return blocks
+
+
+def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
+    shown = Counter(block.kind for block in blocks if block.lines)
+    missing = {
+        "finding": len(result.findings) - 1 - shown["finding"],
+        "unchecked item": len(result.unchecked) - shown["unchecked item"],
+        "note": len(overview.notes(result)) - shown["note"],
+        "layer row": len(result.rows) - sum(len(block.lines) for block in blocks if block.kind == "rows"),
+        "detail": sum(block.kind == "detail" and not block.lines for block in blocks),
+    }
+    words = ", ".join(count(n, noun) for noun, n in missing.items() if n > 0)
+    if width(words) > BODY - 8:
+        words = words.replace(" item", "").replace("uncheckeds", "unchecked").replace(" layer", "")
+    return [Line("Hidden", f"{cut(words, BODY - 8)} (--all)", "dim")] if words else []
+
+
+def _nearby(rows: list[Row]) -> list[Line]:
+    """Each row names its own figures, which saves the row that a heading would take."""
+    names = [elide(wording.layer_name(row.layer, row.call), 26) for row in rows]
+    cells, lines = max(map(width, names)), []
+    for n, (row, name) in enumerate(zip(rows, names)):
+        mark = ">" if row.status == "diverged" else " "
+        figures = f"own {number(row.own):<7} built up {number(row.built_up):<7}"
+        text = cut(f"{mark} {pad(name, cells)} {figures} {row.status}", BODY)
+        lines.append(Line("" if n else "Nearby", text, _STATUS_STYLES.get(row.status, "")))
+    return lines
+
+
+def _spark(values: list[float | None], low: float, high: float, bars: str) -> str:
+    """A logarithmic sparkline. Each bar is the largest of its steps; `_` is zero and `!` is inf or NaN."""
+
+    def bar(value: float) -> str:
+        if value <= 0 or math.isinf(value):
+            return "!" if value > 0 else bars[0] if value == 0 else " "
+        return bars[1 + round((len(bars) - 2) * (math.log10(value) - low) / (high - low))]
+
+    size = max(1, -(-len(values) // _SPARK))
+    return "".join(
+        bar(max(map(overview.severity, values[n : n + size]))) for n in range(0, len(values), size)
+    )
+
+
+def _curves(result: Result, encoding: str) -> list[Line]:
+    lines: list[Line] = []
+    bars = _BARS if printable(_BARS, encoding) == _BARS else _ASCII_BARS
+    for one in overview.series(result.curves) if result.curves else ():
+        logs = [math.log10(v) for v in [*one.values, *one.control] if v and 0 < v < math.inf] or [0.0]
+        low, high = min(logs), max(*logs, min(logs) + 1)
+        for name, values in ((one.name, one.values), ("1-ULP control", one.control)):
+            if values:
+                text = f"{name:<13} {_spark(values, low, high, bars)} {overview.growth(values)}"
+                label = "" if lines else cut(count(len(one.values), "step"), screen.MARGIN - 1)
+                lines.append(Line(label, cut(text, BODY)))
+    return lines
+
+
+def _quote(path: str) -> str:
+    """A word that the shell takes for `path`, with no user name where it can do without."""
+    here, home = Path.cwd(), Path(os.path.expanduser("~"))
+    if Path(path).is_relative_to(here) and len(here.parts) > 2:
+        relative = str(Path(path).relative_to(here))
+        return _quote(f"./{relative}" if relative.startswith("-") else relative)
+    if Path(path).is_relative_to(home) and len(home.parts) > 1:
+        return f"~/{_quote(str(Path(path).relative_to(home)))}"
+    if path.isprintable():
+        return shlex.quote(path)
+    spelled = (
+        chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}"
+        for b in path.encode(errors="replace")
+    )
+    return f"$'{''.join(spelled)}'"
+
+
+def _closing(result: Result, encoding: str) -> list[Line]:
+    """The file and the next command. These keep their folders, or they would not run."""
+    file, command = result.path and _quote(result.path), overview.next_command(result, _quote)
+    lines = (
+        [Line("File", file)] if file and (result.verdict == "recorded" or file not in (command or "")) else []
+    )
+    lines += [Line("Next", command, "cyan")] if command else []
+    if result.verdict == "recorded" and command and not result.next_command:
+        again = "on the other machine"
+        if result.header.command == "run":
+            again = "once `divergence run` has written OTHER.h5 on the other side"
+        lines.append(Line("", again))
+    return [line._replace(text=elide(printable(line.text, encoding), 2 * COLUMNS + BODY)) for line in lines]
+
+
+def _everything(result: Result, verdict: overview.Verdict, encoding: str) -> list[Line]:
+    blank, lines = Line("", ""), _headline(verdict)
+    lines += paragraph("", verdict.remark) if verdict.remark else []
+    for position in overview.ranked(result):
+        told = wording.account(result, position)
+        lines += [blank, *(line._replace(style="bold") for line in paragraph(f"#{told.number}", told.title))]
+        for label, text, _ in told.facts:
+            every = ", ".join(map(wording.layer_name, told.finding.layers))
+            lines += paragraph(label, every if label == "Layers" else text)
+        for n, tried in enumerate(advice.experiments(result, told.finding)):
+            left = "" if tried.error is None else f", {number(tried.error)} is left"
+            lines += paragraph("" if n else "Tried", f"{tried.switch}: {advice.outcome(tried)}{left}")
+        lines += [*paragraph("Fix", told.remedy.text), *_code(told.remedy.lines)]
+        lines += paragraph("", told.remedy.advice) if told.remedy.advice else []
+    lines += [blank, *_table(result.rows), blank] if result.rows else [blank]
+    lists = {
+        "Outputs": [f"{output.name}: {overview.effect(output)}" for output in result.outputs],
+        "Differs": [f"{s.name}: {' vs '.join(s.values)}" for s in sides.table(result) if s.differs],
+        "Unchecked": overview.unchecked(result),
+        "Note": overview.notes(result),
+    }
+    for label, text, _ in overview.facts(result):
+        lines += [] if label in lists else paragraph(label, text)
+    for label, texts in lists.items():
+        lines += [line for n, text in enumerate(texts) for line in paragraph("" if n else label, text)]
+    return lines + _curves(result, encoding)
+
+
+def _table(rows: list[Row]) -> list[Line]:
+    """The name comes last, so that it is never cut and each row can be found with grep."""
+    lines, phase = [], None
+    for row in rows:
+        if row.phase != phase:
+            phase, heading = row.phase, f"{'built up':>8} {'own':>8} {'limit':>8} {'max ULP':>8}  layer"
+            lines.append(Line(phase.capitalize(), heading, "bold"))
+        figures = [*map(number, (row.built_up, row.own, row.limit)), whole(row.ulp.max) if row.ulp else "-"]
+        text = f"{' '.join(f'{figure:>8}' for figure in figures)}  {wording.layer_name(row.layer, row.call)}"
+        style = _STATUS_STYLES.get(row.status, "")
+        label = row.status.upper() if row.status == "diverged" else row.status
+        lines.append(Line(label, f"{text} ({row.type})" if row.type else text, style, style))
+    return lines

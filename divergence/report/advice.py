@@ -1,0 +1,116 @@
+"""What to do about a finding: the switch that was seen to work, and advice for its cause."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from divergence.report import sides
+from divergence.report.switches import python_lines
+from divergence.report.text import listed, number
+from divergence.trace.result import Finding, Result
+from divergence.trace.schema import Experiment, SideInfo
+
+_BY_CAUSE = {
+    "inputs": "Give both sides the same batch: check the preprocessing, the vocabulary and the order of "
+    "the data. The model is not at fault.",
+    "weights": "Load the same checkpoint on both sides with strict=True. A tensor that is neither a "
+    "parameter nor a persistent buffer is not saved in a state_dict.",
+    "mode": "Call model.eval() on both sides for inference, or model.train() on both for training.",
+    "code": "Run the same code on both sides: pin the library versions, and pass this layer's arguments "
+    "explicitly, since defaults change.",
+    "random": "Seed every generator that this layer draws from. One seed gives different numbers on "
+    "different devices, so draw on the CPU and move the result.",
+    "precision": "Compute this layer in a wider dtype, or accept the loss with --allow precision.",
+    "overflow": "Keep this layer in float32 or bfloat16, or scale its values down.",
+    "kernel": "Report it to the kernel's makers. Until it is fixed, run this layer on another device or "
+    "torch version.",
+    "nondeterministic": "Replace the op with one that sums in a fixed order, or accept the spread with "
+    "--allow nondeterministic.",
+    "tie": "Neither side is wrong. Break ties explicitly, as with a stable sort on rounded scores, or "
+    "accept them with --allow tie.",
+    "amplified": "Neither side is wrong. Compute this layer and those before it in a wider dtype, or "
+    "rewrite it in a better-conditioned form.",
+    "tolerance": "Loosen the tolerance, or drop it to learn whether rounding explains the difference.",
+}
+_OPTIMIZER = "Try the optimizer's plain implementation (fused=False, foreach=False), or float32 weights."
+_OPTIMIZER_CODE = "Build the optimizer with the same class and options on both sides."
+_TF32 = "If TF32's error is acceptable, pass --allow precision."
+
+
+class Remedy(NamedTuple):
+    text: str  # ends in a colon when there are lines
+    lines: tuple[str, ...] = ()  # Python to paste
+    switch: str | None = None  # set only if it was seen to work
+    advice: str = ""  # what else there is to do
+
+
+def _advice(finding: Finding) -> str:
+    if finding.phase == "optimizer" and finding.cause != "tolerance":
+        return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
+    return _BY_CAUSE.get(finding.cause, "Look at this layer on both sides.")
+
+
+def _lines(switch: str, side: SideInfo | None) -> tuple[str, ...]:
+    # An emulation stands for an NVIDIA GPU, so those are the flags that its user needs.
+    device = "cuda" if sides.emulates(side) and switch == "tf32=off" else side and sides.device_type(side)
+    return tuple(python_lines(switch, device or "cpu"))
+
+
+def _offer(text: str, lines: tuple[str, ...], switch: str | None, advice: str) -> Remedy:
+    return Remedy(text + (":" if lines else "."), lines, switch, advice)
+
+
+def remedy(result: Result, finding: Finding) -> Remedy:
+    if result.repeats and result.repeats.remedy and finding.cause == "nondeterministic":
+        switch, slowdown = "+".join(result.repeats.remedy), result.repeats.slowdown
+        price = "" if slowdown is None else f", at {slowdown:.2f} times the run time"
+        lines = _lines(switch, sides.info(result, 0))
+        return _offer(f"{switch} made the runs identical{price}", lines, switch, "")
+    if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
+        return _cured(result, finding, cures)
+    side = sides.info(result, finding.side)
+    if finding.setting == "tf32" and side and side.settings.get("tf32") == "off":
+        text = (
+            "PyTorch's TF32 flags are already off there, so a library, kernel or driver shortens the values."
+        )
+        return Remedy(text, advice=_advice(finding))
+    if finding.setting == "tf32":
+        return _offer("Turn TF32 off (not tried here)", _lines("tf32=off", side), None, _TF32)
+    if finding.cause == "nondeterministic" and not (result.repeats and result.repeats.tried):
+        return Remedy("Run `divergence repeat` on that side: it finds the fewest settings that stop this.")
+    tried = [e.switch for e in experiments(result, finding) if e.error is not None or not e.note]
+    failed = f"No switch removes it ({len(tried)} tried). " if tried else ""
+    return Remedy(failed + _advice(finding))
+
+
+def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
+    """The experiments come with the cheapest to live with first."""
+    cure, side = cures[0], sides.info(result, cures[0].side)
+    where = f"On side {cure.side}, " if len(sides.distinct(result)) > 1 else ""
+    left = f" ({number(cure.error)} is left)" if cure.error else ""
+    text = f"{where}{cure.switch} removes the error{left}"
+    if cure.switch == "tf32=off" and sides.emulates(side):
+        text = "tf32=off removes the emulated error. On an NVIDIA GPU, that is"
+    if cure.switch.startswith("dtype=") and side and side.settings.get("autocast", "off") != "off":
+        text += ", outside autocast"
+    others = list(dict.fromkeys(e.switch for e in cures if e.switch != cure.switch))
+    advice = [f"{listed(others)} works too."] if others else []
+    if finding.setting == "tf32":
+        advice.append(_TF32)
+    elif finding.cause == "kernel":
+        advice.append("It is still a fault to report.")
+    elif finding.cause == "overflow":
+        advice.append("It is enough to widen this layer, or to scale its values down.")
+    return _offer(text, _lines(cure.switch, side), cure.switch, " ".join(advice))
+
+
+def experiments(result: Result, finding: Finding) -> list[Experiment]:
+    """`repeat` tries its switches on the whole model, for all its findings at once."""
+    whole_model = result.repeats.tried if result.repeats and finding.cause == "nondeterministic" else ()
+    return [*finding.experiments, *whole_model]
+
+
+def outcome(experiment: Experiment) -> str:
+    if experiment.fixed:
+        return "removes it"
+    return f"could not run: {experiment.note}" if experiment.note and experiment.error is None else "no cure"

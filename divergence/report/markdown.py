@@ -1,0 +1,158 @@
+"""The report that pastes into a ticket."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from divergence.report import advice, overview, privacy, sides, wording
+from divergence.report.text import count, cut, number, whole
+from divergence.report.wording import Account, Fact
+from divergence.trace.result import Result
+
+LIMIT = 65_536  # characters in a GitHub issue
+_DETAILED = 5
+_MARKUP = re.compile(r"[\\`*\[\]<>|~$&{}]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]|(?<=^\d)[.)](?= )")
+_LINKING = re.compile(r"(@[\w-]+|#\d+|:[a-z_]{2,}:|www\.\w+)")  # would notify someone, or turn into a link
+
+
+def render(result: Result) -> str:
+    result = privacy.readable(result)
+    # Every string is bounded, so the last and shortest form always fits.
+    forms = (_document(result, most) for most in (60, 20, 6, 1))
+    return next(text for text in forms if len(text.encode("utf-16-le")) < 2 * (LIMIT - 1))
+
+
+def _text(text: str) -> str:
+    parts = _LINKING.split(cut(text, 600))
+    joined = "".join(_code(p) if n % 2 else _MARKUP.sub(r"\\\g<0>", p) for n, p in enumerate(parts))
+    return _code(cut(text, 600)) if len(parts) > 1 and "" in parts[2:-1] else joined
+
+
+def _code(text: str) -> str:
+    text = cut(text, 600)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if "`" in text else ""
+    return f"{fence}{space}{text}{space}{fence}" if text.strip() else ""
+
+
+def _fenced(language: str, lines: Sequence[str]) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for line in lines for run in re.findall("`+", line))])
+    return "\n".join([fence + language, *lines, fence])
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> str:
+    """Cells are Markdown already. A table takes a bar for its own even inside code."""
+
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(_in_cell(cell) for cell in cells)} |"
+
+    lines = [line(heading), "|" + "---|" * len(heading), *map(line, rows[:most])]
+    return "\n".join(lines) + _more(len(rows) - most)
+
+
+def _in_cell(cell: str) -> str:
+    return re.sub(r"(?<!\\)\|", r"\\|", cell)
+
+
+def _more(hidden: int) -> str:
+    return f"\n\n{hidden:,} more left out; the JSON report has all." if hidden > 0 else ""
+
+
+def _facts(facts: Iterable[Fact]) -> str:
+    return "\n".join(f"- **{f.label}:** {_code(f.text) if f.code else _text(f.text)}" for f in facts)
+
+
+def _title(told: Account) -> str:
+    return (_code(told.name) if told.finding.layer else _text(told.name)) + _text(told.place)
+
+
+def _document(result: Result, most: int) -> str:
+    verdict, order = overview.verdict(result), overview.ranked(result)
+    headline = _text(verdict.text) + (_title(verdict.lead) if verdict.lead else "")
+    parts = [f"## {verdict.word}: {headline}", _text(verdict.remark), _facts(overview.facts(result))]
+    if len(order) > 1:
+        parts.append(_summary(result, most))
+    for position in order[: min(most, _DETAILED)]:
+        parts += _finding(result, wording.account(result, position), most)
+    if len(order) > min(most, _DETAILED):
+        parts.append(
+            f"Details of {count(len(order) - min(most, _DETAILED), 'more finding')} are in the JSON report."
+        )
+    parts += _curves(result)
+    for title, items in (("Not checked", overview.unchecked(result)), ("Notes", overview.notes(result))):
+        if items:
+            listing = "\n".join(f"- {_text(item)}" for item in items[:most])
+            parts += [f"### {title}", listing + _more(len(items) - most)]
+    parts += _environment(result, most)
+    if result.header.command_line:
+        parts += ["### Command", _fenced("sh", [result.header.command_line])]
+    if command := overview.next_command(result):
+        parts += ["Next:", _fenced("sh", [command])]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _summary(result: Result, most: int) -> str:
+    rows = []
+    for position in overview.ranked(result)[:most]:
+        told = wording.account(result, position)
+        error = wording.relative(told.finding.difference) if told.finding.difference else "-"
+        rows.append(
+            [str(told.number), _title(told), _text(told.cause), error, _text(wording.cost(told.finding))]
+        )
+    return _table(["No.", "Layer", "Cause", "Relative error", "Cost"], rows, most) + _more(
+        len(result.findings) - most
+    )
+
+
+def _finding(result: Result, told: Account, most: int) -> list[str]:
+    remedy = told.remedy
+    parts = [
+        f"### Finding {told.number}: {_title(told)}",
+        _facts(told.facts),
+        f"**Fix:** {_text(remedy.text)}",
+    ]
+    parts += [_fenced("python", remedy.lines) if remedy.lines else "", _text(remedy.advice)]
+    tried = [
+        [_code(e.switch), str(e.side), number(e.error), _text(advice.outcome(e))]
+        for e in advice.experiments(result, told.finding)
+    ]
+    if tried:
+        parts.append(_table(["Switch tried", "Side", "Error left", "Outcome"], tried, most))
+    near = [
+        [
+            _code(wording.layer_name(row.layer, row.call)), number(row.own), number(row.built_up),
+            number(row.limit), whole(row.ulp.max) if row.ulp else "-",
+            "**diverged**" if row.status == "diverged" else _text(row.status),
+        ]
+        for row in overview.neighbours(result, told, min(2, most - 1))
+    ]  # fmt: skip
+    if near:
+        parts.append(_table(["Nearby layer", "Own error", "Built up", "Limit", "Max ULP", "Status"], near, 5))
+    return parts
+
+
+def _curves(result: Result) -> list[str]:
+    lines = [
+        Fact(one.name.capitalize(), overview.growth(one.values) + _control(one))
+        for one in (overview.series(result.curves) if result.curves else ())
+    ]
+    return (
+        [f"### Over {count(len(result.curves.steps), 'step')}", _facts(lines)]
+        if result.curves and lines
+        else []
+    )
+
+
+def _control(one: overview.Series) -> str:
+    return f"; with weights one ULP apart, {overview.growth(one.control)}" if one.control else ""
+
+
+def _environment(result: Result, most: int) -> list[str]:
+    shown = sides.distinct(result)
+    rows = [
+        [f"**{_text(s.name)}** (differs)" if s.differs else _text(s.name), *map(_text, s.values)]
+        for s in sorted(sides.table(result), key=lambda setting: not setting.differs)
+    ]
+    heading = ["", *(f"Side {n}: {_code(side.spec)}" for n, side in enumerate(shown))]
+    return ["### Environment", _table(heading, rows, most)] if rows else []

@@ -1,0 +1,252 @@
+"""The words for a result as a whole: its verdict, what was run, and what to do next."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Callable
+from typing import NamedTuple
+
+from divergence.report import sides, wording
+from divergence.report.text import count, listed, number, percent
+from divergence.report.wording import Account, Fact
+from divergence.trace.result import Curves, Effect, Result, Row
+from divergence.trace.schema import Unchecked
+
+
+class Verdict(NamedTuple):
+    word: str
+    text: str  # what follows the word, unless a layer does
+    tone: str  # good, warning, bad or neutral
+    lead: Account | None = None  # the finding that matters most
+    remark: str = ""
+
+    @property
+    def headline(self) -> str:
+        return self.text + (self.lead.title if self.lead else "")
+
+
+class Series(NamedTuple):
+    name: str
+    values: list[float | None]
+    control: list[float | None]
+
+
+def ranked(result: Result) -> list[int]:
+    """Positions in `findings`, by claim on the reader: real faults, then TF32, then what is allowed."""
+    findings = result.findings
+    return sorted(range(len(findings)), key=lambda n: (findings[n].allowed, wording.is_tf32(findings[n])))
+
+
+def verdict(result: Result) -> Verdict:
+    lead = wording.account(result, ranked(result)[0]) if result.findings else None
+    if result.verdict == "recorded":
+        return _recorded(result, lead)
+    if lead:
+        return _diverged(result, lead)
+    missing = [item.what for item in result.unchecked if item.essential]
+    if missing or result.verdict not in ("identical", "rounding"):
+        text = f"could not check {listed(missing, 2)}" if missing else "the sides could not be compared"
+        return Verdict("Inconclusive", text, "warning", remark="This is not agreement (exit status 2).")
+    calls = count(result.calls, "layer call")
+    if result.coverage < 1:
+        calls = f"{percent(result.coverage)} of {calls}"
+    if result.header.command == "repeat" and result.verdict == "identical":
+        runs = count(result.repeats.runs, "run") if result.repeats else "every run"
+        remark = f"Every bit of {calls} was the same. A rare race may need more --runs to show."
+        return Verdict("Identical", f"the results are identical in {runs}", "good", remark=remark)
+    if result.verdict == "identical":
+        return Verdict("Identical", f"the sides agree bit for bit in {calls}", "good")
+    bound = f"within {result.tolerance}" if result.tolerance else "to within rounding"
+    remark = "No layer is at fault; the gaps below grow from rounding alone." if result.curves else ""
+    return Verdict("Rounding", f"the sides agree {bound} in {calls}", "good", remark=remark)
+
+
+def _recorded(result: Result, lead: Account | None) -> Verdict:
+    wrote = f"The trace holds {count(result.calls, 'layer call')} of one side; nothing is compared yet."
+    if lead and all(map(wording.is_tf32, result.findings)):
+        name = wording.tf32_name(result, lead.finding)
+        return Verdict("Recorded", f"{name} only, against float64, first in ", "warning", lead, wrote)
+    if lead:
+        return Verdict("Recorded", "wrong against float64: ", "warning", lead, wrote)
+    if not result.coverage:
+        return Verdict("Recorded", "no layer was checked against float64", "neutral", remark=wrote)
+    share = "" if result.coverage >= 1 else f" ({percent(result.coverage)} checked)"
+    return Verdict("Recorded", f"no layer is wrong against float64 here{share}", "neutral", remark=wrote)
+
+
+def _diverged(result: Result, lead: Account) -> Verdict:
+    remarks = []
+    if lead.finding.allowed:
+        status = result.exit_status
+        gap = ", but something essential went unchecked" if status else ""
+        remarks.append(f"Every finding is allowed{gap} (exit status {status}).")
+    if all(map(wording.is_tf32, result.findings)):
+        emulated = wording.tf32_name(result, lead.finding) != "TF32"
+        marks = ["emulated"] * emulated + ["suspected"] * (not lead.finding.confirmed)
+        word = "TF32 only" + (f" ({', '.join(marks)})" if marks else "")
+        if all(any(e.fixed and e.switch == "tf32=off" for e in f.experiments) for f in result.findings):
+            layers = count(len({name for f in result.findings for name in f.layers or [f.layer]}), "layer")
+            accept = "" if lead.finding.allowed else " To accept it: --allow precision"
+            remarks.insert(0, f"In {layers}, with no other fault.{accept}")
+        return Verdict(word, "first in ", "warning", lead, " ".join(remarks))
+    if lead.number > 1:
+        first = result.findings[0]
+        what = (
+            wording.tf32_name(result, first)
+            if wording.is_tf32(first)
+            else f"an allowed {first.cause} finding"
+        )
+        remarks.append(f"This stands behind {what}, which starts in {wording.layer_name(first.layer)}.")
+    tone = "warning" if lead.finding.allowed else "bad"
+    return Verdict("Diverged", "", tone, lead, " ".join(remarks))
+
+
+def changed(output: Effect) -> str:
+    if output.changed is None or output.predictions is None:
+        return ""
+    return f"{output.changed:,} of {count(output.predictions, 'prediction')} changed"
+
+
+def effect(output: Effect) -> str:
+    return ", ".join(filter(None, [wording.amount(output.difference), changed(output)]))
+
+
+def worst_outputs(result: Result) -> list[Effect]:
+    return sorted(result.outputs, key=lambda e: (not e.changed, -e.difference.rel, e.difference.identical))
+
+
+def _outputs(result: Result) -> str:
+    outputs = worst_outputs(result)
+    if len(outputs) < 2:
+        return "".join(map(effect, outputs))
+    return f"{effect(outputs[0])} in {outputs[0].name} (worst of {len(outputs):,})"
+
+
+def _runs(result: Result) -> str:
+    if (repeats := result.repeats) is None:
+        return ""
+    outcomes = count(repeats.outcomes, "distinct outcome") if repeats.outcomes > 1 else "one outcome"
+    return f"{outcomes} in {count(repeats.runs, 'run')}, {repeats.fresh:,} of them in a fresh process"
+
+
+def _spread(result: Result) -> str:
+    if result.repeats is None or (spread := result.repeats.spread) is None:
+        return ""
+    return wording.amount(spread) + (f"; ULP {wording.ulp(spread)}" if spread.ulp else "")
+
+
+def _first_bits(result: Result) -> str:
+    if (place := result.first_bits) is None or (result.findings and not result.curves and not place.step):
+        return ""
+    step = f"step {place.step}, " if place.step or result.curves else ""
+    return f"first differ in {wording.layer_name(place.layer)}, {step}{wording.pass_name(place.phase)}"
+
+
+def closest(result: Result) -> Row | None:
+    """Where a healthy model comes nearest to being called diverged."""
+    loads = [(row.own / row.limit, n) for n, row in enumerate(result.rows) if row.own and row.limit]
+    return result.rows[max(loads)[1]] if loads and not result.findings else None
+
+
+def _closest(result: Result) -> str:
+    if (row := closest(result)) is None:
+        return ""
+    where = f"{wording.layer_name(row.layer, row.call)}, {row.phase}"
+    return f"own error {number(row.own)}, limit {number(row.limit)}, in {where}"
+
+
+def _mode(result: Result) -> str:
+    header = result.header
+    words = [{True: "train mode", False: "eval mode", None: "its own mode"}[header.train]]
+    words.append("forward and backward" if header.backward else "forward only")
+    if header.training:
+        words.append(f"{header.training.get('steps')} steps of {header.training.get('optimizer')}")
+    return ", ".join(words)
+
+
+def facts(result: Result) -> list[Fact]:
+    """What holds for the whole result, the outcome before the circumstances."""
+    shown, repeats = sides.distinct(result), result.repeats
+    lacking = listed(repeats.no_deterministic_version, 8) if repeats else ""
+    differences = [f"{s.name} {' vs '.join(s.values)}" for s in sides.unstated_differences(result)]
+    numbered = [f"{n}: {sides.title(side)}" for n, side in enumerate(shown)]
+    found = [
+        Fact("Runs", _runs(result)),
+        Fact("Spread", _spread(result)),
+        Fact("No cure", lacking and f"these have no deterministic version: {lacking}"),
+        Fact("Outputs", _outputs(result)),
+        Fact("Bits", _first_bits(result)),
+        Fact("Closest", _closest(result)),
+        Fact("Estimate", "figures from sketches are estimates, not exact" if result.estimated else ""),
+        Fact("Side", sides.title(shown[0])) if len(shown) == 1 else Fact("Sides", "  vs  ".join(numbered)),
+        Fact("Differs", listed(differences, 6)),
+        Fact("Batch", result.header.batch),
+        Fact("Model", f"{result.header.model}; {_mode(result)}".removeprefix("; ")),
+    ]
+    return [fact for fact in found if fact.text]
+
+
+def notes(result: Result) -> list[str]:
+    return list(dict.fromkeys([*result.notes, *result.header.notes]))
+
+
+def unchecked(result: Result) -> list[str]:
+    """The essential items first."""
+
+    def words(item: Unchecked) -> str:
+        return f"{item.what}{' (essential)' if item.essential else ''}: {item.reason}"
+
+    return [words(item) for item in sorted(result.unchecked, key=lambda item: not item.essential)]
+
+
+def series(curves: Curves) -> list[Series]:
+    both = [
+        Series("loss gap", curves.loss_gap, curves.control_loss_gap),
+        Series("weight gap", curves.weight_gap, curves.control_weight_gap),
+    ]
+    return [one for one in both if any(value is not None for value in one.values)]
+
+
+def growth(values: list[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    if not known:
+        return "not measured"
+    peak = max(known, key=severity)
+    return f"{number(known[0])} to {number(known[-1])}" + (
+        f", peak {number(peak)}" if peak > 1.1 * known[-1] else ""
+    )
+
+
+def severity(value: float | None) -> float:
+    """A key by which NaN is the worst of all, and a missing value the least."""
+    return -1.0 if value is None else math.inf if math.isnan(value) else value
+
+
+def row_of(result: Result, told: Account) -> int | None:
+    """The position in `rows` of the call that a finding blames."""
+    finding = told.finding
+    place = finding.layer, finding.call, "forward" if finding.phase == "setup" else finding.phase
+    rows = enumerate(result.rows)
+    return next((n for n, r in rows if (r.layer, r.call, r.phase) == place and r.status == "diverged"), None)
+
+
+def neighbours(result: Result, told: Account, reach: int) -> list[Row]:
+    if (position := row_of(result, told)) is None:
+        return []
+    near = result.rows[max(0, position - reach) : position + reach + 1]
+    return [row for row in near if row.phase == result.rows[position].phase]
+
+
+def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> str | None:
+    if result.next_command or not result.path:
+        return result.next_command
+    file = quote(f"./{result.path}" if result.path.startswith("-") else result.path)
+    if result.verdict == "recorded":
+        if result.header.command == "run":
+            return f"divergence diff {file} OTHER.h5"
+        return f"divergence compare MODEL --against {file}"
+    lead = result.findings[ranked(result)[0]] if result.findings else None
+    if lead and lead.op and lead.op.operands and not wording.is_tf32(lead):
+        return f"divergence repro {file} -o repro"
+    return f"divergence report {file} --html report.html"

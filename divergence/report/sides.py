@@ -1,0 +1,68 @@
+"""Names the sides, and sets their environments next to each other."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from divergence.trace.result import Result
+from divergence.trace.schema import SideInfo
+
+
+class Setting(NamedTuple):
+    name: str
+    values: tuple[str, ...]
+
+    @property
+    def differs(self) -> bool:
+        return len(set(self.values)) > 1
+
+
+def info(result: Result, side: int | None) -> SideInfo | None:
+    sides = result.header.sides
+    return sides[side] if side is not None and 0 <= side < len(sides) else None
+
+
+def distinct(result: Result) -> list[SideInfo]:
+    """`repeat` stores its one side twice."""
+    return result.header.sides[: 1 if result.header.command == "repeat" else 2]
+
+
+def device_type(side: SideInfo) -> str:
+    return side.spec.partition("+")[0].partition(":")[0]
+
+
+def emulates(side: SideInfo | None) -> bool:
+    return side is not None and side.settings.get("tf32") == "emulate"
+
+
+def title(side: SideInfo) -> str:
+    return f"{side.spec} (TF32 emulation)" if emulates(side) else side.spec
+
+
+def named(result: Result, side: int) -> str:
+    found = info(result, side)
+    if found is None:
+        return f"side {side}"
+    return found.spec if len(distinct(result)) == 1 else f"side {side} ({found.spec})"
+
+
+def table(result: Result) -> list[Setting]:
+    """Versions and hardware, then numeric settings."""
+    columns = [{**side.environment, **side.settings} for side in distinct(result)]
+    names = dict.fromkeys(name for column in columns for name in column)
+    return [Setting(name, tuple(_value(name, column) for column in columns)) for name in names]
+
+
+def _value(name: str, column: dict[str, str]) -> str:
+    value = column.get(name, "-")
+    return "emulate (an emulation, not a GPU)" if (name, value) == ("tf32", "emulate") else value
+
+
+def unstated_differences(result: Result) -> list[Setting]:
+    """What differs beyond what the sides' own names say. The raw TF32 flags are summed up by `tf32`."""
+    stated = {word.partition("=")[0] for side in distinct(result) for word in side.spec.split("+")[1:]}
+    return [
+        setting
+        for setting in table(result)
+        if setting.differs and setting.name not in stated and not setting.name.endswith("fp32_precision")
+    ]

@@ -1,0 +1,80 @@
+"""Numbers and names as text of a known width."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from collections.abc import Sequence
+
+
+def number(value: float | None) -> str:
+    """An error, to two digits."""
+    if value is None:
+        return "-"
+    return "0" if value == 0 else "NaN" if math.isnan(value) else f"{value:.1e}"
+
+
+def whole(value: int) -> str:
+    """A distance in ULP: exact below a million, since more digits would say nothing."""
+    return f"{value:,}" if value < 10**6 else f"{min(value, 10**300):.1e}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Never rounds a part up to 100%, nor down to 0%."""
+    return "over 99%" if 0.99 < share < 1 else "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """Spell out newlines, terminal escapes, direction marks and whatever `encoding` lacks."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def width(text: str) -> int:
+    """Terminal cells."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def _head(text: str, cells: int) -> str:
+    text = text[: max(cells, 0)]
+    while width(text) > max(cells, 0):
+        text = text[:-1]
+    return text
+
+
+def cut(text: str, cells: int) -> str:
+    return text if width(text) <= cells else _head(text, cells - 3).rstrip(" ,;:.") + "..."
+
+
+def elide(text: str, cells: int) -> str:
+    """Shorten in the middle, and keep more of the end: that is what tells layers apart."""
+    if width(text) <= cells:
+        return text
+    start = _head(text, (cells - 3) // 3)
+    return f"{start}...{_head(text[::-1], cells - 3 - width(start))[::-1]}"
+
+
+def pad(text: str, cells: int) -> str:
+    return text + " " * (cells - width(text))
+
+
+def wrap(text: str, cells: int) -> list[str]:
+    lines = []
+    while width(text) > cells:
+        head = _head(text, cells)
+        space = text.rfind(" ", 0, len(head) + 1)
+        head = text[:space] if space > len(head) // 3 else head
+        lines.append(head.rstrip())
+        text = text[len(head) :].lstrip()
+    return [*lines, text] if text or not lines else lines

@@ -1,0 +1,251 @@
+"""The words for one finding. Every format takes them from here and adds only its own markup."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from divergence.numerics.measure import Difference
+from divergence.report import advice, sides
+from divergence.report.text import count, listed, number, percent, whole
+from divergence.trace.result import Finding, Result
+from divergence.trace.schema import Op, Stored
+
+WORST_VALUES = 3  # the only elements of any tensor that a report may show
+_PASSES = {
+    "setup": "set-up", "forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer step",
+}  # fmt: skip
+_NO_SIDE_IS_WRONG = ("inputs", "weights", "mode", "code", "random", "tie", "amplified", "tolerance")
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+    code: bool = False  # to be set as code
+
+
+@dataclass(frozen=True)
+class Account:
+    """A finding in words."""
+
+    finding: Finding
+    number: int  # its place in `Result.findings`, from 1
+    name: str  # the layer
+    place: str  # what follows the name: its type, the pass, the call and the step
+    cause: str  # with "confirmed" or "suspected"
+    facts: tuple[Fact, ...]
+    remedy: advice.Remedy
+
+    @property
+    def title(self) -> str:
+        return self.name + self.place
+
+
+def layer_name(layer: str, call: int = 0) -> str:
+    return (layer or "the model") + (f" (call {call})" if call else "")
+
+
+def pass_name(phase: str) -> str:
+    return _PASSES.get(phase, phase)
+
+
+def is_tf32(finding: Finding) -> bool:
+    return finding.setting == "tf32"
+
+
+def tf32_name(result: Result, finding: Finding) -> str:
+    suspects = result.header.sides if finding.side is None else [sides.info(result, finding.side)]
+    return "emulated TF32" if any(map(sides.emulates, suspects)) else "TF32"
+
+
+def account(result: Result, position: int) -> Account:
+    finding = result.findings[position]
+    tf32 = tf32_name(result, finding)
+    marks = [tf32] if is_tf32(finding) and tf32 not in finding.detail else []
+    marks += ["confirmed" if finding.confirmed else "suspected", *(["allowed"] if finding.allowed else [])]
+    cause = f"{finding.cause} ({', '.join(marks)})"
+    facts = [
+        Fact("Source", finding.source or (finding.op and finding.op.source) or "", code=True),
+        Fact("Cause", f"{cause}: {finding.detail}" if finding.detail else cause),
+        Fact("Layers", _layers(finding)),
+        Fact("Error", _error(result, finding)),
+        Fact("ULP", ulp(finding.difference) if finding.difference else ""),
+        Fact("Wrong", _wrong(result, finding)),
+        Fact("Op", signature(finding.op) if finding.op else "", code=True),
+        Fact("Where", _where(finding)),
+        Fact("Cost", cost(finding)),
+    ]
+    root = "the model's own code" if finding.phase in ("forward", "backward") else "the model"
+    return Account(
+        finding, position + 1, finding.layer or root, _place(result, finding), cause,
+        tuple(fact for fact in facts if fact.text), advice.remedy(result, finding),
+    )  # fmt: skip
+
+
+def _place(result: Result, finding: Finding) -> str:
+    words = [f" ({finding.type})" if finding.type else ""]
+    words += [f"call {finding.call}"] if finding.call else []
+    words.append(pass_name(finding.phase))
+    words += [f"step {finding.step}"] if finding.step or result.curves or result.header.training else []
+    words += [f"rank {finding.rank}"] if finding.rank or result.header.world_size > 1 else []
+    return ", ".join(words)
+
+
+def _layers(finding: Finding) -> str:
+    if len(finding.layers) < 2:
+        return ""
+    return f"{len(finding.layers):,} with this cause: {listed([layer_name(n) for n in finding.layers], 8)}"
+
+
+def relative(difference: Difference) -> str:
+    """A difference as one short figure."""
+    if difference.mismatched:
+        return "shapes differ"
+    if difference.nonfinite:
+        return "inf or NaN"
+    return ("about " if difference.estimated else "") + number(difference.rel)
+
+
+def amount(difference: Difference) -> str:
+    if difference.mismatched:
+        return "the shapes or kinds differ"
+    if difference.nonfinite:
+        elements = "" if difference.estimated else f" ({count(difference.nonfinite, 'element')})"
+        return f"unmatched inf or NaN{elements}"
+    if difference.identical:
+        return "identical"
+    return f"{relative(difference)} relative" + (" (estimated)" if difference.estimated else "")
+
+
+def ulp(difference: Difference) -> str:
+    if (found := difference.ulp) is None:
+        return ""
+    figures = f"median {whole(found.median)}, p99 {whole(found.p99)}, max {whole(found.max)}"
+    return f"{figures} in {found.dtype}" + (", NaN left out" if difference.nonfinite else "")
+
+
+def _error(result: Result, finding: Finding) -> str:
+    difference, limit = finding.difference, finding.limit
+    if difference is None:
+        return f"in {finding.tensor}" if finding.tensor else ""
+    if finding.cause == "tie":  # its figures are those of the values that were picked
+        apart = f"{amount(difference)} apart" if difference.rel else "equal"
+        return f"{finding.tensor or 'the indices'} differ; the values that they pick are {apart}"
+    text = amount(difference) + (f" in {finding.tensor}" if finding.tensor else "")
+    text += ", against float64" if finding.against_float64 else ""
+    if result.tolerance and difference.violates:
+        return f"{text}; it breaks {result.tolerance}"
+    if limit is None or not math.isfinite(difference.rel):
+        return text
+    if finding.cause == "amplified":
+        return f"{text}; the outputs' limit is {number(limit.rel)}"
+    text += f"; rounding limit {number(limit.rel)}"
+    if difference.gap <= limit.rel and difference.worst > limit.worst:
+        text += f"; the worst element is off by {number(difference.worst)}, limit {number(limit.worst)}"
+    return text
+
+
+def _wrong(result: Result, finding: Finding) -> str:
+    side, errors = finding.side, finding.errors
+    if len(sides.distinct(result)) == 1:
+        return ""
+    if side is None:
+        if finding.cause in _NO_SIDE_IS_WRONG:
+            return ""
+        known = [f"side {n} is {number(e)}" for n, e in enumerate(errors) if e is not None]
+        return "nothing shows which side" + (f"; from float64, {' and '.join(known)}" if known else "")
+    text = sides.named(result, side)
+    if side in (0, 1) and (own := errors[side]) is not None and not finding.against_float64:
+        text += f": {number(own)} from float64" if math.isfinite(own) else ": inf or NaN"
+        if errors[1 - side] is not None:
+            text += f"; side {1 - side}: {number(errors[1 - side])}"
+    return text
+
+
+def tensor(stored: Stored) -> str:
+    """Strides are given only where the tensor is not contiguous."""
+    shape = f"{stored.dtype}[{','.join(map(str, stored.shape[:12]))}]"
+    return shape if stored.strides is None else f"{shape} strides ({','.join(map(str, stored.strides[:12]))})"
+
+
+def _argument(op: Op, value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(_argument(op, item) for item in value[:6])}{',...' if len(value) > 6 else ''}]"
+    if not isinstance(value, dict):
+        return str(value)
+    position = value.get("tensor")
+    if isinstance(position, int) and 0 <= position < len(op.operands):
+        return tensor(op.operands[position])
+    return str(value.get("torch", value.get("float", "?")))
+
+
+def signature(op: Op) -> str:
+    """Tensors first, so that a narrow screen loses only the plain arguments."""
+    given = {name: value for name, value in op.arguments.items() if value is not None}
+    names = sorted(given, key=lambda name: "'tensor'" not in str(given[name]))
+    words = [f"{name}={_argument(op, given[name])}" for name in names] or [tensor(t) for t in op.operands]
+    return f"{op.name}({listed(words, 16)})" if words else op.name
+
+
+def value_names(result: Result, finding: Finding) -> tuple[str, str]:
+    """Whose values a pattern's pairs hold."""
+    if finding.against_float64:
+        return "float64", "here" if finding.side is None else f"side {finding.side}"
+    return ("one run", "another") if result.header.command == "repeat" else ("side 0", "side 1")
+
+
+def values(pair: tuple[float, float]) -> tuple[str, str]:
+    """With as many digits as it takes to tell them apart."""
+    a, b = pair
+    digits = next((n + 1 for n in range(4, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 17)
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
+
+
+def _where(finding: Finding) -> str:
+    if finding.pattern is None:
+        return ""
+    if not finding.pattern.worst:
+        return finding.pattern.text
+    worst = finding.pattern.worst[0]
+    a, b = values(worst.values)
+    index = "" if finding.pattern.wrong == 1 else f"; worst at [{','.join(map(str, worst.index[:12]))}]"
+    if finding.against_float64 or finding.side == 1:
+        return f"{finding.pattern.text}{index}: {b}, not {a}"
+    return f"{finding.pattern.text}{index}: {a}{', not' if finding.side == 0 else ' vs'} {b}"
+
+
+def removed(finding: Finding) -> float | None:
+    """The share of the free-running error that goes when this finding alone is repaired."""
+    if finding.cost is None or not finding.cost.before > 0 or not math.isfinite(finding.cost.after):
+        return None
+    return min(1.0, max(0.0, 1 - finding.cost.after / finding.cost.before))
+
+
+def cost(finding: Finding) -> str:
+    if finding.cost is None:
+        return ""
+    before, after, share = finding.cost.before, finding.cost.after, removed(finding)
+    what = "output" if finding.cost.of == "outputs" else "gradient"
+    if before == 0:
+        return f"none: it does not reach the {finding.cost.of}"
+    if share is None:
+        return f"repairing it alone leaves inf or NaN in the {finding.cost.of}"
+    if math.isinf(before):
+        return f"repairing it clears the inf or NaN; {what} error is then {number(after)}"
+    return f"{percent(share)} of the {what} error: {number(before)}, or {number(after)} once repaired"
+
+
+def brief(result: Result, told: Account) -> str:
+    """One line, for a finding that another has pushed aside."""
+    finding, share = told.finding, removed(told.finding)
+    many = f"{len(finding.layers):,} layers from " if len(finding.layers) > 1 else ""
+    what = tf32_name(result, finding) if is_tf32(finding) else finding.cause
+    what = f"{'allowed ' if finding.allowed else ''}{'' if finding.confirmed else 'suspected '}{what}"
+    words = [f"{what} in {many}{told.name}", pass_name(finding.phase).removesuffix(" pass")]
+    words += [f"step {finding.step}"] if finding.step else []
+    if finding.cost and share is not None:
+        words.append(f"{percent(share)} of the {finding.cost.of.removesuffix('s')} error")
+    elif finding.difference:
+        words.append(relative(finding.difference))
+    return ", ".join(words)
