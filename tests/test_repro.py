@@ -356,6 +356,17 @@ def test_the_cudnn_rnn_script_runs_through_the_public_function(trials, layer, mo
     )
 
 
+def test_a_cuda_fault_beneath_tf32_runs_with_tf32_off():
+    settings = {"tf32": "on", "cudnn.conv.fp32_precision": "tf32", "benchmark": "on"}
+    case = case_of(aten.mm.default, (torch.ones(2, 2), torch.ones(2, 2)))
+    case = replace(case, side=Side("cuda"), info=SideInfo("cuda", settings=settings))
+    fault, tf32 = (
+        script.render(replace(case, blames_tf32=blamed), script.Draw()) for blamed in (False, True)
+    )
+    assert 'conv.fp32_precision = "ieee"' in fault and "cudnn.benchmark = True" in fault
+    assert 'conv.fp32_precision = "tf32"' in tf32 and "ieee" not in tf32
+
+
 def test_ill_conditioned_inputs_are_not_taken_for_a_bug(trials):
     x = 3000 + torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
     case = case_of(aten.native_layer_norm.default, (x, [64], None, None, 1e-5))

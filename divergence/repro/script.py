@@ -174,12 +174,14 @@ def _settings(case: Case) -> list[str]:
     if device == "cuda":
         lines += [f"torch.backends.{k} = {v}" for k, v in _MATMUL_FLAGS.items() if settings.get(k) == v]
     # A fault beneath TF32 was found with TF32 off, and TF32's own error must not pass for it.
-    as_recorded = case.blames_tf32 or case.op.varies or case.op.shortened
-    for name in _PRECISIONS.get(device, ()):
-        if (value := settings.get(f"{name}.fp32_precision")) in ("tf32", "bf16"):
-            lines.append(f'torch.backends.{name}.fp32_precision = "{value if as_recorded else "ieee"}"')
-        elif value == "ieee" and device == "cuda":
-            lines.append(f'torch.backends.{name}.fp32_precision = "ieee"')
+    if settings.get("tf32") == "on" and (case.blames_tf32 or case.op.varies or case.op.shortened):
+        if settings.get("cuda.matmul.fp32_precision") == "tf32":
+            lines.append('torch.set_float32_matmul_precision("high")')
+        for name in _PRECISIONS.get(device, ()):
+            if (value := settings.get(f"{name}.fp32_precision")) in ("tf32", "bf16", "ieee"):
+                lines.append(f'torch.backends.{name}.fp32_precision = "{value}"')
+    elif device == "cuda":
+        lines += python_lines("tf32=off", device)
     if device == "cpu" and re.fullmatch(r"[1-9][0-9]{0,3}", threads := settings.get("threads", "")):
         lines.append(f"torch.set_num_threads({threads})")
     return lines
