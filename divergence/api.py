@@ -36,7 +36,11 @@ def _model(model: nn.Module | PathLike | Source, batch: Any) -> Source | Live:
         raise DivergenceError(
             "A model that is given by name takes its batch by name too: a file or a code reference."
         )
-    return model if isinstance(model, Source) else Source(os.fspath(model), input=batch and os.fspath(batch))
+    return (
+        model
+        if isinstance(model, Source)
+        else Source(os.fspath(model), input=os.fspath(batch) if batch else None)
+    )
 
 
 def _job(

@@ -26,7 +26,7 @@ def renames(a: Recording, b: Recording) -> dict[str, str]:
         for calls, kinds, other in zip(firsts, shapes, names[::-1])
     ]
     found = {}
-    for tag, i, i_end, j, j_end in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
+    for tag, i, i_end, j, j_end in SequenceMatcher(None, tokens[0], tokens[1], autojunk=False).get_opcodes():
         if tag == "equal" or i_end - i == j_end - j:
             pairs = zip(firsts[0][i:i_end], firsts[1][j:j_end])
             found.update({x.layer: y.layer for x, y in pairs if x.type == y.type})

@@ -149,11 +149,13 @@ def _without_an_op(
         side = int(NESTED in calls[1].ops)
         detail = f"side {side} takes the fast path, which gives zeros at padded positions where the other path does not"
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
-    sound = len(diagnoses) == 2 and all(d.reproduced for d in diagnoses.values())
+    sound = bool(diagnoses) and all(
+        diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1)
+    )
     if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
         words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
-        detail = "; ".join(["every op is right on both sides, so its code does different things", *words])
+        detail = "; ".join(["no op is wrong, so its own code takes another path", *words])
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
     detail = "its results differ on the same inputs by more than rounding explains"
     return replace(base, cause="kernel", detail=detail, confirmed=any(e.fixed for e in tried))

@@ -10,11 +10,11 @@ from divergence.analysis.pair import Pair, label, same
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.trace.result import Effect, Finding
-from divergence.trace.schema import CallKey, Entry, Op, Slot
+from divergence.trace.schema import Call, CallKey, Entry, Op, Slot
 
 
 def effects(pair: Pair) -> list[Effect]:
-    found = []
+    found: list[Effect] = []
     for entry in pair.sides[1].recording.outputs():
         if (difference := pair.difference(entry.slot, ulp=True)) is not None:
             other = pair.sides[0].entries[entry.slot]
@@ -71,7 +71,8 @@ def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]
     worst = max(outputs, key=lambda effect: effect.difference.rel, default=None)
     if worst is None or worst.difference.rel <= limit or pair.step:
         return []
-    index, gains = pair.sides[1], []
+    index = pair.sides[1]
+    gains: list[tuple[float, int, Call, Entry | None]] = []
     for call in pair.shared:
         floor = max(
             pair.inherited(call.key, "forward"),
@@ -80,7 +81,7 @@ def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]
         for entry in index.made.get((call.key, "forward"), []):
             if (difference := pair.difference(entry.slot)) and floor < np.inf:
                 gains.append((difference.rel / floor, -index.places[entry.slot], call, entry))
-    gain, place, call, entry = max(gains, key=lambda item: item[:2], default=(0.0, 0, pair.shared[0], None))
+    gain, place, call, result = max(gains, key=lambda item: item[:2], default=(0.0, 0, pair.shared[0], None))
     judged = call.key in selected
     times = f"{gain:.2g} times" if gain < np.inf else "into inf or NaN"
     detail = (
@@ -91,8 +92,8 @@ def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]
     return [
         pair.finding(
             call, "forward", "amplified", detail=detail, confirmed=judged and not pair.estimated, order=-place,
-            tensor=label(entry.slot, call.key) if entry else "", limit=Limit(limit, np.inf),
-            difference=pair.difference(entry.slot, ulp=True) if entry else worst.difference,
+            tensor=label(result.slot, call.key) if result else "", limit=Limit(limit, np.inf),
+            difference=pair.difference(result.slot, ulp=True) if result else worst.difference,
         )
     ]  # fmt: skip
 

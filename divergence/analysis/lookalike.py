@@ -68,7 +68,7 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
         for order in itertools.permutations(range(x.shape[axis])):
             if _close(x.take(order, axis), y):
                 return f"channels are swapped: axis {axis} is in the order {order}, as in RGB against BGR"
-        if all(_affine(x.take(c, axis), y.take(c, axis)) for c in range(x.shape[axis])):
+        if all(_affine(x.take([c], axis), y.take([c], axis)) for c in range(x.shape[axis])):
             return "each channel has another scale and shift, so the mean and standard deviation differ"
     for axis in range(x.ndim):
         if _close(np.flip(x, axis), y):

@@ -161,7 +161,8 @@ def _arguments(pair: Pair, found: SetUp) -> None:
         }
         if call.type != other.type and (call.builtin or other.builtin):
             changes = {"its class": (other.type, call.type)}
-        made = [*pair.sides[1].made.get((call.key, "forward"), [])]
+        phases = ("forward", "backward")[: 1 + call.builtin]
+        made = [entry for phase in phases for entry in pair.sides[1].made.get((call.key, phase), [])]
         differences = (
             [d for entry in made if (d := pair.difference(entry.slot)) and not d.identical] if changes else []
         )

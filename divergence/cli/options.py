@@ -191,7 +191,9 @@ class ReportOptions(Reports):
 def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
     """Show typer the fields of each dataclass parameter, and hand the command the dataclass."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
     flat = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for name in own

@@ -29,18 +29,21 @@ def job_of(trace: Trace, local: Training | None) -> Job:
     recorded(trace)
     if header.training and header.command == "record":
         try:
-            stored = Training(**header.training)
-            optimizer, loss = str(stored.optimizer), str(stored.loss)
+            stored, local = Training(**header.training), local or Training(1)
             training = Training(
-                min(int(stored.steps), len(trace.keys)), optimizer, float(stored.lr),
-                local.loss if local and ":" in loss else loss, local and local.targets, local and local.batches,
+                min(int(stored.steps), len(trace.keys)),
+                str(stored.optimizer),
+                float(stored.lr),
+                local.loss if ":" in stored.loss else stored.loss,
+                local.targets,
+                local.batches,
                 stored.clip and float(stored.clip),
-            )  # fmt: skip
+            )
         except (TypeError, ValueError):
             raise DivergenceError(
                 f"{trace.path} is corrupt: its training options are unreadable. Record it again."
             ) from None
-        if ":" in loss and not (local and ":" in local.loss):
+        if ":" in stored.loss and ":" not in local.loss:
             raise DivergenceError(
                 "The trace was trained with a loss of your own. Name it here too, with --loss."
             )

@@ -83,8 +83,8 @@ class Doctor:
         name = "=".join(switch)
         try:
             results = self._replay((*base, switch))
-        except DivergenceError as error:
-            return Experiment(name, note=str(error)[:120]), {}
+        except DivergenceError as failure:
+            return Experiment(name, note=str(failure)[:120]), {}
         outcomes = [self._symptom.against(targets, results) for targets in self._symptom.right]
         error, fixed = min(outcomes, key=lambda outcome: (not outcome[1], outcome[0]))
         return Experiment(name, error=error, fixed=fixed), results

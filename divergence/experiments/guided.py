@@ -205,7 +205,7 @@ class Judge:
         """A layer of many ops can have a floor so high that it hides one faulty op. Look at each."""
         if (len(call.ops) < 2 and call.builtin) or max(map(nominal.load, suspects.values())) < 2:
             return []
-        diagnoses = {}
+        diagnoses: dict[int, Diagnosis] = {}
         for side, party in enumerate(self._parties):
             with suppress(ReplayError):
                 recorded = [d for d in self._pair.sides[side].calls[call.key].diagnoses if d.phase == phase]

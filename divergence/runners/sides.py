@@ -36,7 +36,7 @@ class _Remote:
     """Stands in for a `Session` in a child process."""
 
     def __init__(self, source: Source, need_batch: bool, side: Side, job: Job, store: Store) -> None:
-        variables = {}
+        variables: dict[str, str] = {}
         if isa := side.get("isa"):
             variables.update(ATEN_CPU_CAPABILITY=isa, ONEDNN_MAX_CPU_ISA=_ONEDNN_ISA[isa])
         if seed := side.get("hashseed"):

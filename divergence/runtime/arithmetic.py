@@ -117,42 +117,49 @@ class Shaker:
                 return result
             shaken = shaken or map_tensors((args, kwargs), self.jitter)
             moved = list(tensors_in(func(*shaken[0], **shaken[1])))
-        terms = {
-            i: _terms(op.name, operands, outputs[i]) for i in floats if moved[i].shape == outputs[i].shape
-        }
-        partial = (
-            self._partial_sums(func, shaken, moved)
-            if not op.writes and max([0, *terms.values()]) >= 64
-            else {}
-        )
-        for i, count in terms.items():
-            new = moved[i]
-            if count >= 64 and i in partial:
-                new = new + partial[i] * (self._size * (0.5 + self._accumulator * math.sqrt(count) / 64))
-            new = self.round(new)
+        terms = {i: _terms(op.name, operands, moved[i]) for i in floats if moved[i].shape == outputs[i].shape}
+        summing = {} if op.writes else self._summation_errors(func, shaken, moved, terms)
+        for i in terms:
+            new = self.round(moved[i] + summing.get(i, 0.0))
             if not certain:
                 new = torch.where(~new.isfinite() | (exact[i] & op.pointwise), outputs[i], new)
             tensors.overwrite(outputs[i], new)
         return result
 
-    def _partial_sums(self, func: Any, given: Any, results: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-        """How far each result moves when whole blocks of its first matrix are scaled a little.
+    def _summation_errors(
+        self, func: Any, given: Any, results: list[torch.Tensor], terms: dict[int, float]
+    ) -> dict[int, torch.Tensor]:
+        """What adding up many terms costs. It follows the partial sums, which can dwarf the total."""
+        long = {i: count for i, count in terms.items() if count >= 64}
+        partial = _partial_sums(func, given, results) if long else {}
+        # Terms of one sign round the same way again and again, so there the error grows with the count.
+        drifts = facts(func).name in PRODUCTS and max([0, *long.values()]) >= 8192
+        bounds = list(tensors_in(func(*map_tensors(given[0], torch.abs), **given[1]))) if drifts else []
+        errors = {}
+        for i, count in long.items():
+            alike = (
+                float((partial[i].norm() / bounds[i].norm()).nan_to_num(0, 0).clamp(max=1)) if drifts else 0
+            )
+            growth = math.sqrt(count) / 64 + alike * count / 2048
+            errors[i] = partial[i] * (self._size * (0.5 + self._accumulator * growth))
+        return errors
 
-        A long sum's error follows the size of its partial sums, which can dwarf both the terms and the total.
-        """
-        floats = [t for t in tensors_in(given) if tensors.is_float(t)]
-        target = next((t for t in floats if t.dim() > 1), floats[0])
-        levels = torch.tensor([1.25, -0.5, 0.75, -1.5], dtype=torch.float64, device=_CPU)
-        factors = torch.ones((), dtype=torch.float64, device=_CPU)
-        for dimension, size in enumerate(target.shape):
-            blocks = levels[torch.arange(size, device=_CPU) * 4 // size] * _PROBE
-            factors = factors + blocks.reshape(-1, *[1] * (target.dim() - dimension - 1))
-        args, kwargs = map_tensors(given, lambda t: t * factors if t is target else t)
-        return {
-            i: ((probed - result) / _PROBE).nan_to_num(0.0, 0.0, 0.0)
-            for i, (probed, result) in enumerate(zip(tensors_in(func(*args, **kwargs)), results))
-            if tensors.is_float(result) and tensors.is_dense(result)
-        }
+
+def _partial_sums(func: Any, given: Any, results: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """How far each result moves, per unit, when whole blocks of the op's first matrix are scaled."""
+    floats = [t for t in tensors_in(given) if tensors.is_float(t)]
+    target = next((t for t in floats if t.dim() > 1), floats[0])
+    levels = torch.tensor([1.25, -0.5, 0.75, -1.5], dtype=torch.float64, device=_CPU)
+    factors = torch.ones((), dtype=torch.float64, device=_CPU)
+    for dimension, size in enumerate(target.shape):
+        blocks = levels[torch.arange(size, device=_CPU) * 4 // size] * _PROBE
+        factors = factors + blocks.reshape(-1, *[1] * (target.dim() - dimension - 1))
+    args, kwargs = map_tensors(given, lambda t: t * factors if t is target else t)
+    return {
+        i: ((probed - result) / _PROBE).nan_to_num(0.0, 0.0, 0.0)
+        for i, (probed, result) in enumerate(zip(tensors_in(func(*args, **kwargs)), results))
+        if tensors.is_float(result) and tensors.is_dense(result)
+    }
 
 
 def _terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) -> float:

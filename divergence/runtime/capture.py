@@ -59,6 +59,7 @@ class Capture:
         self.recording = Recording()
         self.plans: list[Plan] = []
         self.traits: dict[int, tuple[torch.device, bool]] = {}  # a forward entry's device and requires_grad
+        self.modes: dict[int, bool] = {}  # whether each module, by id, was in train mode
         self.counts: Counter[str] = Counter()
         self.children: list[int] = []  # how many of each call's children have ended
         self.stack: list[int] = []
@@ -117,6 +118,8 @@ class Capture:
 
     def _enter(self, name: str, layer: nn.Module, batch: Batch, skeleton: Batch, inputs: Leaves) -> int:
         position, parent = len(self.plans), self.stack[-1] if self.stack else -1
+        if parent < 0:
+            self.modes = {id(module): module.training for module in layer.modules()}
         kind = self._device.type
         on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         autocast = tensors.dtype_name(torch.get_autocast_dtype(kind)) if on else None

@@ -122,7 +122,7 @@ class Gradients:
 
     def _below(self, roots: Iterable[GradientEdge]) -> dict[Any, None]:
         nodes: dict[Any, None] = {}
-        stack = [root.node for root in roots]
+        stack: list[Any] = [root.node for root in roots]
         while stack:
             node = stack.pop()
             if node is not None and node not in nodes:

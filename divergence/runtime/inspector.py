@@ -34,7 +34,7 @@ def _results(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> list[
     outputs = [t for t in outputs if tensors.is_readable(t)]
     if is_fused(op.name) and "backward" not in op.name:
         return outputs[:1]  # the rest are workspaces
-    return [t for t in outputs if tensors.is_float(t)]
+    return [t for t in outputs if tensors.is_float(t)] or outputs
 
 
 def _differences(a: list[torch.Tensor], b: list[torch.Tensor]) -> list[Difference]:
@@ -130,15 +130,8 @@ def _varying(found: Op, results: list[torch.Tensor], again: list[list[torch.Tens
 
 def _tested(found: Op, func: Any, given: tuple[Any, dict[str, Any]], results: list[torch.Tensor]) -> Op:
     """Compare with float64. The op's `error` stays None if it has no float64 CPU kernel."""
-    dtype = (
-        coarsest(
-            tensors.dtype_name(t.dtype) for t in [*tensors_in(given), *results] if t.dim() or t is results[0]
-        )
-        if results
-        else None
-    )
-    if dtype is None:
-        return replace(found, error=Difference())
+    involved = [*results[:1], *(t for t in [*tensors_in(given), *results] if t.dim())]  # not scalars
+    dtype = coarsest(tensors.dtype_name(t.dtype) for t in involved) or "float32"
 
     def exact(shaker: Shaker | None = None, bits: int = 0, rounding: str = "") -> list[torch.Tensor]:
         args, kwargs = map_tensors(

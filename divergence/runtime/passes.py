@@ -50,7 +50,9 @@ class Passes:
         except DivergenceError:
             raise
         except Exception as error:
-            raise batches.explain(error, self._side, self._subject, outcome and outcome.capture) from error
+            raise batches.explain(
+                error, self._side, self._subject, outcome.capture if outcome else None
+            ) from error
 
     def run(
         self, sink: Sink | None, source: Guide, placement: Placement, *, backward: bool, keep: bool = False

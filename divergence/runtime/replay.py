@@ -95,9 +95,9 @@ class Replay:
         state = for_pass({cell: stage.placement[cell] for cell in read})
         state = convert(state, self._converted)
         nearby = {cell: stage.placement[cell] for name in names for cell in subject.own_cells[name]}
-        modules = [subject.layers[name] for name in names | {cell.layer for cell in read}]
-        device = torch.device(self._side.device)
         plan = plans[self._position]
+        modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
+        device = torch.device(self._side.device)
         self.capture = capture = Capture(self, state, device, backward=backward, draw_key=None)
         for position in reversed(self._family):
             capture.counts[calls[position].layer] = calls[position].call
@@ -108,6 +108,8 @@ class Replay:
             stack.enter_context(settings.seeded(device, 0))
             stack.enter_context(subject.anatomy.scope(device))
             stack.callback(capture.close)
+            for module in modules:  # also those that a fused kernel never called
+                module.training = stage.capture.modes.get(id(module), module.training)
             for position in reversed(running):
                 plans[position].attributes.restore()
             install({**nearby, **state}, modules)

@@ -115,12 +115,17 @@ class Session:
             vars(self).pop(name, None)
 
     def overflowed(self) -> list[tuple[str, str]]:
-        """The state that the side's cast turned into inf, as layer and name."""
+        """The state that the side's cast turned into inf, as layer and name. In a buffer, -inf is a mask."""
+
+        def infinities(tensor: torch.Tensor) -> int:
+            return int((tensor.isinf() if isinstance(tensor, nn.Parameter) else tensor.isposinf()).sum())
+
         return [
             (cell.layer, cell.path)
             for cell, tensor in self._placement.items()
             if tensor.dtype == torch.float16 != self._master[cell].dtype
-            and bool((tensor.cpu() == torch.inf).sum() > (self._master[cell] == torch.inf).sum())
+            and tensors.is_dense(tensor)
+            and infinities(tensor) > infinities(self._master[cell])
         ]
 
     # Whole passes
@@ -167,7 +172,7 @@ class Session:
         self._passes.step, guide, placement = step, Guide(leader, self._store), self._placement
         if weights:
             placement = with_values(placement, weights, self._store)
-        elif through:
+        else:  # new leaves either way, so that the gradients of a recorded training step survive
             placement = convert(placement, lambda t: cast(t, through).to(t.dtype))
         capture = self._passes.run(
             Follower(guide, tolerance), guide, placement, backward=self._job.backward and leader.backward
@@ -271,7 +276,7 @@ class Session:
         for stub, dense in attempts:
             replay = Replay(self._stage, key, variant, stub, dense)
             try:
-                replay.run(backward, inspector and inspector.on)
+                replay.run(backward, inspector.on if inspector else None)
             except ReplayError as error:
                 failure = failure or str(error)
             except DivergenceError:

@@ -25,7 +25,7 @@ _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
 
 def make_optimizer(training: Training, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
     name, *pairs = training.optimizer.split("+")
-    kinds = {
+    kinds: dict[str, Any] = {
         key.lower(): kind
         for key, kind in vars(torch.optim).items()
         if isinstance(kind, type)

@@ -15,7 +15,7 @@ _NONFINITE = ("inf", "-inf", "nan")
 
 
 @cache
-def _defaults(cls: type) -> list[tuple[str, Any]]:
+def _defaults(cls: Any) -> list[tuple[str, Any]]:
     return [
         (f.name, f.default_factory() if callable(f.default_factory) else f.default)
         for f in dataclasses.fields(cls)
@@ -31,7 +31,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    pairs = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+    pairs = ((name, getattr(value, name), default) for name, default in _defaults(value.__class__))
     return {name: _plain(item) for name, item, default in pairs if item != default}
 
 

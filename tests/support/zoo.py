@@ -357,3 +357,11 @@ def odd_shapes():
         return self.act(self.keep(x.sum())) + empty.sum(), self.keep(self.conv(x)[:, :1].expand(-1, 5, -1))
 
     return Net(forward, keep=nn.Identity(), act=nn.GELU(), conv=nn.Conv1d(16, 4, 3)), torch.randn(4, 16, 8)
+
+
+def fixture():
+    """The model behind tests/fixtures. No generator is involved, so it is the same everywhere."""
+    model = chain(a=nn.Linear(8, 16), act=nn.GELU(), drop=nn.Dropout(0.25), b=nn.Linear(16, 3))
+    for parameter in model.parameters():
+        parameter.data = (torch.arange(parameter.numel()) * 37 % 101 / 101 - 0.5).reshape(parameter.shape)
+    return model, torch.arange(48.0).reshape(6, 8) / 16 - 1

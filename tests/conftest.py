@@ -1,0 +1,53 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Test processes share the cores, and idle OpenMP threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+from hypothesis import settings
+
+from divergence import cli
+
+ROOT = Path(__file__).resolve().parents[1]
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder, from which child processes can import the test models."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])))
+    return tmp_path
+
+
+@pytest.fixture
+def verdict(here):
+    """Runs a command in this process; gives its exit status and JSON report."""
+
+    def run(*words):
+        report = here / "report.json"
+        report.unlink(missing_ok=True)
+        status = cli.run([*map(str, words), "--json", str(report)])
+        return status, json.loads(report.read_text()) if report.exists() else None
+
+    return run
+
+
+@pytest.fixture
+def shell(here):
+    """Runs the real command in a process of its own."""
+
+    def run(*words, python=(sys.executable,), **variables):
+        command = [*python, "-m", "divergence", *map(str, words)]
+        return subprocess.run(
+            command, capture_output=True, text=True, env={**os.environ, **variables}, timeout=300
+        )
+
+    return run

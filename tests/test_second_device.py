@@ -1,0 +1,63 @@
+"""The cross-device plumbing, on a simulated device. It refuses to mix its tensors with the CPU's, as a GPU does."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+
+MODELS = ["cnn", "transformer", "tied_weights", "in_place_on_views", "noisy", "stateful", "nested_outputs"]
+SCRIPT = f"""
+import json, divergence
+from divergence import cli
+from tests.support import sim
+from tests.support.cases import answers
+
+found = {{}}
+for name in {MODELS}:
+    result = divergence.compare(*getattr(sim, name)(), devices="cpu,sim", train=True)
+    found[name] = [result.verdict, result.coverage, result.notes]
+found["steps"] = divergence.compare(*sim.cnn(), devices="sim,cpu", train=True, steps=3).verdict
+for devices in ("cpu,sim", "sim,cpu"):
+    result = divergence.compare(*sim.faulty_cnn(), devices=devices)
+    found[devices] = [answers(result), [finding.side for finding in result.findings]]
+cli.run(["record", "tests.support.sim:faulty_cnn", "--device", "sim", "-o", "sim.h5"])
+open("found.json", "w").write(json.dumps(found))
+"""
+FAULTS = [["down", "forward", "kernel", "convolution"], ["", "backward", "kernel", "softplus_backward"]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sim")
+    subprocess.run(
+        [sys.executable, "-c", SCRIPT], cwd=folder, check=True, env={**os.environ, "PYTHONPATH": str(ROOT)}
+    )
+    return folder
+
+
+@pytest.fixture
+def found(folder):
+    return json.loads((folder / "found.json").read_text())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_healthy_models_agree_with_shared_dropout(found, name):
+    assert found[name] in (["identical", 1.0, []], ["rounding", 1.0, []])
+
+
+def test_training_steps_agree(found):
+    assert found["steps"] in ("identical", "rounding")
+
+
+def test_faults_are_placed_whichever_side_the_device_is(found):
+    assert found["cpu,sim"] == [FAULTS, [1, 1]]
+    assert found["sim,cpu"] == [FAULTS, [0, 0]]
+
+
+def test_its_trace_is_judged_where_the_device_does_not_exist(folder, verdict):
+    _, report = verdict("compare", "tests.support.zoo:cnn", "--against", folder / "sim.h5")
+    assert [[f["layer"], f["pass"], f["cause"], f["op"]] for f in report["findings"]] == FAULTS
