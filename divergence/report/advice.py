@@ -99,8 +99,8 @@ def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
         advice.append(_TF32)
     elif finding.cause == "kernel":
         advice.append("It is still a fault to report.")
-    elif finding.cause == "overflow":
-        advice.append("It is enough to widen this layer, or to scale its values down.")
+    elif cure.switch.startswith("dtype="):
+        advice.append("It is enough to run this one layer in that dtype.")
     return _offer(text, _lines(cure.switch, side), cure.switch, " ".join(advice))
 
 

@@ -87,7 +87,7 @@ def _document(result: Result, most: int) -> str:
     parts += _environment(result, most)
     if result.header.command_line:
         parts += ["### Command", _fenced("sh", [result.header.command_line])]
-    if command := overview.next_command(result):
+    if command := overview.ticket_command(result):
         parts += ["Next:", _fenced("sh", [command])]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from divergence.report import sides, wording
-from divergence.report.text import count, listed, number, percent
+from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Effect, Result, Row
-from divergence.trace.schema import Unchecked
 
 
 class Verdict(NamedTuple):
@@ -118,9 +118,16 @@ def worst_outputs(result: Result) -> list[Effect]:
 
 def _outputs(result: Result) -> str:
     outputs = worst_outputs(result)
-    if len(outputs) < 2:
-        return "".join(map(effect, outputs))
-    return f"{effect(outputs[0])} in {outputs[0].name} (worst of {len(outputs):,})"
+    if not outputs:
+        return ""
+    among = f" in {outputs[0].name} (worst of {len(outputs):,})" if len(outputs) > 1 else ""
+    return effect(outputs[0]) + among + at_step(result)
+
+
+def at_step(result: Result) -> str:
+    """A training keeps the rows and outputs of its first step with a finding, else with a difference."""
+    first = result.findings[0] if result.findings else result.first_bits
+    return f", at step {first.step}" if first and result.curves else ""
 
 
 def _runs(result: Result) -> str:
@@ -191,13 +198,10 @@ def notes(result: Result) -> list[str]:
     return list(dict.fromkeys([*result.notes, *result.header.notes]))
 
 
-def unchecked(result: Result) -> list[str]:
-    """The essential items first."""
-
-    def words(item: Unchecked) -> str:
-        return f"{item.what}{' (essential)' if item.essential else ''}: {item.reason}"
-
-    return [words(item) for item in sorted(result.unchecked, key=lambda item: not item.essential)]
+def unchecked(result: Result, cells: int = 500) -> list[str]:
+    """The essential items first. `cells` bounds what each is, to leave room for why."""
+    items = sorted(result.unchecked, key=lambda item: not item.essential)
+    return [f"{elide(i.what, cells)}{' (essential)' if i.essential else ''}: {i.reason}" for i in items]
 
 
 def series(curves: Curves) -> list[Series]:
@@ -239,8 +243,12 @@ def neighbours(result: Result, told: Account, reach: int) -> list[Row]:
 
 
 def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> str | None:
-    if result.next_command or not result.path:
-        return result.next_command
+    # A stored command is quoted afresh and must be one of ours: the file may be a stranger's.
+    with suppress(ValueError):
+        if (words := shlex.split(result.next_command or ""))[:1] == ["divergence"]:
+            return " ".join(map(quote, words))
+    if not result.path:
+        return None
     file = quote(f"./{result.path}" if result.path.startswith("-") else result.path)
     if result.verdict == "recorded":
         if result.header.command == "run":
@@ -250,3 +258,9 @@ def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> s
     if lead and lead.op and lead.op.operands and not wording.is_tf32(lead):
         return f"divergence repro {file} -o repro"
     return f"divergence report {file} --html report.html"
+
+
+def ticket_command(result: Result) -> str | None:
+    """The next command, unless it only makes a report: the reader has one."""
+    command = next_command(result)
+    return None if command and command.startswith("divergence report ") else command

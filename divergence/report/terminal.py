@@ -127,7 +127,7 @@ def _blocks(result: Result, verdict: overview.Verdict, encoding: str) -> list[Bl
         blocks.append(Block(list(zip((19, 78), tables)), "rows"))
     blocks += facts[outcome:]
     essential = sum(item.essential for item in result.unchecked)
-    for n, text in enumerate(overview.unchecked(result)[:_LISTED]):
+    for n, text in enumerate(overview.unchecked(result, 44)[:_LISTED]):
         ranks = (1 + 8 * n, 13 + 8 * n) if n < essential else (13 + 16 * n, 41 + 16 * n)
         blocks.append(prose("" if n else "Unchecked", text, *ranks, 84, kind="unchecked item"))
     for n, text in enumerate(overview.notes(result)[:_LISTED]):

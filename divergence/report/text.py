@@ -62,7 +62,8 @@ def elide(text: str, cells: int) -> str:
     if width(text) <= cells:
         return text
     start = _head(text, (cells - 3) // 3)
-    return f"{start}...{_head(text[::-1], cells - 3 - width(start))[::-1]}"
+    end = _head(text[::-1], cells - 3 - width(start))[::-1]
+    return f"{start.rstrip('.')}...{end.lstrip('.')}"
 
 
 def pad(text: str, cells: int) -> str:

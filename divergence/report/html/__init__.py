@@ -123,7 +123,7 @@ def _tiles(result: Result, lead: Account | None) -> list[_Tile]:
             note = f"p99 {whole(ulp.p99)}, max {whole(ulp.max)}"
             tiles.append((f"Median ULP in {elide(ulp.dtype, 16)}", whole(ulp.median), note))
     for output in overview.worst_outputs(result)[:1]:
-        label = "Output error" + " (estimated)" * output.difference.estimated
+        label = f"Output error{overview.at_step(result)}" + " (estimated)" * output.difference.estimated
         tiles.append((label, wording.relative(output.difference), overview.changed(output) or output.name))
     if finding and finding.cost and (share := wording.removed(finding)) is not None:
         note = f"{number(finding.cost.after)} is left once it is repaired"
@@ -139,6 +139,6 @@ def _tiles(result: Result, lead: Account | None) -> list[_Tile]:
 
 
 def _run(result: Result) -> Markup:
-    commands = {"Command": result.header.command_line, "Next": overview.next_command(result)}
+    commands = {"Command": result.header.command_line, "Next": overview.ticket_command(result)}
     blocks = [wording.Fact(label, sections.code([command])) for label, command in commands.items() if command]
     return tag("div", sections.facts([*overview.facts(result), *blocks]), class_="card")

@@ -57,13 +57,13 @@ class Panel:
         return round(_LEFT + (column + 0.5) * self.step, 1)
 
     def _decade(self, exponent: float) -> float:
-        top, bottom = _TOP + 16 + _LANE * self.scale.nonfinite, self.floor - _LANE - 4
+        top, bottom = _TOP + 18 + _LANE * self.scale.nonfinite, self.floor - _LANE - 4
         share = (exponent - self.scale.low) / (self.scale.high - self.scale.low)
         return round(bottom - share * (bottom - top), 1)
 
     def y(self, value: float) -> float:
         if severity(value) == math.inf:
-            return _TOP + 14
+            return _TOP + 18
         return self._decade(math.log10(value)) if value > 0 else self.floor - 8
 
     def line(self, values: Sequence[float | None], class_: str, stepped: bool = False) -> Markup:
@@ -92,7 +92,13 @@ class Panel:
             y = self._decade(exponent)
             frame.append(tag("path", d=f"M{_LEFT} {y}H{right}", class_="grid"))
             frame.append(
-                tag("text", f"1e{exponent}" if exponent else "1", x=_LEFT - 6, y=y + 4, class_="end")
+                tag(
+                    "text",
+                    {0: "1", 1: "10"}.get(exponent, f"1e{exponent}"),
+                    x=_LEFT - 6,
+                    y=y + 4,
+                    class_="end",
+                )
             )
         frame.append(tag("text", title, x=_LEFT, y=14, class_="title"))
         frame.append(tag("text", ends[0], x=_LEFT, y=self.height - 7))

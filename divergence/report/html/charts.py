@@ -66,6 +66,8 @@ def error_by_layer(result: Result, told: Sequence[Account]) -> Markup:
             )
         )
     legend = {"built": "built up: both sides run free", "own": "own error: same inputs on both sides"}
+    if result.header.command == "diff":  # two traces cannot be run again on the same inputs
+        legend["own"] = "own error: against float64, or between the sides"
     legend |= {"limit": "rounding limit"} if limited else {}
     for finding in result.findings:
         legend |= (
@@ -73,7 +75,9 @@ def error_by_layer(result: Result, told: Sequence[Account]) -> Markup:
             if wording.is_tf32(finding)
             else {"fault": "diverged"}
         )
-    caption = "Relative error of each layer call, in the order of execution. Point at a call for its figures."
+    caption = f"Relative error of each layer call in the order of execution{overview.at_step(result)}."
+    caption += " Only a layer's own error is held to the limit." if limited else ""
+    caption += " Point at a call for its figures."
     return _figure(panels, legend, caption, "chart")
 
 
@@ -114,12 +118,9 @@ def _pass(
     marks += [
         (_triangle if worst[n].layer in quiet else _diamond)(panel.x(n), y, size) for n, y in heights.items()
     ]
-    taken: list[float] = []
-    for one, position in named:
+    for level, (one, position) in enumerate(named):
         column = next(n for n, span in enumerate(spans) if position in span)
-        places = (heights[column] + offset for offset in (-14, 24, 40, 56, 72))
-        taken.append(next(y for y in places if all(abs(y - other) >= 15 for other in taken)))
-        marks.append(_callout(result, one, panel, panel.x(column), heights[column], taken[-1]))
+        marks.append(_callout(result, one, panel, panel.x(column), heights[column], 34 + 24 * level))
     marks += [
         panel.band(n, tag("title", _tip(row, len(groups[n]))), class_="hover") for n, row in enumerate(worst)
     ]
@@ -130,12 +131,12 @@ def _pass(
 def _callout(result: Result, told: Account, panel: Panel, x: float, y: float, height: float) -> Markup:
     leftwards, tf32 = x > panel.width / 2, wording.is_tf32(told.finding)
     what = wording.tf32_name(result, told.finding) if tf32 else told.finding.cause
-    label = f"#{told.number} {elide(told.name, 24)}: {elide(what, 16)}"
+    label = f"#{told.number} {elide(told.name, 26)}: {elide(what, 16)}"
     return tag(
         "g",
-        tag("path", d=f"M{x} {y}V{panel.floor}", class_="pin"),
+        tag("path", d=f"M{x} {min(y, height - 10)}V{panel.floor}", class_="pin"),
         tag("circle", cx=x, cy=y, r=10, class_="ring"),
-        tag("text", label, x=x + (6 if leftwards else -6), y=height, class_="culprit" + " end" * leftwards),
+        tag("text", label, x=x + (-8 if leftwards else 8), y=height, class_="culprit" + " end" * leftwards),
         class_="tf32" if tf32 else None,
     )
 

@@ -63,6 +63,8 @@ def heatmap(pattern: Pattern) -> Markup:
     finite = [value for line in grid for value in line if 0 < value < math.inf]
     top = math.log10(max(finite, default=1.0))
     decades = min(max(top - math.log10(min(finite, default=1.0)), 1.0), 8.0)
+    if any(math.inf in line for line in grid) and top < 0:  # beside a NaN, mere rounding must look faint
+        top, decades = 0.0, min(decades - top, 8.0)
 
     def shade(value: float) -> str:
         if value <= 0 or value == math.inf:
@@ -85,7 +87,7 @@ def heatmap(pattern: Pattern) -> Markup:
         viewBox=f"0 0 {max(map(len, grid))} {len(grid)}", role="img", aria_label=pattern.text, class_="map",
     )  # fmt: skip
     ramp = (_swatch(f"cell shade{n}") for n in reversed(range(_SHADES)))
-    ends = f"\u2264 {number(10 ** (top - decades))}", number(max(finite, default=None))
+    ends = f"\u2264 {number(10 ** (top - decades))}", number(10 ** min(top, 308))
     keys = [tag("span", ends[0], tag("span", *ramp, class_="ramp"), ends[1])] if finite else []
     keys += [tag("span", _swatch("cell zero"), "0")] if "zero" in strokes else []
     if crosses:
