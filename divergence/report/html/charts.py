@@ -67,7 +67,7 @@ def error_by_layer(result: Result, told: Sequence[Account]) -> Markup:
         )
     legend = {"built": "built up: both sides run free", "own": "own error: same inputs on both sides"}
     if result.header.command == "diff":  # two traces cannot be run again on the same inputs
-        legend["own"] = "own error: against float64, or between the sides"
+        legend["own"] = "own error: the worse side against float64"
     legend |= {"limit": "rounding limit"} if limited else {}
     for finding in result.findings:
         legend |= (
