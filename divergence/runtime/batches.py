@@ -111,13 +111,18 @@ def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtyp
 def explain(error: Exception, side: Side, subject: Subject, capture: Capture | None) -> DivergenceError:
     """The model's own failure, with the layer, the shapes and what to do."""
     text, where = summary(error), "The model"
+    if inner := re.search(
+        r"\x1b\[1m(.{1,300}?)(\x1b|\n)", str(error)
+    ):  # Keras puts the cause on a later line
+        text = f"{type(error).__name__}: {inner[1]}"
     if capture and capture.failed:
         name, shapes = capture.failed
         layer = subject.layers[name]
         weight = getattr(layer, "weight", None)
         sizes = f" and a weight of shape {tuple(weight.shape)}" if isinstance(weight, torch.Tensor) else ""
         given = ", ".join(map(str, shapes[:4])) or "none"
-        where = f"{f'Layer {name!r}' if name else 'The model'} ({type(layer).__name__}), given shape {given}{sizes},"
+        who = f"Layer {name!r}" if name else "The model"
+        where = f"{who} ({type(layer).__name__}), given shape {given}{sizes},"
     elif capture and capture.recording.backward:
         last = capture.recording.entries[-1]
         where = f"The backward pass, on reaching layer {last.layer!r},"
@@ -126,13 +131,14 @@ def explain(error: Exception, side: Side, subject: Subject, capture: Capture | N
     elif "does not have a deterministic implementation" in text:
         remedy = "Drop deterministic=on."
     elif isinstance(error, NotImplementedError) or re.search(
-        "not (currently )?implemented|No available kernel", text
+        "not (currently )?implemented|No available kernel|dtypes? not supported|Unsupported dtype", text
     ):
         remedy = "This side lacks that op. Choose another device, dtype or setting."
-    elif re.search("same device|Input type|device type", text):
+    elif re.search("same device|Input type|device type", text) or (side.get("dtype") and "dtype" in text):
         remedy = "The model's code fixes a device or dtype. Make its tensors follow the input's."
     elif (capture and capture.recording.backward) or "grad" in text:
         remedy = "If only inference matters, pass --no-backward."
     else:
-        remedy = f"The batch was {subject.batch_description or 'from the trace'}. If that is wrong, pass --input or --shape."
+        origin = subject.batch_description or "from the trace"
+        remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
     return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")

@@ -15,14 +15,24 @@ from divergence.errors import DivergenceError
 def check_writable(path: Path, inputs: Iterable[str | Path | None] = ()) -> None:
     """Refuse, before any work is done, an output that cannot or must not be written."""
     for source in inputs:
-        if source and os.path.realpath(source) == os.path.realpath(path):
+        if source and (os.path.realpath(source) == os.path.realpath(path) or _is_part_of(path, source)):
             raise DivergenceError(f"{path} is also an input or another output. Choose another output name.")
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise DivergenceError(f"{path} is not a regular file. Name a file to write.")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise DivergenceError(f"The folder {path.parent} does not exist. Create it, or write elsewhere.")
     if not os.access(path.parent, os.W_OK):
         raise DivergenceError(f"The folder {path.parent} is not writable. Write elsewhere.")
+
+
+def _is_part_of(path: Path, source: str | Path) -> bool:
+    """Whether `path` is a file that a Hugging Face folder may be read from."""
+    return (
+        os.path.isfile(os.path.join(source, "config.json"))
+        and os.path.realpath(path.parent) == os.path.realpath(source)
+        and os.path.exists(path)
+        and path.suffix not in (".h5", ".html", ".md")
+    )
 
 
 def unused_name(stem: str, suffix: str) -> Path:

@@ -19,7 +19,8 @@ from torch.nn.utils import prune, rnn
 
 _FUNCTIONS = (
     "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus",
-    "softsign", "tanh", "sigmoid", "logsigmoid", "hardtanh", "hardswish", "hardsigmoid", "softmax", "log_softmax",
+    "softsign", "tanh", "sigmoid", "logsigmoid", "hardtanh", "hardswish", "hardsigmoid", "softmax",
+    "log_softmax",
     "dropout", "interpolate", "normalize", "max_pool2d", "avg_pool2d", "cross_entropy", "mse_loss", "l1_loss",
 )  # fmt: skip
 _TORCH_FUNCTIONS = ("relu", "tanh", "sigmoid", "softmax", "sin", "cos", "exp", "abs")
@@ -64,7 +65,9 @@ def fixed() -> dict[str, Any]:
         and value.__module__ == module.__name__
         and (issubclass(value, nn.Module) or module in hooks)
     ]
-    names = {_name(value): value for value in (*classes, *_VALUES, nn.DataParallel)}
+    names = {
+        _name(value): value for value in (*classes, *_VALUES, nn.DataParallel, nn.modules.module._WrappedHook)
+    }
     for function in (getattr(F, name) for name in _FUNCTIONS):
         names[f"{function.__module__}.{function.__name__}"] = function
     names.update({f"torch.{name}": getattr(torch, name) for name in _TORCH_FUNCTIONS})

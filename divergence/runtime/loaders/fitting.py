@@ -14,7 +14,7 @@ from divergence.errors import DivergenceError
 from divergence.runtime import trees
 from divergence.runtime.loaders import arrays
 from divergence.runtime.loaders.formats import listed
-from divergence.runtime.loaders.probe import Probe, float_dtypes, signature_of
+from divergence.runtime.loaders.probe import Probe, float_dtypes, is_lazy, signature_of
 from divergence.runtime.subject import Subject
 from divergence.runtime.tensors import dtype_name, is_dense
 from divergence.runtime.trees import Batch
@@ -153,7 +153,7 @@ class Fitter:
     def __init__(self, subject: Subject, saved: bool, origin: str) -> None:
         self._saved, self._origin, self._probe = saved, origin, Probe(subject)
         self._signature, self._dtypes = signature_of(subject), float_dtypes(subject)
-        self._lazy = any(map(torch.nn.parameter.is_lazy, subject.state().values()))
+        self._lazy = is_lazy(subject)
         self._chosen: tuple[str, ...] = ()  # how the first batch of a sequence was read
 
     def fit(self, given: Any) -> Reading:

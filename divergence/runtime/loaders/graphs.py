@@ -77,6 +77,12 @@ class GraphLayer(nn.Module):
             return None
         args = [self._followed(argument.name, value) for argument, value in zip(schema.arguments, args)]
         kwargs = {key: self._followed(key, value) for key, value in kwargs.items()}
+        if name == "_convolution":  # a trace's form, which fixes the cuDNN and TF32 flags of its day
+            return torch.ops.aten.convolution.default(*args[:9])
+        if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
+            dtype = kwargs["dtype"]  # may be TorchScript's number for one
+            dtype = dtype if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype
+            return torch.tensor(args[0], dtype=dtype, device=kwargs["device"])
         if name == "_pack_padded_sequence":
             args[1] = args[1].cpu()
         # By their Python names, where their hidden dropout and cuDNN's eval mode are dealt with.

@@ -16,7 +16,7 @@ from divergence.errors import DivergenceError, summary
 from divergence.runtime import draws, trees
 from divergence.runtime.loaders import huggingface, keras_models
 from divergence.runtime.loaders.graphs import GraphAnatomy
-from divergence.runtime.loaders.probe import Probe, float_dtypes, signature_of
+from divergence.runtime.loaders.probe import Probe, float_dtypes, is_lazy, signature_of
 from divergence.runtime.subject import Subject
 from divergence.runtime.trees import Batch
 
@@ -212,7 +212,7 @@ def of_shape(subject: Subject, shape: Shape) -> Batch:
     kinds = [hint for hint in hints if hint.kind == "ids"][:_MOST_HINTS]
     kinds.insert(len(kinds) if hints and hints[0].kind == "ids" else 0, _Hint("features", shape[-1]))
     batches = [batch for hint in kinds for batch in search.batches(shape, hint)]
-    found = search.attempt(iter(batches)) if len(batches) > 1 else 0
+    found = search.attempt(iter(batches)) if len(batches) > 1 and not is_lazy(subject) else 0
     return batches[0] if isinstance(found, int) else found
 
 

@@ -45,12 +45,14 @@ def _children(layer: Any) -> list[Any]:
 
 
 def _is_whole(layer: Any) -> bool:
-    """Keras's own layers call their parts on one device and fuse them on another, so each is one."""
+    """A built-in layer may call its parts on one device and fuse them on another, so it counts as one."""
     return type(layer).__module__.startswith("keras.") and not isinstance(layer, sys.modules["keras"].Model)
 
 
 class KerasModel(nn.Module):
     """Calls a Keras model as a torch module is called: one argument for each input, and the mode as a flag."""
+
+    _keras: Any
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -65,6 +65,13 @@ def _is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
+def _copy(model: nn.Module) -> nn.Module:
+    unsized = (
+        buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)
+    )  # deepcopy fails on these
+    return copy.deepcopy(model, {id(b): nn.UninitializedBuffer(dtype=b.dtype) for b in unsized})
+
+
 def _subject(loaded: Loaded, owned: bool) -> Subject:
     if keras_models.is_model(loaded.model):
         loaded.model = keras_models.wrap(loaded.model)
@@ -77,8 +84,8 @@ def _subject(loaded: Loaded, owned: bool) -> Subject:
         loaded.model = inner
     if isinstance(loaded.model, torch.jit.ScriptModule):
         models.from_script(loaded)
-    if not owned and _is_lazy(loaded.model):
-        loaded.model, owned = copy.deepcopy(loaded.model), True
+    if not owned and any(map(nn.parameter.is_lazy, loaded.model.state_dict(keep_vars=True).values())):
+        loaded.model, owned = _copy(loaded.model), True
     if owned:
         loaded.model._compiled_call_impl = None
         models.unwrap_inner(loaded.model)
@@ -175,8 +182,7 @@ def load_batches(reference: str, subject: Subject) -> list[tuple[Batch, torch.Te
                 f"The arrays in {name} hold different numbers of batches. Save one for each step."
             )
         rows = zip(*stacked)
-        value = (dict(zip(value, row)) for row in rows) if isinstance(value, Mapping) else rows
-        value = list(value)
+        value = [dict(zip(value, row)) for row in rows] if isinstance(value, Mapping) else list(rows)
     if not isinstance(value, Iterable) or isinstance(value, Mapping | str) or getattr(value, "ndim", 1) == 0:
         raise DivergenceError(
             f"{name} is not a sequence of batches. Give a list, a DataLoader or stacked arrays."

@@ -30,7 +30,12 @@ def float_dtypes(subject: Subject) -> list[torch.dtype]:
     """The dtypes of the model's weights, the first layer's first."""
     state = list(subject.state().values())
     weights = [t for t in state if isinstance(t, torch.nn.Parameter)] or state
-    return list(dict.fromkeys(t.dtype for t in weights if t.is_floating_point() and t.element_size() > 1))
+    return list(dict.fromkeys(t.dtype for t in weights if t.dtype.is_floating_point and t.dtype.itemsize > 1))
+
+
+def is_lazy(subject: Subject) -> bool:
+    """Whether a call would make weights, which a probe must not do."""
+    return any(map(torch.nn.parameter.is_lazy, subject.state().values()))
 
 
 class Probe:

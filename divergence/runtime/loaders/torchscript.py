@@ -26,6 +26,7 @@ from divergence.runtime.trees import Batch
 
 Values = dict[int, Any]
 Step = Callable[["_Layer", Values, list[Any]], Any]  # the running layer, its values, the node's operands
+_C: Any = torch._C  # its stubs lack much of this
 _UNPACKS = ("prim::ListUnpack", "prim::TupleUnpack", "prim::If", "prim::Loop")
 
 
@@ -75,7 +76,7 @@ class _Program:
             self._anatomy
         )
         layer._program, layer._kind = self, kind
-        for holder, trains in ((torch._C.ParameterDict, True), (torch._C.BufferDict, False)):
+        for holder, trains in ((_C.ParameterDict, True), (_C.BufferDict, False)):
             for name, tensor in holder(module).items():
                 if isinstance(tensor, torch.Tensor):
                     graphs.hold(layer, name, tensor, trains, self._tied)
@@ -276,7 +277,7 @@ def read(path: Path, data: bytes | None = None) -> tuple[nn.Module, GraphAnatomy
     with reading(path, Format.TORCHSCRIPT.value), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            module = torch._C.import_ir_module_from_buffer(unit, data, torch.device("cpu"), {}, False)  # type: ignore[attr-defined]
+            module = _C.import_ir_module_from_buffer(unit, data, torch.device("cpu"), {}, False)
         except RuntimeError as error:
             if unknown := re.search(r"Unknown (?:builtin op|type name):? '?([\w:.]+\w)", str(error)):
                 raise _unsupported(unknown[1]) from None
