@@ -10,7 +10,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -80,7 +79,7 @@ def test_a_truncated_file(project, here, refused, kept):
     state = project.model.state_dict()
     torch.save(state, "a.pt")
     torch.save(state, "b.pt", _use_new_zipfile_serialization=False)
-    save_file(state, "c.safetensors")
+    pytest.importorskip("safetensors.torch").save_file(state, "c.safetensors")
     np.save("d.npy", project.x.numpy())
     for name in ("a.pt", "b.pt", "c.safetensors", "d.npy"):
         data = (here / name).read_bytes()

@@ -9,7 +9,6 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file, save_model
 from torch import nn
 
 from divergence.runtime import loaders
@@ -84,7 +83,12 @@ FORMATS = {
     ),
     "module.": (lambda p: torch.save(prefixed(p, "module."), FILE), CLASS),
     "_orig_mod.module.": (lambda p: torch.save(prefixed(p, "_orig_mod.module."), FILE), CLASS),
-    "safetensors": (lambda p: save_file(p.model.state_dict(), FILE, {"format": "pt"}), CLASS),
+    "safetensors": (
+        lambda p: pytest.importorskip("safetensors.torch").save_file(
+            p.model.state_dict(), FILE, {"format": "pt"}
+        ),
+        CLASS,
+    ),
     "scripted": (lambda p: torch.jit.script(p.model).save(FILE), TRUST),
     "traced": (lambda p: torch.jit.trace(p.model, p.x).save(FILE), TRUST),
     "exported": (lambda p: export(p.model, p.x), TRUST),
@@ -154,7 +158,7 @@ def test_safetensors_may_leave_out_a_tied_weight(here):
         "    return model.bfloat16()\n"
     )
     model = loaders.resolve("tied.py:build")()
-    save_model(model, "w.safetensors")
+    pytest.importorskip("safetensors.torch").save_model(model, "w.safetensors")
     loaded = loaders.load(Source("w.safetensors", "tied.py")).model
     assert loaded[1].weight is loaded[0].weight and torch.equal(loaded[0].weight, model[0].weight)
 

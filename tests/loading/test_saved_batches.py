@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from divergence.runtime import loaders
@@ -36,7 +35,7 @@ SAVED = {
     "big-endian": (lambda x: numpy(np.save, x.numpy().astype(">f4")), "big-endian"),
     "npz": (lambda x: numpy(np.savez_compressed, x.numpy()), None),
     "npz with labels": (lambda x: numpy(np.savez, x=x.numpy(), y=LABELS.int().numpy()), "labels"),
-    "safetensors": (lambda x: save_file({"x": x}, FILE), None),
+    "safetensors": (lambda x: pytest.importorskip("safetensors.torch").save_file({"x": x}, FILE), None),
 }
 
 

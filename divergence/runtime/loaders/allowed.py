@@ -65,7 +65,7 @@ def fixed() -> dict[str, Any]:
         and value.__module__ == module.__name__
         and (issubclass(value, nn.Module) or module in hooks)
     ]
-    names = {
+    names: dict[str, Any] = {
         _name(value): value for value in (*classes, *_VALUES, nn.DataParallel, nn.modules.module._WrappedHook)
     }
     for function in (getattr(F, name) for name in _FUNCTIONS):

@@ -50,7 +50,7 @@ def _is_whole(layer: Any) -> bool:
 
 
 class KerasModel(nn.Module):
-    """Calls a Keras model as a torch module is called: one argument for each input, and the mode as a flag."""
+    """Calls a Keras model as torch calls a module: one argument for each input, and the mode as a flag."""
 
     _keras: Any
 

@@ -69,7 +69,7 @@ def _copy(model: nn.Module) -> nn.Module:
     unsized = (
         buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)
     )  # deepcopy fails on these
-    return copy.deepcopy(model, {id(b): nn.UninitializedBuffer(dtype=b.dtype) for b in unsized})
+    return copy.deepcopy(model, {id(b): type(b)(dtype=b.dtype) for b in unsized})
 
 
 def _subject(loaded: Loaded, owned: bool) -> Subject:
