@@ -66,10 +66,9 @@ def _is_lazy(model: nn.Module) -> bool:
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    unsized = (
-        buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)
-    )  # deepcopy fails on these
-    return copy.deepcopy(model, {id(b): type(b)(dtype=b.dtype) for b in unsized})
+    """`deepcopy`, which on its own fails on a lazy layer's buffers."""
+    unsized: list[Any] = [buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)]
+    return copy.deepcopy(model, {id(buffer): type(buffer)(dtype=buffer.dtype) for buffer in unsized})
 
 
 def _subject(loaded: Loaded, owned: bool) -> Subject:
