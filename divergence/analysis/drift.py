@@ -27,7 +27,9 @@ def _predictions(pair: Pair, a: Entry, b: Entry, position: int) -> tuple[int | N
     """Changed labels, or changed winners among the scores of the first output or of any logits."""
     scores = format_of(b.tensor.dtype) is not None
     shape = b.tensor.shape
-    is_prediction = not scores or "logit" in b.path or (position == 0 and "hidden" not in b.path)
+    is_prediction = (
+        not scores or "logit" in b.path or (position == 0 and len(shape) < 4 and "hidden" not in b.path)
+    )
     if not (a.tensor.ref and b.tensor.ref and is_prediction and b.tensor.size) or "complex" in b.tensor.dtype:
         return None, None
     axis = 1 if len(shape) > 3 else -1  # an image's classes are its channels

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from divergence.analysis import drift
+from divergence.analysis import drift, table
 from divergence.analysis.pair import Pair
-from divergence.numerics.limits import Limit
 from divergence.numerics.measure import has_nan
 from divergence.spec import Tolerance
-from divergence.trace.result import Finding, Place, Result, Row
+from divergence.trace.result import Finding, Place, Result
 from divergence.trace.schema import PASSES, Call, CallKey, Entry, Header, Unchecked
 
 
@@ -80,7 +79,7 @@ class Summary:
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
-            result.rows, result.outputs = _rows(pair, calls, judgement, new), outputs
+            result.rows, result.outputs = table.rows(pair, calls, judgement.own, new), outputs
         lone = [
             c
             for side in (0, 1)
@@ -191,47 +190,3 @@ def fold(findings: list[Finding]) -> list[Finding]:
             head.layers = list(dict.fromkeys([*head.layers, *(finding.layers or [finding.layer])]))
             head.slots = [*head.slots, *finding.slots]
     return kept
-
-
-def _rows(pair: Pair, calls: list[Call], judgement: Judgement, findings: list[Finding]) -> list[Row]:
-    index = pair.sides[1]
-    guilty = {(f.layer, f.call, "backward" if f.phase == "backward" else "forward") for f in findings}
-    guilty |= {(layer, 0, "forward") for f in findings if f.phase != "backward" for layer in f.layers}
-    outputs: dict[CallKey, list[object]] = {}
-    for entry in index.recording.role("output"):
-        outputs.setdefault(CallKey(entry.layer, entry.call), []).append(entry.slot)
-    rows, tainted = [], False
-    by_end = sorted(calls, key=lambda call: (call.stop, -call.start))
-    for phase, ordered in (("forward", by_end), ("backward", sorted(calls, key=lambda call: -call.start))):
-        for call in ordered:
-            forward = phase == "forward"
-            slots = (
-                outputs.get(call.key, [])
-                if forward
-                else [e.slot for e in index.made.get((call.key, phase), [])]
-            )
-            measured = [d for slot in slots if (d := pair.difference(slot, ulp=forward))]  # type: ignore[arg-type]
-            if not slots and not forward:
-                continue
-            widest = max(measured, key=lambda d: (d.rel, not d.identical), default=None)
-            nominal = Limit.nominal(pair.precision(call.key)).rel
-            own, limit = judgement.own.get((call.key, phase), (None, 0.0))
-            if (call.layer, call.call, phase) in guilty:
-                status, tainted = "diverged", True
-            elif widest is None:
-                status = "unchecked"
-            elif widest.identical:
-                status = "identical"
-            else:
-                status = (
-                    "inherited"
-                    if (tainted or (findings and findings[0].phase == "setup")) and widest.rel > nominal
-                    else "rounding"
-                )
-            rows.append(
-                Row(
-                    call.layer, call.call, phase, call.type, status, widest.rel if widest else None,
-                    own, max(limit, nominal), widest.ulp if widest else None,
-                )
-            )  # fmt: skip
-    return rows

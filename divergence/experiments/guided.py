@@ -58,7 +58,11 @@ class Judge:
             compared = [entry for entry in entries if entry.own]
             if key not in wanted or not compared:
                 continue
-            floats = [e.own.rel for e in compared if e.own and e.role != "index"]
+            floats = [
+                (e.own.reversed() if self._lead else e.own).rel
+                for e in compared
+                if e.own and e.role != "index"
+            ]
             self.verdict.note_own(key, phase, max(floats, default=0.0), 0.0)
             if key not in excused and (key, phase) not in known:
                 found[key, phase] = self._examine(self._guided.calls[key], phase, compared)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,12 +36,16 @@ class Difference:
         """Relative L2 error; infinite when the tensors disagree about inf, NaN or shape."""
         if self.nonfinite or self.mismatched:
             return math.inf
-        return self.distance / (self.scale or self.other_scale) if self.distance else 0.0
+        return self.distance / (self.scale or self.other_scale or self.distance) if self.distance else 0.0
 
     @property
     def gap(self) -> float:
         """`rel` against the smaller tensor, so that it is the same whichever side is wrong."""
         return max(self.rel, self.distance / self.other_scale if self.other_scale else 0.0)
+
+    def reversed(self) -> Difference:
+        """The relative error of a against b."""
+        return replace(self, scale=self.other_scale, other_scale=self.scale)
 
 
 IDENTICAL = Difference(identical=True)
@@ -90,8 +94,8 @@ def _norm(x: np.ndarray) -> float:
 
 
 def _squares(x: np.ndarray) -> float:
-    # Not np.dot: BLAS would wake its own threads for every chunk.
-    return float(np.einsum("i,i", x, x))
+    # For float64, BLAS would wake its own threads for every chunk.
+    return float(x @ x if x.dtype == np.float32 else np.einsum("i,i", x, x))
 
 
 def measure(

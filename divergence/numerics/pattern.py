@@ -99,5 +99,5 @@ def _describe(wrong: int, total: int, hit: list[np.ndarray], worst: tuple[Elemen
     if places:
         return f"only in {' and '.join(places)} ({wrong:,} elements)"
     if wrong >= total / 4:
-        return f"everywhere ({wrong / total:.0%} of the elements)"
+        return f"all over the tensor ({wrong / total:.0%} of the elements)"
     return f"scattered ({wrong:,} of {total:,} elements)"

@@ -46,17 +46,27 @@ def distances(a: Array, b: Array) -> Iterator[np.ndarray]:
     infinity = int(ordinals(encode(name, np.array([np.inf])))[0]) - (name == "float8_e4m3fn")
     for start in range(0, flat[0].size, CHUNK):
         x, y = (
-            ordinals(part if same else encode(name, decode(array.dtype, part)))
+            part if same else encode(name, decode(array.dtype, part))
             for array, same, part in zip((a, b), native, (f[start : start + CHUNK] for f in flat))
         )
-        high, low = np.maximum(x, y), np.minimum(x, y)
-        has_nan = high.max() > infinity or low.min() < -infinity
-        high -= low  # may wrap, which the unsigned view undoes
-        distance = high.view(f"u{high.itemsize}")
-        if has_nan:
-            x_nan, y_nan = np.abs(x) > infinity, np.abs(y) > infinity
-            distance = np.where(x_nan, 0, distance).astype(distance.dtype)[x_nan == y_nan]
-        yield distance
+        yield _between(x, y, infinity)
+
+
+def _between(x: np.ndarray, y: np.ndarray, infinity: int) -> np.ndarray:
+    signed, unsigned = f"i{x.itemsize}", f"u{x.itemsize}"
+    if x.dtype.kind == "f" and x.itemsize > 2 and not math.isnan(x.max()) and not math.isnan(y.max()):
+        # Floats of one sign are numbered by their bits. Only the few that straddle zero need more.
+        distance = x.view(signed) ^ y.view(signed)
+        across = np.flatnonzero(distance < 0) if distance.min() < 0 else None
+        np.abs(np.subtract(x.view(signed), y.view(signed), out=distance), out=distance)
+        if across is not None:
+            distance[across] = np.abs(ordinals(x[across])) + np.abs(ordinals(y[across]))  # may wrap
+        return distance.view(unsigned)
+    x, y = ordinals(x), ordinals(y)
+    distance = (np.maximum(x, y) - np.minimum(x, y)).view(unsigned)  # the view undoes any wrap
+    x_nan, y_nan = np.abs(x) > infinity, np.abs(y) > infinity
+    distance[x_nan] = 0
+    return distance[x_nan == y_nan] if (x_nan != y_nan).any() else distance
 
 
 def _bins(distance: np.ndarray) -> np.ndarray:
@@ -75,11 +85,18 @@ def ulp_summary(a: Array, b: Array) -> Ulp | None:
     if name is None:
         return None
     counts, largest = np.zeros(_BINS, np.int64), 0
+    singles = np.zeros(_SINGLE + 1, np.int64)
     for distance in distances(a, b):
-        if distance.size:
-            found = np.bincount(_bins(distance))
+        top = int(distance.max(initial=0))
+        largest = max(largest, top)
+        if top >= _SINGLE:
+            large = np.flatnonzero(distance >= _SINGLE)
+            found = np.bincount(_bins(distance[large]))
             counts[: found.size] += found
-            largest = max(largest, int(distance.max()))
+            distance[large] = _SINGLE
+        small = np.bincount(distance.astype(np.intp))  # most are small, and need no binning
+        singles[: small.size] += small
+    counts[_bins(np.arange(_SINGLE))] = singles[:_SINGLE]
     upto = np.cumsum(counts)
     ranks = [math.ceil(share * int(upto[-1])) for share in (0.5, 0.99)]
     bins = [int(np.searchsorted(upto, rank)) for rank in ranks]

@@ -27,6 +27,7 @@ from divergence.spec import Job, Side
 class Outcome:
     capture: Capture | None = None
     outputs: trees.Leaves = field(default_factory=list)
+    graph: list[str] = field(default_factory=list)  # the kinds of node that the backward pass would run
     # In training, the modules and their state as the pass left them: where the next step starts.
     attributes: list[Snapshot] = field(default_factory=list)
     state: Placement = field(default_factory=dict)
@@ -36,6 +37,10 @@ class Passes:
     def __init__(self, subject: Subject, side: Side, job: Job) -> None:
         self._subject, self._side, self._job = subject, side, job
         self._device = environment.require(side)
+        if side.get("dtype") and not subject.anatomy.follows_dtype:
+            raise DivergenceError(
+                "This model casts to its own dtype policy, so dtype= would do nothing. Use autocast= instead."
+            )
         self._layers = select(subject.layers, job.layers, job.depth)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
@@ -59,6 +64,7 @@ class Passes:
     ) -> Outcome:
         """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`."""
         subject, job, side, outcome = self._subject, self._job, self._side, Outcome()
+        tensors.release_memory()
         state = for_pass(placement)
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
@@ -79,11 +85,12 @@ class Passes:
             with (
                 settings.autocast(self._device.type, side.get("autocast")),
                 portable(side, training, zeroed),
-                without_checkpointing() if capture else nullcontext(),
+                without_checkpointing(outcome.graph.append) if capture else nullcontext(),
                 capture.watching(self._layers) if capture else nullcontext(),
             ):
                 result = subject.model(*args, **kwargs)
             outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
+            outcome.graph += _node_names(_ends(outcome))
             leaves += [tensor for tensor in state.values() if tensor.requires_grad]
             if backward and job.training:
                 self._from_loss(self._loss(result, targets), outcome, leaves)
@@ -129,6 +136,16 @@ class Passes:
 
 def _ends(outcome: Outcome) -> trees.Leaves:
     return [(path, t) for path, t in outcome.outputs if t.requires_grad and tensors.is_dense(t)]
+
+
+def _node_names(ends: trees.Leaves) -> list[str]:
+    nodes: dict[Any, None] = {}
+    stack: list[Any] = [tensor.grad_fn for _, tensor in ends]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            stack.extend(following for following, _ in node.next_functions)
+    return [node.name() for node in nodes]
 
 
 def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor]) -> None:

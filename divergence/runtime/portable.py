@@ -66,10 +66,11 @@ def portable(side: Side, training: bool, zeroed: Callable[[], None] | None) -> I
 
 
 @contextmanager
-def without_checkpointing() -> Iterator[None]:
+def without_checkpointing(tell: Callable[[str], None] = lambda _: None) -> Iterator[None]:
     """Run checkpointed code once, like any other, so that its backward pass sees the guided values."""
 
     def keep_everything(*_: Any, **__: Any) -> Iterator[None]:
+        tell("a checkpoint")
         yield
 
     module = torch.utils.checkpoint

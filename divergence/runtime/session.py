@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError, ReplayError, summary
-from divergence.numerics.formats import Array, coarsest, storage_of
+from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
 from divergence.runtime import batches, draws, environment, settings, tensors, trees, updates
 from divergence.runtime.capture import Capture
@@ -70,6 +70,7 @@ class Session:
 
     def about(self) -> tuple[str, str, list[str]]:
         """The model and the batch in words, and what was changed on loading them."""
+        _ = self._batches  # reading them adds to the description
         return self._subject.description, self._subject.batch_description, self._subject.notes
 
     def given(self, step: int) -> Recording:
@@ -135,7 +136,10 @@ class Session:
         state = {id(t): t for t in self._placement.values() if t.requires_grad or not measure}
         weights = sum(t.numel() * t.element_size() for t in state.values())
         if not measure:
-            return 20 * weights + 100_000 * sum(entry.tensor.size for entry in source.role("batch"))
+            batch = (entry.tensor for entry in source.role("batch"))
+            return 4 * weights + sum(
+                t.size * (10_000 if format_of(t.dtype) else weights // 25) for t in batch
+            )
         guide = Guide(source, self._store)
         capture = self._passes.run(
             Recorder(None, guide), guide, convert(self._placement, lambda t: t), backward=False
@@ -195,33 +199,33 @@ class Session:
     def unwatched(self) -> Difference:
         """Run the last recorded pass again with nothing attached, and give the widest difference.
 
-        If it differs, a second such run tells what the side varies by on its own; only more than that counts.
+        Watching only reads gradients, so the backward pass is repeated only if the graphs differ.
+        If the results differ, a second run tells what the side varies by on its own; only more counts.
         """
         assert self._stage is not None
         guide = self._stage.guide
-        first = self._plain(guide)
+        graph, first = self._plain(guide, backward=False)
+        backward = self._job.backward and graph != self._recorded.graph
+        first = self._plain(guide, True)[1] if backward else first
         watched = _widest(measure(a, b) for slot, b in first.items() if (a := guide.values(slot)) is not None)
         if watched.identical:
             return watched
-        second = self._plain(guide)
+        second = self._plain(guide, backward)[1]
         spread = _widest(measure(a, second[slot]) for slot, a in first.items() if slot in second)
         return watched if watched.rel > 4 * spread.rel else IDENTICAL
 
-    def _plain(self, guide: Guide) -> dict[Slot, Array]:
+    def _plain(self, guide: Guide, backward: bool) -> tuple[list[str], dict[Slot, Array]]:
         assert self._stage is not None
-        recording = guide.recording
         # Shared draws, and parameters that must be restored, cannot do without the layer boundaries.
-        needed = (self._job.share_draws and bool(recording.role("draw"))) or self._stage.capture.watch.wrote
+        drew = self._job.share_draws and bool(guide.recording.role("draw"))
+        sink = Recorder(None, guide) if drew or self._stage.capture.watch.wrote else None
         placement = convert(self._placement, lambda t: t)
-        sink = Recorder(None, guide) if needed else None
-        outputs = self._passes.run(
-            sink, guide, placement, backward=self._job.backward, keep=sink is not None
-        ).outputs
-        found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outputs}
+        outcome = self._passes.run(sink, guide, placement, backward=backward, keep=True)
+        found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outcome.outputs}
         for cell, tensor in placement.items():
             if tensor.grad is not None:
                 found[Slot(cell.layer, 0, "param_grad", cell.path)] = tensors.to_array(tensor.grad)
-        return found
+        return outcome.graph, found
 
     def seconds(self, source: Recording) -> float:
         """The wall time of one unwatched pass."""

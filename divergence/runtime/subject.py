@@ -48,6 +48,8 @@ class Cell:
 class Anatomy:
     """Where a model's layers and state are. A framework that hides them from torch overrides this."""
 
+    follows_dtype = True  # whether the model computes in the dtype that its state is given
+
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         """Layers by name, the model first as "". Each must be run by calling it."""
         return dict(model.named_modules())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +39,12 @@ def unwatched() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def release_memory() -> None:
+    """Have glibc return freed pages. A recording's small objects pin them, and each pass would add its own."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -53,6 +53,7 @@ class Writer:
         self._kept: dict[tuple[Any, ...], str] = {}
         self._scratched: dict[tuple[Any, ...], str] = {}
         self._offsets: dict[str, int] = {}
+        self._group: tuple[str, Any] = "", None  # the last one written to
         self._lenders: list[Store] = []
         with self._writing():
             self._scratch = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
@@ -119,8 +120,11 @@ class Writer:
                     data = data[self._scratch.write(data) :]
                 ref = self._scratched[identity] = f"{_SCRATCH}{offset}"
                 return ref
-            ref = self._kept[identity] = f"{key}/{PASS_OF[role]}/{len(self._kept)}"
-            dataset = self._file.create_dataset(ref, data=array.data)
+            group, name = f"{key}/{PASS_OF[role]}", str(len(self._kept))
+            if self._group[0] != group:
+                self._group = group, self._file.require_group(group)
+            ref = self._kept[identity] = f"{group}/{name}"
+            dataset = self._group[1].create_dataset(name, data=array.data)
             if array.dtype in RAW:
                 dataset.attrs["dtype"] = array.dtype
             self._offsets[ref] = dataset.id.get_offset() or 0

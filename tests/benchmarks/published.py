@@ -19,27 +19,24 @@ TARGETS = {
 }
 
 
-def fault(model, layer, phase):
+def fault(model, layer, phase, side=None):
     """Scale one layer's result, or its input gradient. The layer is known by its weight's values."""
     weight = model.get_submodule(layer).weight.detach()
-    corner = weight.reshape(-1)[0]
+    size, corner = weight.numel(), weight.reshape(-1)[0].item()
+    op, position, which = {
+        (4, "forward"): ("convolution", 1, None),
+        (4, "backward"): ("convolution_backward", 2, 0),
+        (2, "forward"): ("addmm", 2, None),
+        (2, "backward"): ("mm", 1, None),
+    }[weight.dim(), phase]
 
-    def has_weight(position):
-        def when(*args):
-            other = args[position]
-            return other.numel() == weight.numel() and bool(other[(0,) * other.dim()] == corner)
+    def when(*args):
+        other = args[position]
+        return other.numel() == size and other[(0,) * other.dim()].item() == corner
 
-        return when
-
-    if weight.dim() == 4:
-        if phase == "forward":
-            return planted("convolution", scaled(FAULT), has_weight(1))
-        return planted("convolution_backward", scaled(FAULT, 0), has_weight(2))
-    return (
-        planted("addmm", scaled(FAULT), has_weight(2))
-        if phase == "forward"
-        else planted("mm", scaled(FAULT), has_weight(1))
-    )
+    if side and side.device_type == "cuda":
+        return planted(op, scaled(FAULT, which), when, "CUDA", lambda x: x.dtype == torch.float32)
+    return planted(op, scaled(FAULT, which), when)
 
 
 def closest(result):

@@ -1,0 +1,100 @@
+"""`make bench`: cost as ratios to plain passes, each the median over rounds, then the table of right answers."""
+
+import argparse
+import importlib.util
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+WORKLOADS = {"resnet": "ResNet-50", "gpt2": "distilgpt2"}
+RESULT = Path(__file__).parents[1] / "fixtures" / "v1-result.h5"
+
+
+def task(*words):
+    command = [sys.executable, "-m", "tests.benchmarks.tasks", *words]
+    print(" ".join(words), file=sys.stderr)
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+def child_seconds(*words):
+    def spent():
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    before = spent()
+    subprocess.run([sys.executable, *words], capture_output=True)
+    return spent() - before
+
+
+def workload_round(name, devices, peers):
+    plain = task("plain", name, devices)
+    runs = {kind: task(kind, name, devices) for kind in ("compare", "fault", "record", *peers)}
+    figures = {
+        "`compare`, CPU time": runs["compare"]["seconds"] / plain["seconds"],
+        "`compare` with a fault, to its confirmed cause": runs["fault"]["seconds"] / plain["seconds"],
+        "`compare`, peak memory": runs["compare"]["memory"] / plain["memory"],
+        "`record` with its float64 check, over one pass": runs["record"]["seconds"] / plain["first"],
+    }
+    for peer in peers:
+        label = f"{peer} ({'false alarm' if runs[peer]['alarm'] else 'quiet'})"
+        figures[f"{label}, CPU time"] = runs[peer]["seconds"] / plain["seconds"]
+        figures[f"{label}, peak memory"] = runs[peer]["memory"] / plain["memory"]
+    return figures
+
+
+def general_round(devices):
+    metrics, scaling = task("metrics"), task("scaling", devices)
+    torch = child_seconds("-c", "import torch")
+    return {
+        "Metrics of 50M float32 pairs, in memory copies": metrics["copies"],
+        "The same, extra memory in MB": metrics["extra"],
+        "`--help`, over `import torch`": child_seconds("-m", "divergence", "--help") / torch,
+        "`report`, over `import torch`": child_seconds("-m", "divergence", "report", RESULT) / torch,
+        "5,000 calls, over 500": scaling["layers"],
+        "Ten times the batch": scaling["batch"],
+    }
+
+
+def medians(rounds):
+    return {
+        label: f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        for label in rounds[0]
+        for values in [[figures[label] for figures in rounds]]
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(WORKLOADS)}, general, scoring; all by default"
+    )
+    parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    parts, rounds = options.parts or [*WORKLOADS, "general", "scoring"], range(options.rounds)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
+    peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
+    for part in parts:
+        if part == "scoring":
+            subprocess.run([sys.executable, "-m", "tests.benchmarks.scoring"], check=True)
+            continue
+        figures = [
+            general_round(options.devices)
+            if part == "general"
+            else workload_round(part, options.devices, peers)
+            for _ in rounds
+        ]
+        print(f"| {WORKLOADS.get(part, 'Measure')} | Median (range) |\n|---|---|")
+        print(
+            *(f"| {label} | {text} |" for label, text in medians(figures).items()),
+            sep="\n",
+            end="\n\n",
+            flush=True,
+        )
+
+
+main()

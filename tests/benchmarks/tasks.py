@@ -1,0 +1,104 @@
+"""One timed task in a process of its own: `python -m tests.benchmarks.tasks TASK [WORKLOAD A,B]`.
+
+It prints its CPU seconds and peak memory as JSON. Imports, loading and a small warm-up are not timed.
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+import tracemalloc
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import divergence
+from divergence import commands
+from divergence.numerics.formats import Array
+from divergence.numerics.measure import measure
+from divergence.runners.sides import Live
+from divergence.spec import Job, parse_pair
+from tests.benchmarks import peers
+
+
+def timed(action):
+    start = time.process_time()
+    outcome = action()
+    return time.process_time() - start, outcome
+
+
+def on_a_model(task, name, devices, folder):
+    from tests.benchmarks import published, workloads
+
+    build, sides = getattr(workloads, name), parse_pair(devices)
+    model, batch = build()
+    texts = [str(side) for side in sides]
+    for text in texts[::-1]:
+        peers.plain(model.eval(), {key: value[:1] for key, value in batch.items()}, text)
+    model.zero_grad()
+    layer = next(layer for known, layer in published.TARGETS.values() if known is build)
+    request = commands.Request(folder / "result.h5")
+    actions = {
+        "plain": lambda: [timed(lambda text=text: peers.plain(model, batch, text))[0] for text in texts],
+        "compare": lambda: divergence.compare(model, batch, devices=devices, output=request.output),
+        "record": lambda: commands.record_side(request, Live(model, batch), Job(), sides[0], False, 0),
+        "hooks": lambda: peers.hooks(model, batch, texts),
+        "torchlens": lambda: peers.torchlens(model, batch, texts),
+    }
+    if task == "torchlens":
+        import torchlens  # noqa: F401
+    with published.fault(model, layer, "forward", sides[1]) if task == "fault" else nullcontext():
+        seconds, outcome = timed(actions.get(task, actions["compare"]))
+    if task in ("compare", "record", "fault"):
+        found = [(finding.layer, finding.confirmed) for finding in outcome.findings]
+        assert found == [(layer, True)] * (task == "fault"), found
+    return {
+        "seconds": seconds,
+        "first": outcome[0] if task == "plain" else None,
+        "alarm": task in ("hooks", "torchlens") and bool(outcome),
+    }
+
+
+def metrics():
+    """ULP percentiles, relative error and the worst element of 50 million pairs, against one memory copy."""
+    generator = np.random.default_rng(0)
+    a = generator.standard_normal(50_000_000, np.float32)
+    b = a + generator.standard_normal(a.size, np.float32) * 3e-7
+    copy = min(timed(a.copy)[0] for _ in range(5))
+    seconds = timed(lambda: measure(Array.of(a), Array.of(b), ulp=True))[0]
+    tracemalloc.start()
+    measure(Array.of(a), Array.of(b), ulp=True)
+    return {"copies": seconds / copy, "extra": tracemalloc.get_traced_memory()[1] / 1e6}
+
+
+def scaling(devices):
+    def seconds(calls, batch):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            *(m for _ in range(calls // 2) for m in (nn.Conv1d(16, 16, 3, padding=1), nn.LayerNorm(64)))
+        )
+        with torch.no_grad():  # near the identity, so that a deep stack does not amplify rounding
+            for convolution in model[::2]:
+                convolution.weight.mul_(0.01)[:, :, 1] += torch.eye(16)
+                convolution.bias.zero_()
+        taken, result = timed(lambda: divergence.compare(model, torch.randn(batch, 16, 64), devices=devices))
+        assert result.verdict == "rounding", result.findings
+        return taken
+
+    seconds(10, 4)
+    return {"layers": seconds(5000, 4) / seconds(500, 4), "batch": seconds(50, 640) / seconds(50, 64)}
+
+
+def main(task, *words):
+    with tempfile.TemporaryDirectory() as folder:
+        special = {"metrics": metrics, "scaling": scaling}
+        figures = special[task](*words) if task in special else on_a_model(task, *words, Path(folder))
+    print(json.dumps({**figures, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
