@@ -14,8 +14,8 @@ from divergence.errors import DivergenceError
 
 def check_writable(path: Path, inputs: Iterable[str | Path | None] = ()) -> None:
     """Refuse, before any work is done, an output that cannot or must not be written."""
-    for source in inputs:
-        if source and (os.path.realpath(source) == os.path.realpath(path) or _is_part_of(path, source)):
+    for source in map(os.path.expanduser, filter(None, inputs)):
+        if os.path.realpath(source) == os.path.realpath(path) or _is_part_of(path, source):
             raise DivergenceError(f"{path} is also an input or another output. Choose another output name.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise DivergenceError(f"{path} is not a regular file. Name a file to write.")

@@ -100,6 +100,8 @@ def signature(model: KerasModel) -> inspect.Signature:
 
 
 class KerasAnatomy(Anatomy):
+    follows_dtype = False
+
     def __init__(self, model: KerasModel) -> None:
         self._listed = {id(layer) for layer in model._named.values()}
 
