@@ -1,4 +1,4 @@
-"""The Python interface. It leaves the caller's model, gradients, generators and backend flags as they were."""
+"""The Python interface. It leaves the caller's model, gradients, generators and flags as they were."""
 
 from __future__ import annotations
 
@@ -51,13 +51,24 @@ def _job(
 
 
 def compare(
-    model: nn.Module | PathLike | Source, batch: Any = None, *,
-    devices: str | Sequence[str] | None = None, against: PathLike | None = None, device: str = "cpu",
-    train: bool = False, backward: bool = True, steps: int | Training | None = None,
-    layers: Sequence[str] = (), depth: int | None = None, allow: Sequence[str] = (),
-    rtol: float | None = None, atol: float | None = None, max_ulp: int | None = None, exact: bool = False,
+    model: nn.Module | PathLike | Source,
+    batch: Any = None,
+    *,
+    devices: str | Sequence[str] | None = None,
+    against: PathLike | None = None,
+    device: str = "cpu",
+    train: bool = False,
+    backward: bool = True,
+    steps: int | Training | None = None,
+    layers: Sequence[str] = (),
+    depth: int | None = None,
+    allow: Sequence[str] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_ulp: int | None = None,
+    exact: bool = False,
     output: PathLike | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """Compare two `devices` ("cpu,cuda" by default), or `device` against a trace. See docs/api.md."""
     request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact))
     job = _job(train, backward, steps, layers, depth)
@@ -73,10 +84,17 @@ def compare(
 
 
 def repeat(
-    model: nn.Module | PathLike | Source, batch: Any = None, *, device: str = "cpu", runs: int = 6,
-    train: bool = False, backward: bool = True, steps: int | Training | None = None,
-    allow: Sequence[str] = (), output: PathLike | None = None,
-) -> Result:  # fmt: skip
+    model: nn.Module | PathLike | Source,
+    batch: Any = None,
+    *,
+    device: str = "cpu",
+    runs: int = 6,
+    train: bool = False,
+    backward: bool = True,
+    steps: int | Training | None = None,
+    allow: Sequence[str] = (),
+    output: PathLike | None = None,
+) -> Result:
     """Run one side several times and name what changes."""
     job = _job(train, backward, steps, (), None)
     return commands.repeat_side(
@@ -98,10 +116,17 @@ class Recorded:
 
 @contextmanager
 def record(
-    output: PathLike, model: nn.Module | None = None, *, step: int = 0, steps: int = 1,
-    full_step: int | None = None, light: bool = False, layers: Sequence[str] = (), depth: int | None = None,
-) -> Iterator[Recorded]:  # fmt: skip
-    """Record what the block does with `model`; by default, with the first module it calls that has parameters."""
+    output: PathLike,
+    model: nn.Module | None = None,
+    *,
+    step: int = 0,
+    steps: int = 1,
+    full_step: int | None = None,
+    light: bool = False,
+    layers: Sequence[str] = (),
+    depth: int | None = None,
+) -> Iterator[Recorded]:
+    """Record what the block does with `model`; by default, the first module with parameters."""
     recorded = Recorded()
     wanted = Watchlist(None, step, steps, full_step, tuple(layers), depth)
     with commands.record_block(_request(output), model, wanted, light) as collector:

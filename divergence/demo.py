@@ -1,4 +1,4 @@
-"""`divergence demo`: a small transformer that is fine in float32 and silently wrong in float16.
+"""The model behind `divergence demo`: a small transformer that is silently wrong in float16.
 
 Nothing is planted or emulated, and no PyTorch bug is needed. The model has a mistake that real ones have
 had: a hand-written norm squares its input in the input's own dtype.
@@ -6,19 +6,9 @@ had: a hand-written norm squares its input in the input's own dtype.
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import torch
 from torch import nn
 
-from divergence import commands
-from divergence.cli import output, supervisor
-from divergence.errors import DivergenceError
-from divergence.spec import Job, Source, parse_pair
-from divergence.trace.files import unused_name
-
-MODEL = "divergence.demo:build"
-_STEM = "divergence-demo"
 _WORDS, _WIDTH, _HEADS = 200, 64, 4
 
 
@@ -68,26 +58,3 @@ def build() -> tuple[nn.Module, torch.Tensor]:
         # One outlier channel, as trained transformers have. It fits in float16; its square may not.
         model.block2.down.weight[7] *= 1000
     return model, torch.randint(_WORDS, (4, 32))
-
-
-def diagnose() -> None:
-    """Compare the two sides, show the answer, and write the result and its HTML report."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    devices = f"cpu,{device}+dtype=float16"
-    output.say(
-        f"Comparing a small built-in transformer in float32 on cpu and in float16 on {device}.\n"
-        "Its layers all differ by rounding. One of them also ruins the output, with no NaN."
-    )
-    reports = output.Reports(html=str(unused_name(_STEM, ".html")))
-    reports.check()
-    supervisor.writes_in(Path())
-    command = f"divergence compare {MODEL} --devices {devices}"
-    with output.working() as progress:
-        request = commands.Request(Path(f"{_STEM}.h5"), True, command, progress=progress)
-        result = commands.compare_sides(request, Source(MODEL), Job(), parse_pair(devices))
-    reports.deliver(result)
-    print(f"Open {reports.html} for the charts.")
-    if not any(finding.confirmed for finding in result.findings):
-        raise DivergenceError(
-            f"The demo ended with no confirmed cause. Please report this, with {reports.html} attached."
-        )

@@ -92,10 +92,13 @@ def _index_add(self, x):
 RACES = {
     "convolution backward": lambda: (nn.Conv2d(16, 16, 5), torch.randn(32, 16, 48, 48)),
     "max-pool backward": lambda: (nn.AdaptiveMaxPool2d(23), torch.randn(16, 16, 32, 32)),
-    "bilinear upsampling backward": lambda: (nn.Upsample(scale_factor=3, mode="bilinear"), torch.randn(8, 16, 32, 32)),
+    "bilinear upsampling backward": lambda: (
+        nn.Upsample(scale_factor=3, mode="bilinear"),
+        torch.randn(8, 16, 32, 32),
+    ),
     "index_add": lambda: (zoo.Net(_index_add), torch.randn(50_000, 16)),
     "cuDNN LSTM": lambda: (nn.LSTM(64, 128, 2), torch.randn(100, 32, 64)),
-}  # fmt: skip
+}
 
 
 def plainly_varies(layer, x, runs):

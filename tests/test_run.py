@@ -31,7 +31,8 @@ for step in range(3):
     out.square().mean().backward()
     optimizer.step()
 state = [*model.parameters(), torch.rand(3)]
-print(__name__, sys.argv[1:], hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in state)).hexdigest())
+digest = hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in state)).hexdigest()
+print(__name__, sys.argv[1:], digest)
 sys.exit(7)
 """
 

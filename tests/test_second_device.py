@@ -1,4 +1,4 @@
-"""The cross-device plumbing, on a simulated device. It refuses to mix its tensors with the CPU's, as a GPU does."""
+"""The cross-device plumbing, on a simulated device. Like a GPU, it refuses the CPU's tensors."""
 
 import json
 import os

@@ -24,9 +24,15 @@ def test_sides_parse_with_awkward_paths():
 
 @pytest.mark.parametrize(
     ("text", "hint"),
-    [("cpu", "two sides"), ("cpu,cpu,cpu", "two sides"), ("cpu,cpu+tf32=yes", "on, off, emulate"),
-     ("cpu,cpu+fast=on", "fastpath"), ("cpu,cpu+threads=0", "count"), ("cpu,cpu+threads=1+threads=2", "twice")],
-)  # fmt: skip
+    [
+        ("cpu", "two sides"),
+        ("cpu,cpu,cpu", "two sides"),
+        ("cpu,cpu+tf32=yes", "on, off, emulate"),
+        ("cpu,cpu+fast=on", "fastpath"),
+        ("cpu,cpu+threads=0", "count"),
+        ("cpu,cpu+threads=1+threads=2", "twice"),
+    ],
+)
 def test_a_bad_side_names_the_remedy(text, hint):
     with pytest.raises(divergence.DivergenceError, match=hint):
         parse_pair(text)

@@ -133,16 +133,22 @@ SPOILED = {
     "foreign": (lambda path: h5py.File(path, "w").close(), "not a divergence trace"),
     "newer": (_editing(lambda file: file.attrs.modify("version", 99)), "Upgrade"),
     "flipped bit": (_flip_a_bit, "checksum"),
-    "external link": (_editing(lambda f: f.__setitem__("x", h5py.ExternalLink("other.h5", "/"))), "external link"),
+    "external link": (
+        _editing(lambda f: f.__setitem__("x", h5py.ExternalLink("other.h5", "/"))),
+        "external link",
+    ),
     "soft link": (_editing(lambda f: f.__setitem__("x", h5py.SoftLink("/header"))), "soft or external"),
-    "external storage": (_editing(lambda f: f.create_dataset("x", (4,), "u1", external="other.h5")), "another file"),
+    "external storage": (
+        _editing(lambda f: f.create_dataset("x", (4,), "u1", external="other.h5")),
+        "another file",
+    ),
     "virtual": (_editing(_virtual), "another file"),
     "absurd size": (_editing(lambda f: f.create_dataset("x", (10**12,), "f4", chunks=(4,))), "does not hold"),
     "wrong type": (_index(lambda index: index["calls"][0].update(layer=3)), "expected str"),
     "wild position": (_index(lambda index: index["entries"][2].update(owner=999)), "outside the index"),
     "wild shape": (_index(lambda index: index["entries"][2]["tensor"].update(shape=[10**9] * 2)), "corrupt"),
     "no calls": (_index(lambda index: index.update(calls=[], entries=[])), "corrupt"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", SPOILED)

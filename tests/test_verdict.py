@@ -50,6 +50,28 @@ def test_each_fault_is_placed_and_explained(name):
     assert (result.verdict, result.findings[0].side) == ("diverged", case.side)
 
 
+def test_a_sum_that_cancels_may_be_added_in_any_order():
+    with planted("sum.dim_IntList", lambda run, x, dims, *rest: run(x.flip(dims), dims, *rest)):
+        result = divergence.compare(*zoo.attention(), devices=PAIR)
+    (row,) = [row for row in result.rows if (row.layer, row.phase) == ("k", "backward")]
+    assert row.own > 0.01 and result.verdict == "rounding"
+
+
+@pytest.mark.parametrize("lowest", [torch.finfo(torch.float32).min, -1e9])
+def test_a_fully_masked_row_does_not_hide_a_fault_in_attention(lowest):
+    def forward(self, x, mask):
+        return torch.softmax(self.q(x) @ x.mT + mask, -1) @ x
+
+    model, mask = (
+        zoo.Net(forward, q=nn.Linear(8, 8)),
+        torch.zeros(6, 6).index_fill(0, torch.tensor(2), lowest),
+    )
+    with planted("_softmax_backward_data", scaled(1.01)):
+        result = divergence.compare(model, (torch.randn(2, 6, 8), mask), devices=PAIR)
+    assert answers(result) == [("", "backward", "kernel", "_softmax_backward_data")]
+    assert result.findings[0].limit.rel < 1e-3
+
+
 def test_the_right_call_of_a_shared_module_is_named():
     model = zoo.Net(lambda self, x: self.act(self.act(x)[:, :3]), act=nn.Tanh())
     with planted("tanh", scaled(0.999), lambda x: x.shape[-1] == 3):
@@ -70,8 +92,11 @@ def test_independent_faults_come_in_the_order_in_which_they_ran():
     ):
         result = divergence.compare(model, torch.randn(2, 4, 5), devices=PAIR)
     assert [found[:2] for found in answers(result)] == [
-        ("", "forward"), ("b", "forward"), ("b", "backward"), ("a", "backward"),
-    ]  # fmt: skip
+        ("", "forward"),
+        ("b", "forward"),
+        ("b", "backward"),
+        ("a", "backward"),
+    ]
 
 
 def test_a_finding_carries_its_evidence():

@@ -147,7 +147,7 @@ def _without_an_op(
         return replace(base, cause="precision", detail=detail, confirmed=True)
     if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):
         side = int(NESTED in calls[1].ops)
-        detail = f"side {side} takes the fast path, which gives zeros at padded positions where the other path does not"
+        detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
     sound = bool(diagnoses) and all(
         diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1)

@@ -55,10 +55,17 @@ def tie(pair: Pair, slot: Slot) -> Finding | None:
         return None
     call, name = index.calls[CallKey(slot.layer, slot.call)], slot.path.split()[0]
     return pair.finding(
-        call, "forward", "tie", op=Op(name, "forward"), tensor=label(slot, call.key), confirmed=True,
+        call,
+        "forward",
+        "tie",
+        op=Op(name, "forward"),
+        tensor=label(slot, call.key),
+        confirmed=True,
         detail=f"{name} picks other indices among values that are equal or nearly so",
-        difference=picked, order=index.places.get(slot, call.start), slots=[tuple(slot)],
-    )  # fmt: skip
+        difference=picked,
+        order=index.places.get(slot, call.start),
+        slots=[tuple(slot)],
+    )
 
 
 def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]) -> list[Finding]:
@@ -93,11 +100,17 @@ def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]
     )
     return [
         pair.finding(
-            call, "forward", "amplified", detail=detail, confirmed=judged and not pair.estimated, order=-place,
-            tensor=label(result.slot, call.key) if result else "", limit=Limit(limit, np.inf),
+            call,
+            "forward",
+            "amplified",
+            detail=detail,
+            confirmed=judged and not pair.estimated,
+            order=-place,
+            tensor=label(result.slot, call.key) if result else "",
+            limit=Limit(limit, np.inf),
             difference=pair.difference(result.slot, ulp=True) if result else worst.difference,
         )
-    ]  # fmt: skip
+    ]
 
 
 def _first_violation(pair: Pair) -> list[Finding]:
@@ -110,8 +123,13 @@ def _first_violation(pair: Pair) -> list[Finding]:
             detail = f"the error that has built up by here breaks {pair.tolerance}"
             return [
                 pair.finding(
-                    call, b.phase, "tolerance", detail=detail, confirmed=True, tensor=label(b.slot, call.key),
+                    call,
+                    b.phase,
+                    "tolerance",
+                    detail=detail,
+                    confirmed=True,
+                    tensor=label(b.slot, call.key),
                     difference=pair.difference(b.slot, ulp=True),
                 )
-            ]  # fmt: skip
+            ]
     return []

@@ -26,10 +26,18 @@ class Report:
             if entry.check and entry.check.failed:
                 call = pair.sides[0].calls.get(CallKey(entry.layer, 0), Call(entry.layer, 0, ""))
                 finding = pair.finding(
-                    call, "optimizer", "kernel", side=0, confirmed=True, setting="optimizer", against_float64=True,
-                    tensor=f"the update of {entry.path}", difference=entry.check.error, limit=entry.check.limit,
+                    call,
+                    "optimizer",
+                    "kernel",
+                    side=0,
+                    confirmed=True,
+                    setting="optimizer",
+                    against_float64=True,
+                    tensor=f"the update of {entry.path}",
+                    difference=entry.check.error,
+                    limit=entry.check.limit,
                     detail="the optimizer's step is not what float64 makes of the same weights and gradients",
-                )  # fmt: skip
+                )
                 found.append(finding)
         result.findings += [finding for finding in found if (finding.layer, finding.phase) not in seen]
         result.calls = max(result.calls, len(recording.calls))
@@ -45,10 +53,17 @@ class Report:
             failed = (e for e in index.made[call.key, diagnosis.phase] if e.check and e.check.failed)
             if (entry := next(failed, None)) and entry.check:
                 base = pair.finding(
-                    call, diagnosis.phase, "kernel", side=0, tensor=label(entry.slot, call.key), against_float64=True,
-                    difference=entry.check.error, limit=entry.check.limit, pattern=diagnosis.pattern,
+                    call,
+                    diagnosis.phase,
+                    "kernel",
+                    side=0,
+                    tensor=label(entry.slot, call.key),
+                    against_float64=True,
+                    difference=entry.check.error,
+                    limit=entry.check.limit,
+                    pattern=diagnosis.pattern,
                     order=index.order(call, diagnosis.phase, None, entry.slot),
-                )  # fmt: skip
+                )
                 found[diagnosis.phase] = causes.explain(
                     base, pair, index, {0: diagnosis}, self.result.header.sides
                 )

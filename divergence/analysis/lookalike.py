@@ -63,7 +63,8 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
     if fit := _affine(x, y):
         if abs(fit[1]) <= _CLOSE * y.std():
             return f"inputs are scaled by {_factor(fit[0])}"
-        return f"inputs are scaled by {_factor(fit[0])} and shifted by {fit[1]:.4g}, so the normalisation differs"
+        change = f"scaled by {_factor(fit[0])} and shifted by {fit[1]:.4g}"
+        return f"inputs are {change}, so the normalisation differs"
     for axis in (axis for axis in range(x.ndim) if 2 <= x.shape[axis] <= 4 and (axis or x.ndim == 3)):
         for order in itertools.permutations(range(x.shape[axis])):
             if _close(x.take(order, axis), y):

@@ -76,12 +76,18 @@ def _from_checks(
         }
         index = pair.sides[side]
         base = pair.finding(
-            call, phase, "kernel", side=None if alike else side, tensor=label(slot, call.key),
-            difference=error, limit=failed[side].limit, against_float64=True,
+            call,
+            phase,
+            "kernel",
+            side=None if alike else side,
+            tensor=label(slot, call.key),
+            difference=error,
+            limit=failed[side].limit,
+            against_float64=True,
             errors=tuple(check.error.rel if check else None for check in both),
             pattern=diagnoses[side].pattern if side in diagnoses else None,
             order=index.order(index.calls[call.key], phase, None, slot),
-        )  # fmt: skip
+        )
         return causes.explain(base, pair, index, diagnoses, sides)
     return []
 
@@ -115,10 +121,15 @@ def _from_jump(pair: Pair, call: Call, phase: str, slots: list[Slot], verdict: J
         if checks or inherited:
             return []
     base = pair.finding(
-        call, phase, "kernel", tensor=label(slot, call.key), difference=pair.difference(slot, ulp=True),
-        limit=Limit(allowed, float("inf")), order=pair.sides[1].order(call, phase, None, slot),
+        call,
+        phase,
+        "kernel",
+        tensor=label(slot, call.key),
+        difference=pair.difference(slot, ulp=True),
+        limit=Limit(allowed, float("inf")),
+        order=pair.sides[1].order(call, phase, None, slot),
         detail="its results differ on the same inputs by more than rounding explains",
-    )  # fmt: skip
+    )
     if calls[0].training != calls[1].training:
         return [
             replace(base, phase="setup", cause="mode", setting="mode", detail=setup.mode_detail(calls[1]))
@@ -184,11 +195,20 @@ def updates(pair: Pair) -> list[Finding]:
         )
         detail += "".join(f"; side {side} has {name}={options[side].get(name)}" for name in switched)
         found[b.layer] = pair.finding(
-            index.calls.get(CallKey(b.layer, 0), Call(b.layer, 0, "")), "optimizer",
-            "overflow" if check.error.nonfinite else "kernel", side=side, confirmed=True, detail=detail,
-            tensor=f"the update of {b.path}", difference=check.error, limit=check.limit, against_float64=True,
-            errors=tuple(errors), order=index.places[b.slot], setting="optimizer",
-        )  # fmt: skip
+            index.calls.get(CallKey(b.layer, 0), Call(b.layer, 0, "")),
+            "optimizer",
+            "overflow" if check.error.nonfinite else "kernel",
+            side=side,
+            confirmed=True,
+            detail=detail,
+            tensor=f"the update of {b.path}",
+            difference=check.error,
+            limit=check.limit,
+            against_float64=True,
+            errors=tuple(errors),
+            order=index.places[b.slot],
+            setting="optimizer",
+        )
     return list(found.values())
 
 

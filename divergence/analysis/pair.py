@@ -42,7 +42,7 @@ class Index:
                 self._received.setdefault((parent, "forward"), []).append(entry)
 
     def operands(self, key: CallKey, phase: str) -> list[Entry]:
-        """What a call's own code worked on: inputs and children's outputs, and in backward their gradients."""
+        """What a call's own code worked on: inputs, children's outputs and, in backward, gradients."""
         forward = self._received.get((key, "forward"), [])
         return forward + self._received.get((key, "backward"), []) if phase == "backward" else forward
 
@@ -103,7 +103,7 @@ class Pair:
 
     @cached_property
     def first_difference(self) -> Entry | None:
-        """The first entry whose bits differ. Autograd's partial sums depend on the kernels, so they do not count."""
+        """The first entry whose bits differ. A `whole_grad` depends on the kernels, so it does not count."""
         differing = (b for a, b in self.matched() if not same(a.tensor, b.tensor) and b.role != "whole_grad")
         return min(differing, key=lambda e: e.phase != "setup", default=None)
 

@@ -127,7 +127,8 @@ def _modes(pair: Pair, found: SetUp) -> None:
 
 
 def mode_detail(side_1: Call) -> str:
-    return f"it is in train mode on side {int(side_1.training)} and in eval mode on side {int(not side_1.training)}"
+    side = int(side_1.training)
+    return f"it is in train mode on side {side} and in eval mode on side {1 - side}"
 
 
 def _structure(pair: Pair, found: SetUp) -> None:

@@ -77,12 +77,22 @@ def _answer(result: "Result", reports: ReportOptions) -> NoReturn:
 @app.command()
 @grouped
 def compare(
-    context: typer.Context, given: ModelOptions, job: JobOptions, verdict: VerdictOptions, reports: ReportOptions,
-    devices: Annotated[str | None, typer.Option(metavar="A,B", help=f"Two sides; cpu,cuda by default. {_SIDE}")] = None,
-    against: Annotated[Path | None, typer.Option(metavar="TRACE.h5", help="Compare with a trace from another machine.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="SIDE", help="This machine's side for --against; cpu by default.")] = None,
+    context: typer.Context,
+    given: ModelOptions,
+    job: JobOptions,
+    verdict: VerdictOptions,
+    reports: ReportOptions,
+    devices: Annotated[
+        str | None, typer.Option(metavar="A,B", help=f"Two sides; cpu,cuda by default. {_SIDE}")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="TRACE.h5", help="Compare with a trace from another machine.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="SIDE", help="This machine's side for --against; cpu by default.")
+    ] = None,
     path: Output = None,
-) -> None:  # fmt: skip
+) -> None:
     """Run a model on two sides and name the first layer that diverges."""
     from divergence import commands
 
@@ -90,7 +100,8 @@ def compare(
         raise DivergenceError("Give either --devices A,B, or --against TRACE.h5 with --device B.")
     if against and (job.train or job.no_backward or job.steps or job.layers or job.depth is not None):
         raise DivergenceError(
-            "--against runs the model as the trace did. Drop --train, --no-backward, --steps, --layers and --depth."
+            "--against runs the model as the trace did. "
+            "Drop --train, --no-backward, --steps, --layers and --depth."
         )
     source, work = given.source(), job.job(steps_from_trace=against is not None)
     reports.check(path, against, *commands.files_of(source, work))
@@ -106,9 +117,15 @@ def compare(
 @app.command()
 @grouped
 def record(
-    context: typer.Context, given: ModelOptions, job: JobOptions, reports: ReportOptions, device: Device = "cpu",
-    path: Output = None, light: options.Light = False, full_step: options.FullStep = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    given: ModelOptions,
+    job: JobOptions,
+    reports: ReportOptions,
+    device: Device = "cpu",
+    path: Output = None,
+    light: options.Light = False,
+    full_step: options.FullStep = None,
+) -> None:
     """Write one side's trace, to compare on another machine."""
     from divergence import commands
 
@@ -126,8 +143,10 @@ def diff(
     context: typer.Context,
     a: Annotated[Path, typer.Argument(metavar="A.h5", help="Side 0's trace.")],
     b: Annotated[Path, typer.Argument(metavar="B.h5", help="Side 1's trace.")],
-    verdict: VerdictOptions, reports: ReportOptions, path: Output = None,
-) -> None:  # fmt: skip
+    verdict: VerdictOptions,
+    reports: ReportOptions,
+    path: Output = None,
+) -> None:
     """Compare two traces. It needs neither the model nor torch."""
     from divergence import commands
 
@@ -140,14 +159,28 @@ def diff(
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
     context: typer.Context,
-    script: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python file, or a module after -m.")],
+    script: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python file, or a module after -m.")
+    ],
     as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    module: Annotated[str | None, typer.Option(metavar="NAME", help="The class or submodule to record; by default the outermost module.")] = None,
-    step: Annotated[int, typer.Option(min=0, metavar="N", help="The first call of that module to record.")] = 0,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many calls to record, with their optimizer steps.")] = 1,
-    full_step: options.FullStep = None, layers: options.Layers = None, depth: options.Depth = None,
-    path: Output = None, light: options.Light = False,
-) -> None:  # fmt: skip
+    module: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The class or submodule to record; by default the outermost module."
+        ),
+    ] = None,
+    step: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The first call of that module to record.")
+    ] = 0,
+    steps: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many calls to record, with their optimizer steps.")
+    ] = 1,
+    full_step: options.FullStep = None,
+    layers: options.Layers = None,
+    depth: options.Depth = None,
+    path: Output = None,
+    light: options.Light = False,
+) -> None:
     """Record your own unchanged script: its preprocessing, loading, mode and loss."""
     from rich.console import Console
 
@@ -164,7 +197,8 @@ def run(
     if result is None:
         what = f"a module named {module}" if module else "a torch module that has parameters"
         output.fail(
-            f"Nothing was recorded: the script did not make call {step} of {what}. Check --module and --step. "
+            f"Nothing was recorded: the script did not make call {step} of {what}. "
+            "Check --module and --step. "
             "For several processes, use: torchrun --nproc-per-node N -m divergence run -o a.h5 script.py"
         )
         raise Finished(status or 2)
@@ -175,10 +209,17 @@ def run(
 @app.command()
 @grouped
 def repeat(
-    context: typer.Context, given: ModelOptions, job: JobOptions, reports: ReportOptions, device: Device = "cpu",
-    runs: Annotated[int, typer.Option(metavar="N", help="How many runs; half of them get a fresh process.")] = 6,
-    allow: options.Allow = None, path: Output = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    given: ModelOptions,
+    job: JobOptions,
+    reports: ReportOptions,
+    device: Device = "cpu",
+    runs: Annotated[
+        int, typer.Option(metavar="N", help="How many runs; half of them get a fresh process.")
+    ] = 6,
+    allow: options.Allow = None,
+    path: Output = None,
+) -> None:
     """Run one side several times and name every op that changes."""
     from divergence import commands
 
@@ -230,10 +271,7 @@ def repro(
 @app.command()
 def demo() -> None:
     """Diagnose a built-in model and write an HTML report. It needs no GPU and no download."""
-    from divergence.runners.sides import require_torch
-
-    require_torch()
-    from divergence.demo import diagnose
+    from divergence.cli.demo import diagnose
 
     diagnose()
     raise Finished(0)

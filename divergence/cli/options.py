@@ -95,9 +95,15 @@ class ModelOptions:
                 "The batch can come from only one place. Keep one of --input, --shape and --text or --image."
             )
         return Source(
-            self.model, self.code, tuple(self.arguments or ()), self.input, tuple(map(int, sizes)) or None,
-            tuple(self.text or ()), tuple(self.image or ()), self.trust,
-        )  # fmt: skip
+            self.model,
+            self.code,
+            tuple(self.arguments or ()),
+            self.input,
+            tuple(map(int, sizes)) or None,
+            tuple(self.text or ()),
+            tuple(self.image or ()),
+            self.trust,
+        )
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def working() -> Iterator[Callable[[str], None]]:
             yield progress
     except SystemExit as stop:
         raise DivergenceError(
-            f"The model's code called exit({stop.code!r}). Put its command line under `if __name__ == '__main__':`."
+            f"The model's code called exit({stop.code!r}). "
+            "Put its command line under `if __name__ == '__main__':`."
         ) from None
     finally:
         if live:

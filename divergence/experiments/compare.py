@@ -39,11 +39,17 @@ def compare(context: Context, sides: Sides, specs: tuple[Side, Side]) -> Result:
     for side, session in enumerate(sessions):
         summary.result.findings += [
             Finding(
-                layer, 0, "setup", "overflow", side=side, confirmed=True, tensor=path,
+                layer,
+                0,
+                "setup",
+                "overflow",
+                side=side,
+                confirmed=True,
+                tensor=path,
                 detail="its values lie outside float16's range, so the cast made inf of them",
             )
             for layer, path in session.overflowed()
-        ]  # fmt: skip
+        ]
     if sides.job.training:
         _train(context, summary, parties, lead, open_like(sides, first, specs[0]), sides.job.steps)
     else:

@@ -23,9 +23,18 @@ class Context:
     def header(self, command: str, job: Job, first: Session, sides: list[SideInfo]) -> Header:
         model, batch, notes = first.about()
         return Header(
-            command, model, batch, self.command_line, sides, job.train, job.backward,
-            asdict(job.training) if job.training else None, job.layers, job.depth, notes=list(notes),
-        )  # fmt: skip
+            command,
+            model,
+            batch,
+            self.command_line,
+            sides,
+            job.train,
+            job.backward,
+            asdict(job.training) if job.training else None,
+            job.layers,
+            job.depth,
+            notes=list(notes),
+        )
 
     def require_space(self, session: Session, given: Recording, copies: float) -> None:
         """Refuse early if `copies` recordings of one pass will not fit on the disk."""

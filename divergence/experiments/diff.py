@@ -23,7 +23,8 @@ def recorded(trace: Trace) -> dict[int, Key]:
     """A one-sided trace's recordings, by step."""
     if trace.header.command not in ("record", "run") or len(trace.header.sides) != 1:
         raise DivergenceError(
-            f"{trace.path} is the result of a comparison, not one side's trace. See it with: divergence report {trace.path}"
+            f"{trace.path} is the result of a comparison, not one side's trace. "
+            f"See it with: divergence report {trace.path}"
         )
     if not trace.keys:
         raise DivergenceError(f"{trace.path} holds no step. Record it again.")
@@ -135,11 +136,15 @@ def joint_header(context: Context, a: Header, b: Header) -> Header:
             "The traces were recorded with different --layers or --depth. Record both alike."
         )
     return replace(
-        b, command="diff", command_line=context.command_line, sides=[*a.sides[:1], *b.sides[:1]],
+        b,
+        command="diff",
+        command_line=context.command_line,
+        sides=[*a.sides[:1], *b.sides[:1]],
         model=a.model if a.model == b.model else f"{a.model} and {b.model}",
         batch=a.batch if a.batch == b.batch else f"{a.batch} and {b.batch}",
-        backward=a.backward or b.backward, notes=list(dict.fromkeys(a.notes + b.notes)),
-    )  # fmt: skip
+        backward=a.backward or b.backward,
+        notes=list(dict.fromkeys(a.notes + b.notes)),
+    )
 
 
 def diff(context: Context, paths: tuple[Path, Path]) -> Result:

@@ -110,12 +110,14 @@ class Judge:
         calls = [side.calls[call.key] for side in self._pair.sides]
         if self._tf32_seen and (quick := self._tf32_only(calls, phase, values, nominal)):
             return quick
+        # A 16-bit kernel that is fused rounds less than one that is not, so those are never alike.
+        alike = calls[0].dtype == calls[1].dtype == dtype == "float32"
         kinks = has_kinks([*calls[0].ops, *calls[1].ops])
         try:
             reference = Reference(self._session, call.key, phase == "backward")
             truth, limits, failure = (
                 reference.values,
-                reference.limits(suspects, dtype, kinks),
+                reference.limits(suspects, dtype, kinks, alike),
                 "it is not replayable",
             )
         except ReplayError as error:
@@ -170,9 +172,13 @@ class Judge:
         return all(check is not None and not check.failed for check in checks)
 
     def _diagnoses(
-        self, base: Finding, calls: list[Call], values: list[dict[Slot, Array]],
-        truth: dict[Slot, Array], limits: dict[Slot, Limit],
-    ) -> dict[int, Diagnosis]:  # fmt: skip
+        self,
+        base: Finding,
+        calls: list[Call],
+        values: list[dict[Slot, Array]],
+        truth: dict[Slot, Array],
+        limits: dict[Slot, Limit],
+    ) -> dict[int, Diagnosis]:
         """The wrong side's account of itself. If that names no op, the other side's too."""
         found: dict[int, Diagnosis] = {}
         for side in (1, 0) if base.side == 1 else (0, 1):
@@ -226,9 +232,15 @@ class Judge:
     ) -> Finding:
         slot = slots[0]
         finding = self._pair.finding(
-            call, phase, "kernel", tensor=label(slot, call.key), limit=limit, slots=[tuple(s) for s in slots],
-            difference=self._guided.entries[slot].own, order=self._guided.order(call, phase, None, slot),
-        )  # fmt: skip
+            call,
+            phase,
+            "kernel",
+            tensor=label(slot, call.key),
+            limit=limit,
+            slots=[tuple(s) for s in slots],
+            difference=self._guided.entries[slot].own,
+            order=self._guided.order(call, phase, None, slot),
+        )
         if detailed:
             a, b = (side[slot] for side in self._values([slot]))
             finding.difference = difference = measure(a, b, ulp=True)

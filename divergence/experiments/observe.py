@@ -28,9 +28,16 @@ class Collector:
         self._context, self._wanted, self._light = context, wanted, light
         rank, size = rank_and_size()
         self._header = Header(
-            "run", batch="the script's own", command_line=context.command_line, train=None, backward=False,
-            layers=wanted.layers, depth=wanted.depth, rank=rank, world_size=size,
-        )  # fmt: skip
+            "run",
+            batch="the script's own",
+            command_line=context.command_line,
+            train=None,
+            backward=False,
+            layers=wanted.layers,
+            depth=wanted.depth,
+            rank=rank,
+            world_size=size,
+        )
         self._report = lone.Report(self._header)
         self._full: Recording | None = None
         self._steps: set[int] = set()

@@ -27,9 +27,15 @@ def store_step(writer: Writer, key: Key, recording: Recording, full: bool, first
 
 
 def recorded_steps(
-    context: Context, session: Session, info: SideInfo, job: Job, side: int,
-    full_step: int, light: bool, source: Callable[[int], Recording],
-) -> Iterator[tuple[int, Recording]]:  # fmt: skip
+    context: Context,
+    session: Session,
+    info: SideInfo,
+    job: Job,
+    side: int,
+    full_step: int,
+    light: bool,
+    source: Callable[[int], Recording],
+) -> Iterator[tuple[int, Recording]]:
     """Run, check and store each step. A recording's tensors can be read until the next one is asked for."""
     writer = context.writer
     for step in range(job.steps):

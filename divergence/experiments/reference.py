@@ -35,30 +35,39 @@ class Reference:
     def _run(self, variant: Variant) -> dict[Slot, Array]:
         return self._session.replay(self._key, variant, self._backward)
 
-    def _moved(self, slots: Iterable[Slot], multiple: float, **noise: object) -> dict[Slot, Limit]:
-        shaken = self._run(Variant(reference=True, **noise))  # type: ignore[arg-type]
-        return {
-            slot: Limit.of_floor(measure(self.values[slot], shaken[slot]), multiple)
-            if slot in shaken
-            else Limit()
-            for slot in slots
-        }
+    def _shaken(self, dtype: str, amplitude: float = 1.0, seed: int = 0) -> dict[Slot, Array]:
+        return self._run(Variant(reference=True, noise=dtype, amplitude=amplitude, seed=seed))
 
-    def limits(self, differences: dict[Slot, Difference], dtype: str, kinks: bool) -> dict[Slot, Limit]:
-        """A multiple of each result's noise floor. It spends more runs only while a difference is above it."""
+    def limits(
+        self, differences: dict[Slot, Difference], dtype: str, kinks: bool, alike: bool = False
+    ) -> dict[Slot, Limit]:
+        """A multiple of each result's noise floor. `alike` says that both sides round to the same dtype."""
         slots = [slot for slot in differences if slot in self.values]
         if not slots:
             return {}
-        limits = self._moved(slots, floors(dtype), noise=dtype)
-        if kinks:  # one jump in the noise would inflate the floor, so take the calmer of two
-            second = self._moved(slots, floors(dtype), noise=dtype, seed=1)
-            limits = {slot: limits[slot] & second[slot] for slot in slots}
+
+        def apart(
+            a: dict[Slot, Array], b: dict[Slot, Array], multiple: int = floors(dtype)
+        ) -> dict[Slot, Limit]:
+            return {
+                s: Limit.of_floor(measure(a[s], b[s]), multiple) if s in a and s in b else Limit()
+                for s in slots
+            }
+
+        first = self._shaken(dtype)
+        limits = apart(self.values, first)
+        # What both sides lose alike, such as scores that a mask of -1e9 swallows, cannot set them apart.
+        shared_loss = alike and any(limit.rel > 1 for limit in limits.values())
+        if kinks or shared_loss:  # and one jump in the noise would inflate the floor
+            second = self._shaken(dtype, seed=1)
+            calmer = apart(first if shared_loss else self.values, second)
+            limits = {slot: limits[slot] & calmer[slot] for slot in slots}
         limits = {slot: limit | Limit.nominal(dtype) for slot, limit in limits.items()}
         # Louder noise and its mirror image between them trip every jump that real rounding could.
         loud = max(2.0, floors(dtype) / 16)
         for amplitude in (loud, -loud) if kinks else ():
             if not all(limits[slot].admits(differences[slot]) for slot in slots):
-                jumps = self._moved(slots, 2, noise=dtype, amplitude=amplitude)
+                jumps = apart(first if shared_loss else self.values, self._shaken(dtype, amplitude), 2)
                 limits = {slot: limits[slot] | jumps[slot] for slot in slots}
         return limits
 

@@ -36,9 +36,14 @@ def _with(side: Side, words: list[str]) -> Side:
 
 
 def find(
-    context: Context, sides: Sides, main: Session, side: Side, repeats: Repeats,
-    identical: Callable[[Side, bool], bool], varies_here: bool,
-) -> Repeats:  # fmt: skip
+    context: Context,
+    sides: Sides,
+    main: Session,
+    side: Side,
+    repeats: Repeats,
+    identical: Callable[[Side, bool], bool],
+    varies_here: bool,
+) -> Repeats:
     """`identical(side, thorough)` repeats a side; only a thorough test is sure to use fresh processes."""
     tried: dict[str, Experiment] = {}
 
@@ -67,9 +72,12 @@ def find(
     lacking = tuple(main.lacking_determinism(main.given(0)))
     slowdown = _slowdown(sides, main, _with(side, remedy)) if remedy else None
     return replace(
-        repeats, remedy=tuple(remedy) if remedy else None, slowdown=slowdown,
-        tried=tuple(tried.values()), no_deterministic_version=lacking,
-    )  # fmt: skip
+        repeats,
+        remedy=tuple(remedy) if remedy else None,
+        slowdown=slowdown,
+        tried=tuple(tried.values()),
+        no_deterministic_version=lacking,
+    )
 
 
 def _slowdown(sides: Sides, main: Session, side: Side) -> float:

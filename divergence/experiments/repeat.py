@@ -92,7 +92,7 @@ class _Repeater:
         return self._writer.recording(key)
 
     def _locate(self, session: Session, step: int) -> None:
-        """Guide the session through the step that parted, so that every origin shows and nothing is inherited."""
+        """Guide the session through the step that parted: every origin shows, none is inherited."""
         key = Key(run=self._runs, step=step)
         if step not in self._leaders:
             self._leaders[step] = self._up_to(self._main, step, key)

@@ -130,9 +130,14 @@ def measure(
     if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
         distance = worst = 1.0  # integers too large for float64 to tell apart
     return Difference(
-        distance=distance, scale=scale, other_scale=other, worst=worst, nonfinite=nonfinite,
-        violates=violates, ulp=ulp_summary(a, b) if ulp else None,
-    )  # fmt: skip
+        distance=distance,
+        scale=scale,
+        other_scale=other,
+        worst=worst,
+        nonfinite=nonfinite,
+        violates=violates,
+        ulp=ulp_summary(a, b) if ulp else None,
+    )
 
 
 def _worst(a: Array, b: Array, x: np.ndarray, y: np.ndarray, rms: float) -> float:

@@ -92,9 +92,12 @@ def estimate(a: np.ndarray, b: np.ndarray) -> Difference:
     with np.errstate(all="ignore"):
         distance = float(np.nan_to_num(np.linalg.norm(b[:-2] - a[:-2])))
     return Difference(
-        distance=distance, scale=float(a[-2]), other_scale=float(b[-2]),
-        nonfinite=int(abs(a[-1] - b[-1])), estimated=True,
-    )  # fmt: skip
+        distance=distance,
+        scale=float(a[-2]),
+        other_scale=float(b[-2]),
+        nonfinite=int(abs(a[-1] - b[-1])),
+        estimated=True,
+    )
 
 
 def narrowest(array: Array) -> str | None:

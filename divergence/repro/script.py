@@ -17,10 +17,7 @@ from divergence.repro.operands import Operand
 RUNS = 30
 _ONEDNN_ISA = {"default": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
 # The settings that bear on one op, where they are not PyTorch's defaults.
-_SWITCHES = {
-    "cpu": ("onednn=off",),
-    "cuda": ("cudnn=off", "benchmark=on", "cudnn_deterministic=on"),
-}
+_SWITCHES = {"cpu": ("onednn=off",), "cuda": ("cudnn=off", "benchmark=on", "cudnn_deterministic=on")}
 _MATMUL_FLAGS = {
     "cuda.matmul.allow_fp16_reduced_precision_reduction": "False",
     "cuda.matmul.allow_bf16_reduced_precision_reduction": "False",

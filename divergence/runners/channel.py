@@ -46,9 +46,13 @@ class Child:
     """The parent's end. `module` is the one whose `main()` the child runs."""
 
     def __init__(
-        self, module: str, store: Store, python: str | None = None,
-        variables: dict[str, str] | None = None, stdout: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        module: str,
+        store: Store,
+        python: str | None = None,
+        variables: dict[str, str] | None = None,
+        stdout: int | None = None,
+    ) -> None:
         self._store, key = store, secrets.token_bytes(32)
         self._connection: Connection | None = None
         with Listener(authkey=key) as listener:
@@ -58,7 +62,8 @@ class Child:
                 self.process = subprocess.Popen(command, env=environment, stdout=stdout)
             except OSError as error:
                 raise DivergenceError(
-                    f"Could not start {command[0]}: {error.strerror}. Give python= the path of an interpreter."
+                    f"Could not start {command[0]}: {error.strerror}. "
+                    "Give python= the path of an interpreter."
                 ) from None
             waiter = threading.Thread(target=self._accept, args=(listener,), daemon=True)
             waiter.start()

@@ -73,6 +73,7 @@ class Shaker:
         self._dtype = getattr(torch, noise.dtype)
         self._size = noise.amplitude * max(FORMATS[noise.dtype].unit, 2.0**-52)
         self._accumulator = min(1.0, FORMATS["float32"].unit / FORMATS[noise.dtype].unit)
+        self._mask = -min(5e8, FORMATS[noise.dtype].max / 2)
         self._generator = torch.Generator().manual_seed(noise.seed)
         self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
 
@@ -84,7 +85,8 @@ class Shaker:
         part = self._pool[start : start + size] if start + size <= _POOL else self._pool.roll(start)
         factors = (1 + part * self._size).repeat(-(-size // _POOL) or 1)[:size]
         moved = tensor * factors.reshape(tensor.shape)
-        return torch.where(moved.isfinite(), moved, tensor)
+        # An attention mask is the same number everywhere; jitter would make a winner among masked scores.
+        return torch.where(moved.isfinite() & (tensor.real > self._mask), moved, tensor)
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_complex():
@@ -96,6 +98,12 @@ class Shaker:
         # Nothing wider than float64 can tell, so there only the integers count as exact.
         short = tensor.real.round() if self._dtype == torch.float64 else self.round(tensor)
         return (short == tensor) | tensor.isnan()
+
+    def _magnified(self, before: torch.Tensor, after: torch.Tensor) -> bool:
+        if before.shape != after.shape:
+            return False
+        change, size = (tensor.nan_to_num(0, 0, 0).norm() for tensor in (after - before, before))
+        return bool(change > 4 * abs(self._size) * size)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = facts(func)
@@ -111,12 +119,16 @@ class Shaker:
         ]
         moved = outputs
         if not certain:
-            # An op that only selects or moves values is exact. Noise there would break its ties.
             exact = {i: self._exact(outputs[i]) for i in floats}
-            if all(mask.all() for mask in exact.values()):
+            is_exact = all(mask.all() for mask in exact.values())
+            if is_exact and (op.pointwise or not floats):
                 return result
             shaken = shaken or map_tensors((args, kwargs), self.jitter)
             moved = list(tensors_in(func(*shaken[0], **shaken[1])))
+            # An op that only selects or moves values is exact, and noise there would break its ties.
+            # A sum that cancels can be exact too, by luck; it gives itself away by how far it moves.
+            if is_exact and not any(self._magnified(outputs[i], moved[i]) for i in floats):
+                return result
         terms = {i: _terms(op.name, operands, moved[i]) for i in floats if moved[i].shape == outputs[i].shape}
         summing = {} if op.writes else self._summation_errors(func, shaken, moved, terms)
         for i in terms:

@@ -53,9 +53,15 @@ class Capture:
     """`draw_key` seeds the shared random draws; with None, the model's own draws stand."""
 
     def __init__(
-        self, sink: Sink, state: Placement, device: torch.device, *,
-        backward: bool, draw_key: str | None, keep_parameter_grads: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        sink: Sink,
+        state: Placement,
+        device: torch.device,
+        *,
+        backward: bool,
+        draw_key: str | None,
+        keep_parameter_grads: bool = False,
+    ) -> None:
         self.recording = Recording()
         self.plans: list[Plan] = []
         self.traits: dict[int, tuple[torch.device, bool]] = {}  # a forward entry's device and requires_grad
@@ -124,10 +130,16 @@ class Capture:
         on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         autocast = tensors.dtype_name(torch.get_autocast_dtype(kind)) if on else None
         call = Call(
-            name, self.counts[name], type(layer).__name__, parent, len(self.recording.entries),
-            training=layer.training, builtin=type(layer).__module__.startswith("torch.nn.modules"),
-            arguments=plain_arguments(layer, batch), source=sources.definition(layer) or sources.caller(),
-        )  # fmt: skip
+            name,
+            self.counts[name],
+            type(layer).__name__,
+            parent,
+            len(self.recording.entries),
+            training=layer.training,
+            builtin=type(layer).__module__.startswith("torch.nn.modules"),
+            arguments=plain_arguments(layer, batch),
+            source=sources.definition(layer) or sources.caller(),
+        )
         self.counts[name] += 1
         self.recording.calls.append(call)
         self.children.append(0)
@@ -138,9 +150,13 @@ class Capture:
         return position
 
     def _exit(
-        self, position: int, layer: nn.Module, batch: Batch,
-        versions: dict[str, tuple[torch.Tensor, int | None]], result: Any,
-    ) -> None:  # fmt: skip
+        self,
+        position: int,
+        layer: nn.Module,
+        batch: Batch,
+        versions: dict[str, tuple[torch.Tensor, int | None]],
+        result: Any,
+    ) -> None:
         call, plan = self.recording.calls[position], self.plans[position]
         plan.result, outputs = trees.split(result)
         # What it did to its arguments and buffers is its work too: in-place changes, a cache that grew.
@@ -200,7 +216,7 @@ class Capture:
         return entry, values if fits else None
 
     def emit(self, slot: Slot, tensor: torch.Tensor, owner: int, same: int | None = None) -> Entry:
-        """Record a forward tensor. A replacement goes into its own memory, so aliases and saved copies agree."""
+        """Record a forward tensor. A replacement goes into its own memory, so that aliases agree."""
         entry, values = self._note(slot, tensor, owner, same)
         if values is not None:
             self.watch.protect(tensor)

@@ -119,9 +119,13 @@ class Observer:
             marks = fingerprints(state)
             store = self._store if full else _Sketcher()
             capture = self._capture = Capture(
-                Recorder(store, Guide(Recording(), store)), state, torch.device(side.device),
-                backward=torch.is_grad_enabled(), draw_key=None, keep_parameter_grads=True,
-            )  # fmt: skip
+                Recorder(store, Guide(Recording(), store)),
+                state,
+                torch.device(side.device),
+                backward=torch.is_grad_enabled(),
+                draw_key=None,
+                keep_parameter_grads=True,
+            )
             layers = {"": model} if compiled else select(subject.layers, wanted.layers, wanted.depth)
             capture.mark_parameters(layers if wanted.layers else None)
             if compiled:

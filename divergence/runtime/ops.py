@@ -50,14 +50,16 @@ def facts(op: Any) -> Facts:
     parameters = tuple((a.name, a.default_value) for a in schema.arguments)
     gives_indices = name.startswith("arg") or len(schema.returns) == 2
     return Facts(
-        name, op._overloadname, parameters,
+        name,
+        op._overloadname,
+        parameters,
         writes=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
         computes=not (op.is_view or torch.Tag.inplace_view in op.tags or _NO_VALUES.fullmatch(name)),
         pointwise=torch.Tag.pointwise in op.tags,
         draws=torch.Tag.nondeterministic_seeded in op.tags and not is_fused(name) and "cudnn" not in name,
         picks=op.namespace == "aten" and name in _INDEXING and gives_indices,
         collective="c10d" in op.namespace,
-    )  # fmt: skip
+    )
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -39,7 +39,7 @@ class Passes:
         self._device = environment.require(side)
         if side.get("dtype") and not subject.anatomy.follows_dtype:
             raise DivergenceError(
-                "This model casts to its own dtype policy, so dtype= would do nothing. Use autocast= instead."
+                "This model casts to its own dtype policy, so dtype= would do nothing. Drop it."
             )
         self._layers = select(subject.layers, job.layers, job.depth)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
@@ -73,9 +73,13 @@ class Passes:
             capture = None
             if sink is not None:  # only now: installing a cuDNN RNN moves its weights
                 capture = outcome.capture = Capture(
-                    sink, state, self._device, backward=backward, keep_parameter_grads=keep,
+                    sink,
+                    state,
+                    self._device,
+                    backward=backward,
+                    keep_parameter_grads=keep,
                     draw_key=str(self.step) if job.share_draws else None,
-                )  # fmt: skip
+                )
                 stack.callback(capture.close)
                 capture.mark_parameters(self._layers if job.layers else None)
             if side.get("tf32") == "emulate":

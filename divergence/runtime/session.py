@@ -22,15 +22,7 @@ from divergence.runtime.inspector import Inspector
 from divergence.runtime.passes import Outcome, Passes
 from divergence.runtime.replay import Replay, Stage
 from divergence.runtime.sinks import Follower, Guide, Recorder, Repairer
-from divergence.runtime.subject import (
-    Placement,
-    Subject,
-    cast,
-    convert,
-    fingerprints,
-    onto,
-    with_values,
-)
+from divergence.runtime.subject import Placement, Subject, cast, convert, fingerprints, onto, with_values
 from divergence.runtime.training import make_optimizer
 from divergence.spec import Job, Side, Tolerance, Variant
 from divergence.trace.schema import CallKey, Diagnosis, Entry, Recording, SideInfo, Slot, Store
@@ -169,9 +161,13 @@ class Session:
         return recording
 
     def follow(
-        self, step: int, leader: Recording, tolerance: Tolerance | None = None,
-        through: str | None = None, weights: list[Entry] | None = None,
-    ) -> Recording:  # fmt: skip
+        self,
+        step: int,
+        leader: Recording,
+        tolerance: Tolerance | None = None,
+        through: str | None = None,
+        weights: list[Entry] | None = None,
+    ) -> Recording:
         """Run guided by the leader, on its `weights` or on this side's own, rounded `through` its dtype."""
         self._passes.step, guide, placement = step, Guide(leader, self._store), self._placement
         if weights:

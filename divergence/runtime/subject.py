@@ -166,9 +166,12 @@ def fingerprints(placement: Placement) -> list[Entry]:
         if id(tensor) not in done:
             array = to_array(tensor)
             done[id(tensor)] = replace(
-                layout_of(tensor), checksum=sketch.checksum(array), sketch=sketch.sketch(array),
-                sha256=sketch.sha256(array), fits=sketch.narrowest(array),
-            )  # fmt: skip
+                layout_of(tensor),
+                checksum=sketch.checksum(array),
+                sketch=sketch.sketch(array),
+                sha256=sketch.sha256(array),
+                fits=sketch.narrowest(array),
+            )
     return [Entry(cell.layer, 0, "state", cell.path, done[id(t)]) for cell, t in placement.items()]
 
 

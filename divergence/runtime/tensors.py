@@ -42,7 +42,7 @@ def unwatched() -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """Have glibc return freed pages. A recording's small objects pin them, and each pass would add its own."""
+    """Have glibc return freed pages. A recording's small objects pin them, pass after pass."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

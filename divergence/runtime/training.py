@@ -43,7 +43,8 @@ def make_optimizer(training: Training, parameters: list[torch.Tensor]) -> torch.
         return kinds[name.lower()](parameters, **{"lr": training.lr, **given})
     except (ValueError, TypeError, SyntaxError, RuntimeError) as error:
         raise DivergenceError(
-            f"--optimizer {training.optimizer} failed ({summary(error)}). Write it as sgd+momentum=0.9+fused=on."
+            f"--optimizer {training.optimizer} failed ({summary(error)}). "
+            "Write it as sgd+momentum=0.9+fused=on."
         ) from None
 
 

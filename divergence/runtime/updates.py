@@ -44,11 +44,18 @@ class Update:
         self._optimizer = optimizer
         cells = {id(tensor): cell for cell, tensor in reversed(state.items())}
         self._before = [
-            (cells[id(p)], p, dict(group), _copied(p), _copied(p.grad), map_tensors(dict(optimizer.state.get(p, {})), _copied))
+            (
+                cells[id(p)],
+                p,
+                dict(group),
+                _copied(p),
+                _copied(p.grad),
+                map_tensors(dict(optimizer.state.get(p, {})), _copied),
+            )
             for group in optimizer.param_groups
             for p in group["params"]
             if id(p) in cells and p.grad is not None
-        ]  # fmt: skip
+        ]
         # Only torch's own optimizers are known to treat each parameter alone, with no closure or scaler.
         own = type(optimizer).__module__.startswith("torch.optim") and not isinstance(
             optimizer, torch.optim.LBFGS

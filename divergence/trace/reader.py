@@ -176,9 +176,15 @@ class Trace:
         return list(dict.fromkeys(call.layer for call in self._free(side, step).calls))
 
     def tensor(
-        self, layer: str, role: str = "output", path: str | None = None, *,
-        call: int = 0, side: int = 0, step: int | None = None,
-    ) -> np.ndarray:  # fmt: skip
+        self,
+        layer: str,
+        role: str = "output",
+        path: str | None = None,
+        *,
+        call: int = 0,
+        side: int = 0,
+        step: int | None = None,
+    ) -> np.ndarray:
         """One tensor as a NumPy array; bfloat16 and float8 come as float32.
 
         `path` picks among a layer's tensors of one role, such as "weight" for the role "param_grad".

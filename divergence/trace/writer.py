@@ -91,8 +91,9 @@ class Writer:
         free = self.free_space()
         if needed > free:
             raise DivergenceError(
-                f"This needs about {needed / 1e9:.1f} GB of disk, and {self.path.parent} has {free / 1e9:.1f} GB "
-                "free. Write elsewhere with -o, or record less: --layers, --depth, --no-backward or a smaller batch."
+                f"This needs about {needed / 1e9:.1f} GB of disk, "
+                f"and {self.path.parent} has {free / 1e9:.1f} GB free. "
+                "Write elsewhere with -o, or record less: --layers, --depth, --no-backward, a smaller batch."
             )
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""`make bench`: cost as ratios to plain passes, each the median over rounds, then the table of right answers."""
+"""`make bench`: cost as ratios to plain passes, as medians over rounds, then the right answers."""
 
 import argparse
 import importlib.util

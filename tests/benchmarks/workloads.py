@@ -38,9 +38,13 @@ def whisper(batch=1):
 def billion():
     """A Llama of 1.1 billion float32 parameters, with random weights."""
     config = transformers.LlamaConfig(
-        hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_attention_heads=32,
-        num_key_value_heads=4, vocab_size=32000,
-    )  # fmt: skip
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=22,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        vocab_size=32000,
+    )
     return transformers.LlamaForCausalLM(config), {
         "input_ids": torch.randint(32000, (1, 64), generator=_seeded())
     }

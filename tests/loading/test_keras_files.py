@@ -61,9 +61,9 @@ def test_a_live_masked_model_trains_and_is_left_alone(keras):
     assert not torch.equal(subject.model.train()(ids), subject.model.eval()(ids))
 
 
-def test_a_failure_names_the_layer_and_the_cause(keras):
+def test_a_dtype_that_keras_would_ignore_is_refused(keras):
     emotions(keras).save("model.keras")
-    with pytest.raises(DivergenceError, match=r"(?s)Layer 'context'.*same dtype.*fixes a device or dtype"):
+    with pytest.raises(DivergenceError, match="own dtype policy"):
         divergence.compare("model.keras", devices="cpu,cpu+dtype=float64")
 
 

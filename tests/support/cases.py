@@ -120,10 +120,14 @@ CASES = {
     "transposed result": Case(zoo.cnn, _conv(_SWAP, 32, 24), _at("mix")),
     "first side wrong": Case(zoo.cnn, _conv(_SWAP, 32, 24), _at("mix"), f"{FAULTY},cpu", 0),
     "NaN channel": Case(zoo.cnn, _conv(changing(_nan_channel), 16, 16), _at("first.conv")),
-    "NaN on the first side": Case(zoo.cnn, _conv(changing(_nan_channel), 16, 16), _at("first.conv"), f"{FAULTY},cpu", 0),
+    "NaN on the first side": Case(
+        zoo.cnn, _conv(changing(_nan_channel), 16, 16), _at("first.conv"), f"{FAULTY},cpu", 0
+    ),
     "functional op": Case(zoo.cnn, lambda: planted("softplus", scaled(1.001)), _at("", op="softplus")),
     "input gradient": Case(zoo.cnn, _conv_backward(scaled(1.0002, 0), 24, 24), _back("second.conv")),
-    "weight gradient": Case(zoo.cnn, _conv_backward(changing(lambda g: g.flip(-1), 1), 24, 16), _back("down")),
+    "weight gradient": Case(
+        zoo.cnn, _conv_backward(changing(lambda g: g.flip(-1), 1), 24, 16), _back("down")
+    ),
     "faint gradient negated": Case(faint_gradients, _conv_backward(scaled(-1, 0), 32, 24), _back("mix")),
     "pooling gradient": Case(
         zoo.cnn,
@@ -150,13 +154,19 @@ CASES = {
         lambda: planted("embedding_dense_backward", scaled(1.001)),
         _back("embed", "embedding_dense_backward"),
     ),
-    "inside a recurrent layer": Case(zoo.bilstm, lambda: planted("tanh", scaled(1.001)), _at("lstm", op="tanh")),
-    "hidden TF32": Case(zoo.cnn, lambda: planted("convolution", truncated_to_tf32), _at("stem", cause="precision")),
+    "inside a recurrent layer": Case(
+        zoo.bilstm, lambda: planted("tanh", scaled(1.001)), _at("lstm", op="tanh")
+    ),
+    "hidden TF32": Case(
+        zoo.cnn, lambda: planted("convolution", truncated_to_tf32), _at("stem", cause="precision")
+    ),
     "tie": Case(router, lambda: planted("topk", _last_wins), _at("", cause="tie", op="topk"), side=None),
-    "overflow": Case(too_large_for_float16, nullcontext, _at("b", cause="overflow", op="addmm"), "cpu,cpu+dtype=float16"),
+    "overflow": Case(
+        too_large_for_float16, nullcontext, _at("b", cause="overflow", op="addmm"), "cpu,cpu+dtype=float16"
+    ),
     "chaos": Case(chaos, nullcontext, _at("chaos", cause="amplified", op=None), side=None),
     "other code": Case(branching, nullcontext, _at("act", cause="code", op=None), side=None),
-}  # fmt: skip
+}
 
 
 def answers(result):

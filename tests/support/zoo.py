@@ -97,6 +97,17 @@ def transformer():
 
 
 @entry
+def attention():
+    """The key's bias has a true gradient of zero, so what each kernel gives for it is pure noise."""
+
+    def forward(self, x):
+        q, k, v = (part(x).unflatten(-1, (2, -1)).transpose(1, 2) for part in (self.q, self.k, self.v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    return Net(forward, **{name: nn.Linear(32, 32) for name in "qkv"}), torch.randn(4, 24, 32)
+
+
+@entry
 def padded_encoder():
     def forward(self, x, padding):
         return self.encoder(x, src_key_padding_mask=padding).masked_fill(padding[..., None], 0)

@@ -1,0 +1,41 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
+
+.PHONY: setup demo test test-gpu test-install lint check bench published
+
+setup: $(VENV)/ready  ## Make a virtual environment with everything that development needs
+
+$(VENV)/ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
+	touch $@
+
+demo: setup  ## A real diagnosis of a built-in model
+	$(BIN)/divergence demo
+
+test: setup  ## Every test that this machine can run
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# Plain pytest in whatever environment has the GPU's torch: make test-gpu PYTHON=python3
+PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
+test-gpu:  ## The tests that need CUDA
+	$(PYTHON) -m pytest tests/test_gpu.py -rs
+
+test-install: setup  ## Install from a wheel and from a git URL, and run outside the checkout
+	.ci/installs $(BIN)/python
+
+lint: setup  ## Style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test test-install  ## What CI runs
+
+bench: setup  ## Cost and right answers beside other tools; ARGS='resnet --devices cpu,cuda+tf32=off'
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[bench]'
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+published: setup  ## The verdict on four published models, which it downloads
+	$(BIN)/python -m tests.benchmarks.published $(ARGS)
