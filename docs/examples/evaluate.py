@@ -1,0 +1,7 @@
+import torch
+from classifier import Classifier, encoded
+
+model, (ids, labels) = Classifier().eval(), encoded(200, seed=1)
+model.load_state_dict(torch.load("weights.pt", map_location="cpu"))
+with torch.no_grad():
+    print(f"accuracy {((model(ids) > 0.5) == labels).float().mean():.0%}")
