@@ -134,7 +134,8 @@ def record(
     recorded.result = collector.result
     if recorded.result is None:
         raise DivergenceError(
-            f"Nothing was recorded: the block never made call {step} of the model. Call model(batch) in it."
+            f"Nothing was recorded: the block never made call {step} of the model. "
+            "Call model(batch) in it, without model.compile()."
         )
 
 

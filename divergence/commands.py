@@ -101,7 +101,7 @@ def run_script(
     request: Request, words: list[str], as_module: bool, wanted: Watchlist, light: bool
 ) -> tuple[int, Result | None]:
     """Gives the script's exit status, and what the trace holds if anything was recorded."""
-    if not as_module and not Path(words[0]).exists():
+    if not as_module and not Path(words[0]).is_file():
         raise DivergenceError(f"There is no script {words[0]}. Name a Python file, or a module with -m.")
     with _of_this_rank(request).context(*words) as context:
         collector = observe.Collector(context, wanted, light)

@@ -71,8 +71,9 @@ class Side:
 
     @property
     def needs_process(self) -> bool:
-        """Whether a setting only takes effect as Python starts."""
-        return any(self.get(name) for name in _NEEDS_PROCESS)
+        """Whether a setting only takes effect in a new process. cuDNN's cached plans outlive `benchmark`."""
+        tunes = self.device_type == "cuda" and self.get("benchmark") is not None
+        return tunes or any(self.get(name) for name in _NEEDS_PROCESS)
 
     def __str__(self) -> str:
         return "+".join([self.device, *(f"{name}={value}" for name, value in self.settings)])

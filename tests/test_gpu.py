@@ -79,6 +79,21 @@ def test_dropout_draws_are_shared(tmp_path):
     assert (dropped[0] == dropped[1]).all() and 0.3 < dropped[0].mean() < 0.7
 
 
+@pytest.mark.parametrize("name", ["cnn", "attention", "transformer"])
+def test_autocast_is_rounding(name):
+    result = divergence.compare(*zoo.MODELS[name](), devices=f"{EXACT}+autocast=float16")
+    assert result.verdict == "rounding", answers(result)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layers", [1, 2])
+def test_dropout_in_a_cudnn_rnn_is_no_finding(layers):
+    result = divergence.compare(
+        nn.LSTM(8, 8, layers, dropout=0.5), torch.randn(5, 3, 8), devices=EXACT, train=True
+    )
+    assert result.verdict == "rounding", answers(result)
+
+
 def test_training_drift_is_rounding():
     result = divergence.compare(*zoo.bilstm(), devices=EXACT, train=True, steps=10)
     assert result.verdict == "rounding", answers(result)
@@ -101,7 +116,7 @@ RACES = {
 }
 
 
-def plainly_varies(layer, x, runs):
+def plain_outcomes(layer, x, runs):
     layer, outcomes = layer.cuda().train(), set()
     for _ in range(runs):
         leaf = x.cuda().requires_grad_()
@@ -110,7 +125,7 @@ def plainly_varies(layer, x, runs):
         upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).cuda()
         results = [y, *torch.autograd.grad(y, [leaf, *layer.parameters()], upstream)]
         outcomes.add(b"".join(t.detach().cpu().numpy().tobytes() for t in results))
-    return len(outcomes) > 1
+    return len(outcomes)
 
 
 @pytest.mark.parametrize("name", RACES)
@@ -119,4 +134,7 @@ def test_repeat_agrees_with_a_plain_repeat_of_the_op(name):
     layer, x = RACES[name]()
     result = divergence.repeat(zoo.chain(before=nn.Tanh(), op=layer), x, device="cuda", runs=12, train=True)
     blamed = {(finding.layer, finding.cause) for finding in result.findings}
-    assert blamed == ({("op", "nondeterministic")} if plainly_varies(layer, x.tanh(), 12) else set())
+    outcomes = plain_outcomes(layer, x.tanh(), 48)
+    assert blamed <= {("op", "nondeterministic")}
+    if outcomes == 1 or outcomes > 12:  # an op that seldom varies may show in only one of two samples
+        assert bool(blamed) == (outcomes > 1)

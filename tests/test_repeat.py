@@ -64,6 +64,13 @@ def test_an_unseeded_generator_is_random_not_nondeterministic(noise):
     ]
 
 
+def test_the_layer_after_a_parents_noise_is_not_blamed():
+    model = zoo.Net(
+        lambda self, x: self.b(_numpy_noise(self, self.a(x))), a=nn.Linear(8, 8), b=nn.Linear(8, 2)
+    )
+    assert answers(divergence.repeat(model, torch.randn(4, 8), runs=2)) == [("", "forward", "random", None)]
+
+
 def test_ops_without_a_deterministic_version_are_named():
     def forward(self, x):
         return torch.zeros(3).put_(torch.tensor([0, 1]), x.flatten()[:2].detach()).sum() + x

@@ -134,6 +134,72 @@ def test_two_training_loops_are_compared_step_by_step(tmp_path, laptop, expected
     assert (result.curves.weight_gap[-1] > 0) == bool(expected)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("mistake", [None, "no step", "no zero_grad", "penalty", "second optimizer"])
+def test_a_loop_that_differs_outside_the_model_is_not_rounding(tmp_path, kind, mistake):
+    for name, wrong in (("a.h5", None), ("b.h5", mistake)):
+        model, x = zoo.cnn()
+        body = kind([p for n, p in model.named_parameters() if "head" not in n], lr=0.01)
+        head = kind(model.head.parameters(), lr=0.05 if wrong == "second optimizer" else 0.01)
+        with (
+            torch.backends.mkldnn.flags(enabled=name == "a.h5", allow_tf32=None),
+            divergence.record(tmp_path / name, steps=5),
+        ):
+            for step in range(5):
+                if wrong != "no zero_grad":
+                    model.zero_grad()
+                penalty = model.head.weight.square().sum() if wrong == "penalty" else 0
+                (F.cross_entropy(model(x), torch.arange(4) + step) + penalty).backward()
+                if wrong != "no step":
+                    body.step()
+                head.step()
+    result = divergence.diff(tmp_path / "a.h5", tmp_path / "b.h5")
+    assert ([finding.cause for finding in result.findings], result.exit_status) == (
+        (["code"], 1) if mistake else ([], 0)
+    )
+
+
+def test_a_backward_pass_after_several_calls_is_recorded_or_missed_aloud(tmp_path):
+    model, x = zoo.cnn()
+    with divergence.record(tmp_path / "both.h5"):
+        (model(x) - model(x + 1)).sum().backward()
+    with divergence.record(tmp_path / "late.h5"):
+        with torch.inference_mode():
+            model(x)
+        model(x).sum().backward()
+    assert divergence.diff(tmp_path / "both.h5", tmp_path / "both.h5").unchecked == []
+    (missed,) = divergence.diff(tmp_path / "late.h5", tmp_path / "late.h5").unchecked
+    assert missed.essential and "--step 1" in missed.reason
+
+
+def test_a_direct_call_of_forward_is_never_agreement(tmp_path):
+    model, x = zoo.cnn()
+    with divergence.record(tmp_path / "a.h5"):
+        model.forward(x)
+    assert divergence.diff(tmp_path / "a.h5", tmp_path / "a.h5").exit_status == 2
+
+
+def test_threads_and_exit_handlers_outlive_the_main_code(here, shell):
+    (here / "late.py").write_text(
+        "import atexit, pickle, threading, time, torch\n"
+        "class Own: pass\n"
+        "atexit.register(lambda: print(len(pickle.dumps(Own())) > 0))\n"
+        "threading.Thread(target=lambda: (time.sleep(0.3), torch.nn.Linear(2, 2)(torch.ones(2)))).start()\n"
+    )
+    done = shell("run", "-o", "a.h5", "late.py")
+    assert (done.returncode, done.stdout) == (0, "True\n")
+
+
+def test_text_in_attributes_and_arguments_stays_out_of_the_trace(tmp_path):
+    model = zoo.Net(lambda self, x, file: self.a(x), a=torch.nn.Linear(2, 2))
+    model.token = "hf_secret"
+    with divergence.record(tmp_path / "a.h5"):
+        model(torch.ones(2), file="/home/alice/a.png")
+    with divergence.open_trace(tmp_path / "a.h5") as trace:
+        stored = repr(trace.recording(trace.keys[0]))
+    assert "token" in stored and "hf_secret" not in stored and "alice" not in stored
+
+
 def test_other_seeds_are_random_not_a_fault(tmp_path):
     result = divergence.diff(train(tmp_path / "a.h5", mode=True), train(tmp_path / "b.h5", mode=True, seed=1))
     assert answers(result) == [("drop", "forward", "random", None)]

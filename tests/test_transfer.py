@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import divergence
@@ -140,6 +141,44 @@ def test_extra_missing_and_renamed_layers_still_align(transfer, way):
     renamed = transfer(way, named(*"abc"), named("a", "b", "classifier"))
     assert (renamed.findings, renamed.coverage) == ([], 1.0)
     assert any("c as classifier" in note for note in renamed.notes)
+
+
+CODE = {
+    "approximation": lambda self, x: self.b(F.gelu(self.a(x), approximate="tanh")),
+    "factor": lambda self, x: self.b(F.gelu(self.a(x))) * 1.0003,
+    "order": lambda self, x: self.a(F.gelu(self.b(x))),
+    "detach": lambda self, x: self.b(F.gelu(self.a(x)).detach()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", CODE)
+def test_other_code_between_layers_is_placed(transfer, way, name):
+    def build(forward):
+        torch.manual_seed(0)
+        return zoo.Net(forward, a=nn.Linear(16, 16), b=nn.Linear(16, 16)), torch.randn(8, 16)
+
+    result = transfer(way, build(lambda self, x: self.b(F.gelu(self.a(x)))), build(CODE[name]))
+    assert [(finding.layer, finding.cause) for finding in result.findings] == [("", "code")]
+
+
+def test_an_output_that_the_trace_lacks_gets_no_gradient(transfer):
+    def build(extra):
+        def forward(self, x):
+            hidden = self.a(x).tanh()
+            return {"scores": self.b(hidden), **({"cache": hidden} if extra else {})}
+
+        torch.manual_seed(0)
+        return zoo.Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), torch.randn(2, 4)
+
+    result = transfer("against", build(False), build(True))
+    assert (result.findings, result.verdict) == ([], "inconclusive")
+
+
+def test_against_sees_an_argument_that_is_no_tensor(tmp_path):
+    model, x = zoo.Net(lambda self, x, heat: self.a(x) / heat, a=nn.Linear(4, 4)), torch.randn(2, 4)
+    record(tmp_path / "a.h5", model, (x, 1.0))
+    assert divergence.compare(model, (x, 2.0), against=tmp_path / "a.h5").findings[0].cause == "inputs"
 
 
 def test_a_forgotten_eval_is_one_finding(tmp_path):

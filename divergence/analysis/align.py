@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
-from divergence.trace.schema import Call, CallKey, Recording, is_fused, state_name
+from divergence.trace.schema import COMPILED, Call, CallKey, Recording, is_fused, state_name
 
 
 def renames(a: Recording, b: Recording) -> dict[str, str]:
@@ -88,4 +88,4 @@ def structure(a: Recording, b: Recording) -> Structure:
 
 
 def _hides(call: Call) -> bool:
-    return any(is_fused(op) and "scaled_dot_product" not in op for op in call.ops)
+    return COMPILED in call.ops or any(is_fused(op) and "scaled_dot_product" not in op for op in call.ops)

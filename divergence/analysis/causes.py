@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.analysis.pair import Index, Pair
-from divergence.numerics.formats import FORMATS, format_of
+from divergence.numerics.formats import FORMATS, coarsest, format_of
 from divergence.trace.result import Finding
 from divergence.trace.schema import NESTED, Call, CallKey, Diagnosis, Op, SideInfo, is_fused
 
@@ -142,7 +142,8 @@ def _without_an_op(
             return replace(
                 base, cause="precision", setting="tf32", detail="TF32 was on, and the error is of its size"
             )
-    if base.side is not None and calls[base.side].inner != pair.precision(key) == calls[1 - base.side].inner:
+    promised = pair.precision(key)
+    if base.side is not None and coarsest([calls[base.side].inner, promised]) != promised:
         detail = f"on side {base.side}, its own code computes in {calls[base.side].inner}"
         return replace(base, cause="precision", detail=detail, confirmed=True)
     if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):

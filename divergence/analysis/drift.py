@@ -83,11 +83,9 @@ def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]
     index = pair.sides[1]
     gains: list[tuple[float, int, Call, Entry | None]] = []
     for call in pair.shared:
-        floor = max(
-            pair.inherited(call.key, "forward"),
-            f.unit if (f := format_of(pair.precision(call.key))) else 1e-7,
-        )
+        unit = f.unit if (f := format_of(pair.precision(call.key))) else 1e-7
         for entry in index.made.get((call.key, "forward"), []):
+            floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
             if (difference := pair.difference(entry.slot)) and floor < np.inf:
                 gains.append((difference.rel / floor, -index.places[entry.slot], call, entry))
     gain, place, call, result = max(gains, key=lambda item: item[:2], default=(0.0, 0, pair.shared[0], None))

@@ -41,10 +41,13 @@ class Index:
                 parent = recording.calls[self.calls[key].parent].key
                 self._received.setdefault((parent, "forward"), []).append(entry)
 
-    def operands(self, key: CallKey, phase: str) -> list[Entry]:
+    def operands(self, key: CallKey, phase: str, before: Slot | None = None) -> list[Entry]:
         """What a call's own code worked on: inputs, children's outputs and, in backward, gradients."""
         forward = self._received.get((key, "forward"), [])
-        return forward + self._received.get((key, "backward"), []) if phase == "backward" else forward
+        received = forward + self._received.get((key, "backward"), []) if phase == "backward" else forward
+        if before not in self.places:
+            return received
+        return [entry for entry in received if self.places[entry.slot] < self.places[before]]
 
     def order(self, call: Call, phase: str, after: int | None, slot: Slot | None = None) -> float:
         """When something happened within its pass: by the children done before it, else by its tensor."""
@@ -136,9 +139,9 @@ class Pair:
     def sketch(self, stored: Stored) -> np.ndarray:
         return sketch.unpack(stored.dtype, stored.sketch or sketch.sketch(self.store.get(stored)))
 
-    def inherited(self, key: CallKey, phase: str) -> float:
-        """The largest free-running error among a call's operands."""
-        found = (self.difference(entry.slot) for entry in self.sides[1].operands(key, phase))
+    def inherited(self, key: CallKey, phase: str, before: Slot | None = None) -> float:
+        """The largest free-running error among a call's operands, or those it had `before` a result."""
+        found = (self.difference(entry.slot) for entry in self.sides[1].operands(key, phase, before))
         return max((d.rel for d in found if d), default=0.0)
 
     def precision(self, key: CallKey, *dtypes: str) -> str | None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from divergence.analysis.lookalike import describe_batch, describe_weights
 from divergence.analysis.pair import Pair, same
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import Limit
+from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, CallKey, Entry, Recording, Stored, state_name
+from divergence.trace.schema import COMPILED, Call, CallKey, Entry, Recording, Stored, state_name
 
 _FIRST = {"inputs": 0, "weights": 1, "mode": 2, "code": 3}
 _STAGE = 1e9
@@ -37,12 +37,20 @@ def check(pair: Pair, *, weights: bool, asked_for: tuple[str | None, str | None]
     _modes(pair, found)
     _structure(pair, found)
     _arguments(pair, found)
+    _cut_gradients(pair, found)
     return found
 
 
 def _is_cast(a: Stored, b: Stored, difference: Difference | None) -> bool:
     f = format_of(coarsest([a.dtype, b.dtype]))
     return a.dtype != b.dtype and difference is not None and difference.rel <= (2 * f.unit if f else 0)
+
+
+def _plain_values(structure: object) -> list[str]:
+    if isinstance(structure, dict | list):
+        items = structure.values() if isinstance(structure, dict) else structure
+        return sorted(word for item in items for word in _plain_values(item))
+    return [] if structure is None else [repr(structure)]
 
 
 def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> list[Finding]:
@@ -52,7 +60,10 @@ def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> li
     if {e.slot for e in a} == {e.slot for e in b}:
         b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
     found, root = SetUp(), pair.sides[1].recording.calls[0]
-    if len(a) != len(b):
+    plain = [_plain_values(r.structure) for r in recordings if batches and r.structure is not None]
+    if len(plain) == 2 and plain[0] != plain[1]:
+        found.add(pair, root, "inputs", "the arguments that are not tensors differ")
+    elif len(a) != len(b):
         found.add(pair, root, "inputs", f"side 0 has {len(a)} input tensors and side 1 has {len(b)}")
     for x, y in zip(a, b) if len(a) == len(b) else ():
         difference = pair.between(x.tensor, y.tensor, ulp=True)
@@ -132,7 +143,7 @@ def mode_detail(side_1: Call) -> str:
 
 
 def _structure(pair: Pair, found: SetUp) -> None:
-    flipped = any(not same(a.tensor, b.tensor) for a, b in pair.matched("index"))
+    flipped = _flipped(pair)
     for side, call in pair.structure.extra:
         parent = pair.sides[side].recording.calls[call.parent]
         other = pair.sides[1 - side].calls[parent.key]
@@ -148,7 +159,44 @@ def _structure(pair: Pair, found: SetUp) -> None:
             found.add(pair, call, "code", f"this call of a {call.type} happens only on side {side}")
     found.excused |= pair.structure.changed
     for call in pair.structure.reordered:
-        found.notes.append(f"The sides call the children of {call.layer or 'the model'} in different orders.")
+        children = pair.sides[1].children[call.key]
+        given = [pair.difference(e.slot) for c in children for e in pair.sides[1].operands(c.key, "forward")]
+        if any(d and d.rel > output_limit(pair.precision(call.key)) for d in given) and not flipped:
+            found.add(pair, call, "code", "the sides call its children in different orders, on other inputs")
+            found.excused |= {call.key, *(child.key for child in children)}
+    found.excused |= {c.key for side in pair.sides for c in side.recording.calls if COMPILED in c.ops}
+
+
+def _cut_gradients(pair: Pair, found: SetUp) -> None:
+    """A gradient that flows on one side only."""
+    recordings = [side.recording for side in pair.sides]
+    if found.findings or pair.structure.absorbed or _flipped(pair) or not all(r.backward for r in recordings):
+        return
+    if len({recording.input_has_gradient for recording in recordings}) > 1:
+        return
+    for side, recording in enumerate(recordings):
+        other = pair.sides[1 - side]
+        for entry in recording.role("grad"):
+            key, tensor = CallKey(entry.layer, entry.call), entry.tensor
+            if entry.slot in other.entries or key not in other.calls:
+                continue
+            if (
+                entry.path.startswith(("input:", "child "))
+                and (tensor.ref or tensor.sketch)
+                and pair.sketch(tensor)[-2]
+            ):
+                call = pair.sides[side].calls[key]
+                blamed = recording.calls[max(call.parent, 0)] if entry.path.startswith("input:") else call
+                detail = f"only side {side} sends a gradient back through {key.layer or 'the model'}"
+                found.add(
+                    pair, blamed, "code", f"{detail}, as if the other detached or froze what is before it"
+                )
+                found.excused.add(blamed.key)
+                return
+
+
+def _flipped(pair: Pair) -> bool:
+    return any(not same(a.tensor, b.tensor) for a, b in pair.matched("index"))
 
 
 def _arguments(pair: Pair, found: SetUp) -> None:

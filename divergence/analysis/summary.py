@@ -132,9 +132,11 @@ class Summary:
                 else "nothing has a gradient; pass --no-backward"
             )
             self.skip(Unchecked("the backward pass", reason, essential=True))
-        elif not header.backward:
+        elif not header.backward and not any(
+            item.what == "the backward pass" for item in self.result.unchecked
+        ):
             self.skip(Unchecked("the backward pass", "it was not run"))
-        elif not pair.structure.extra and not pair.structure.reordered:
+        elif header.backward and not pair.structure.extra and not pair.structure.reordered:
             slots = [{e.slot for e in recording.role("param_grad")} for recording in recordings]
             if lone := sorted(slots[0] ^ slots[1]):
                 names = listed([f"{slot.layer}.{slot.path}" for slot in lone])

@@ -35,6 +35,7 @@ def rows(
         nominal = Limit.nominal(pair.precision(call.key)).rel
         error, limit = own.get((call.key, phase), (None, 0.0))
         limit = max(limit, nominal)
+        tainted |= any(f.phase == "forward" and f.order < call.stop for f in findings)
         # A forward finding also accounts for what the same call then gets wrong going backward.
         if (call.key, phase) in guilty or ((call.key, "forward") in guilty and (error or 0) > limit):
             status, tainted = "diverged", True

@@ -31,8 +31,8 @@ def _end_with(lifeline: int) -> None:
 
 
 def supervised(command: Callable[[], int]) -> int:
-    """Run `command` in a forked process, before torch is loaded. Where there is no fork, just run it."""
-    if not hasattr(os, "fork"):
+    """Run `command` in a forked process, before torch is loaded. Off Linux, just run it."""
+    if sys.platform != "linux":  # Windows cannot fork, and Metal does not work in a forked process
         return command()
     (news, announce), (lifeline, held) = os.pipe(), os.pipe()
     child = os.fork()

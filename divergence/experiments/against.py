@@ -74,6 +74,10 @@ def against(context: Context, sides: Sides, side: Side, trace: Trace, own_batch:
             )
         )
     session.set_modes({call.layer: call.training for call in theirs.calls})
+    if trace.header.command == "run" and theirs.backward:
+        session.train_only([(entry.layer, entry.path) for entry in theirs.role("param_grad")])
+        if step not in full:
+            summary.skip(Unchecked("the backward pass", "a light trace lacks the loss's gradient", True))
     context.require_space(session, theirs if stored_batch else session.given(0), 2)
     if sides.job.training or step not in full:
         _by_checks(context, summary, session, trace, sides.job, (full or [0])[0] if sides.job.training else 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from divergence.analysis import offline
+from divergence.analysis import loops
 from divergence.analysis.pair import Pair
 from divergence.analysis.summary import Summary
 from divergence.experiments import step as steps
@@ -81,7 +81,7 @@ def _step(
             recording.optimizer, updates = session.update()
             recording.entries += updates
         free = free.reindexed()
-        guided.judgement.findings += offline.updates(free)
+        guided.judgement.findings += loops.updates(free)
     context.progress("Measuring how the error builds up")
     result = summary.result
     before = bool(result.findings), result.first_bits is not None
@@ -109,12 +109,12 @@ def _train(
         curves.steps.append(step)
         for side in (0, 1):
             curves.losses[side].append(losses[side])
-        curves.loss_gap.append(offline.gap(losses[0], losses[1]))
-        curves.control_loss_gap.append(offline.gap(losses[0], losses[2]))
+        curves.loss_gap.append(loops.gap(losses[0], losses[1]))
+        curves.control_loss_gap.append(loops.gap(losses[0], losses[2]))
         curves.weight_gap.append(_weight_gap(context.writer, weights, b.weights(trained=True)))
         curves.control_weight_gap.append(_weight_gap(context.writer, weights, control.weights(trained=True)))
         context.writer.clear_scratch()
 
 
 def _weight_gap(store: Store, a: list[Entry], b: list[Entry]) -> float:
-    return offline.weight_gap(Pair(Recording(entries=a), Recording(entries=b), store))
+    return loops.weight_gap(Pair(Recording(entries=a), Recording(entries=b), store))

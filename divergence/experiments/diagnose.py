@@ -52,8 +52,6 @@ def _switches(info: SideInfo, call: Call) -> Iterator[tuple[str, str]]:
         yield "sdpa", "math"
     yield "layout", "contiguous"
     if device == "cuda":
-        if now["benchmark"] == "on":
-            yield "benchmark", "off"
         yield "cudnn", _OTHER[now["cudnn"]]
     elif device == "cpu":
         yield "onednn", _OTHER[now["onednn"]]

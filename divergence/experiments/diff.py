@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from divergence.analysis import align, offline, setup
+from divergence.analysis import align, loops, offline, setup
 from divergence.analysis.pair import Pair, same
 from divergence.analysis.summary import Summary, listed, selected
 from divergence.errors import DivergenceError
@@ -51,7 +51,8 @@ class Differ:
 
     def __init__(self, context: Context, summary: Summary, scripts: bool, rank: int = 0) -> None:
         self._context, self._summary, self._scripts, self._rank = context, summary, scripts, rank
-        self._first = True
+        self._blocked = False
+        self._first, self._loops = True, loops.Scripts()
         self.curves = Curves()
         self.unsettled: int | None = None
 
@@ -70,10 +71,20 @@ class Differ:
         excused = found.excused | (
             {call.key for call in pair.shared} - {c.key for c in selected(pair, summary.result.header)}
         )
-        judgement = offline.judge(pair, excused, sides, drifted)
-        judgement.findings += found.findings + offline.updates(pair)
-        if self._scripts and not judgement.findings and not drifted:
-            judgement.findings += offline.loss(pair)
+        weight_gap = loops.weight_gap(pair)
+        judgement = offline.judge(pair, excused, sides, max(weight_gap, 1e-12) if drifted else 0.0)
+        judgement.findings += found.findings + loops.updates(pair)
+        if self._scripts and not judgement.findings and not summary.result.findings:
+            judgement.findings += self._loops.losses(pair, drifted)
+            if summary.result.header.world_size == 1:  # otherwise other ranks move the weights too
+                judgement.findings += self._loops.moves(pair)
+        if self.unsettled is not None and drifted:
+            judgement.unchecked = [
+                item for item in judgement.unchecked if item.essential and not self._blocked
+            ]
+        self._blocked |= any(
+            item.essential for item in judgement.unchecked
+        )  # one such step is enough to name
         summary.note(*found.notes)
         tolerance = self._context.tolerance
         if (
@@ -96,8 +107,8 @@ class Differ:
         self.curves.steps.append(step)
         self.curves.losses[0].append(a.loss)
         self.curves.losses[1].append(b.loss)
-        self.curves.loss_gap.append(offline.gap(a.loss, b.loss))
-        self.curves.weight_gap.append(offline.weight_gap(pair))
+        self.curves.loss_gap.append(loops.gap(a.loss, b.loss))
+        self.curves.weight_gap.append(weight_gap)
 
     def conclude(self, trace: Trace) -> None:
         """Add the curves, and the command that would settle what is open."""
@@ -115,7 +126,12 @@ class Differ:
             words = [
                 w for i, w in enumerate(words) if "--full-step" not in (w.partition("=")[0], words[i - 1])
             ]
+            # Under a new name, so that the trace at hand survives.
+            named = next((i + 1 for i, word in enumerate(words[:-1]) if word in ("-o", "--output")), None)
+            if named:
+                words[named] = f"{Path(words[named]).stem}-step{step}.h5"
             result.next_command = shlex.join([*words[:2], "--full-step", str(step), *words[2:]])
+            self._summary.note(f"To settle step {step}, record both sides again with --full-step {step}.")
         else:
             result.next_command = f"divergence compare MODEL --against {shlex.quote(str(trace.path))}"
 
@@ -167,6 +183,6 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
                 context.progress(f"Comparing step {step}")
                 differ.step(step, load(context, a, steps[0][step]), load(context, b, steps[1][step]))
             if lone := sorted(steps[0].keys() ^ steps[1].keys()):
-                summary.skip(Unchecked(f"step {listed(list(map(str, lone)))}", "only one trace has it"))
+                summary.skip(Unchecked(f"step {listed(list(map(str, lone)))}", "only one trace has it", True))
             differ.conclude(a)
         return context.publish(summary.finish())

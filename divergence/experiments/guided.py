@@ -265,6 +265,12 @@ def sums(pair: Pair, guided: Index, leader: Index, outside_loss: bool) -> list[F
     partial = {e.point for e in guided.recording.role("whole_grad")} | {
         e.point for e in guided.recording.outputs()
     }
+    used_inside = {e.point for e in leader.recording.role("whole_grad")}
+    partial |= {
+        e.point
+        for e in guided.recording.role(*TOTALS)
+        if (led := leader.entries.get(e.slot)) and led.point in used_inside
+    }
     partial |= {e.point for e in guided.recording.role("grad") if e.own is None or e.own.rel == np.inf}
     found = []
     for total in guided.recording.role(*TOTALS):

@@ -52,12 +52,13 @@ class Origins:
             return entry.slot in other.entries and not same(entry.tensor, other.entries[entry.slot].tensor)
 
         for (key, phase), entries in index.made.items():
-            operands = index.operands(key, phase)
-            if phase == "backward":
-                operands = operands + index.made.get((key, "forward"), [])
-            drawn = [entry for entry in operands if entry.role == "draw" and phase == "forward"]
-            inherited = any(differs(entry) for entry in operands if entry not in drawn)
-            if not inherited and (changed := next(filter(differs, drawn + entries), None)):
+            drawn = [e for e in index.operands(key, phase) if e.role == "draw" and phase == "forward"]
+            changed = min(filter(differs, drawn + entries), key=lambda e: index.places[e.slot], default=None)
+            if changed is None:
+                continue
+            operands = index.operands(key, phase, changed.slot)
+            own_forward = index.made.get((key, "forward"), []) if phase == "backward" else []
+            if not any(map(differs, operands + own_forward)):
                 self._add(pair, index.calls[key], changed, measured=False)
         if not self._found:  # the optimizer, the loss, or a run that took another path altogether
             root = index.recording.calls[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from divergence.numerics.formats import Array
@@ -10,19 +9,15 @@ from divergence.numerics.limits import Limit, floors
 from divergence.numerics.measure import Difference, measure
 from divergence.runners.sides import Session
 from divergence.spec import Variant
-from divergence.trace.schema import CallKey, Slot
+from divergence.trace.schema import CallKey, Slot, is_kink
 
-# Ops that jump. Behind other arithmetic, the last bit can decide which way.
-_KINK = re.compile(
-    r"(leaky_|p|r)?relu|threshold|hard\w+|clamp\w*|a?m(ax|in)\w*|\w*max_pool\w*|abs|sg?i?gn|round|floor\w*|ceil"
-    r"|trunc|frac|fmod|remainder|[gl][te]|where|\w*rnn\w*|\w*transformer\w*|bucketize|searchsorted|grid_sampler\w*"
-)
 _NUDGE = 2.0**-20
 
 
 def has_kinks(ops: Iterable[str]) -> bool:
-    names = [op.rstrip("_") for op in ops]
-    return len(set(names)) > 1 and any(_KINK.fullmatch(name) for name in names)
+    """Whether a layer has a kink behind other arithmetic, where the last bit can decide the way."""
+    names = {op.rstrip("_") for op in ops}
+    return len(names) > 1 and any(map(is_kink, names))
 
 
 class Reference:

@@ -6,7 +6,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator
 
-from divergence.analysis import offline
+from divergence.analysis import loops
 from divergence.analysis.pair import Pair
 from divergence.analysis.summary import Summary
 from divergence.experiments import remedies
@@ -79,9 +79,9 @@ class _Repeater:
             ):
                 series.append(value)
             return
-        if (gap := offline.gap(first, other)) and gap > (curves.loss_gap[step] or 0):
+        if (gap := loops.gap(first, other)) and gap > (curves.loss_gap[step] or 0):
             curves.loss_gap[step], curves.losses[1][step] = gap, other
-        curves.weight_gap[step] = max(curves.weight_gap[step] or 0.0, offline.weight_gap(pair))
+        curves.weight_gap[step] = max(curves.weight_gap[step] or 0.0, loops.weight_gap(pair))
 
     def _up_to(self, session: Session, step: int, key: Key | None) -> Recording:
         """Run to a step again and stop before its update. With a key, its tensors are kept."""

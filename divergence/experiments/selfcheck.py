@@ -43,6 +43,8 @@ class SelfCheck:
             return
         if NESTED in call.ops:
             raise ReplayError("its fast path skips padded positions, which float64 does not")
+        if "_cudnn_rnn" in call.ops and call.training and call.arguments.get("dropout", "0.0") != "0.0":
+            raise ReplayError("its dropout is hidden inside cuDNN")
         reference = Reference(self._session, call.key, bool(made["backward"]))
         entries = [
             e for found in made.values() for e in found if e.slot in reference.values and e.role != "index"

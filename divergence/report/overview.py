@@ -59,6 +59,8 @@ def verdict(result: Result) -> Verdict:
         return Verdict("Identical", f"the sides agree bit for bit in {calls}", "good")
     bound = f"within {result.tolerance}" if result.tolerance else "to within rounding"
     remark = "No layer is at fault; the gaps below grow from rounding alone." if result.curves else ""
+    if result.curves and not result.curves.control_weight_gap:  # from traces, whose light steps say less
+        remark = "No fault was found in what these traces hold of each step."
     return Verdict("Rounding", f"the sides agree {bound} in {calls}", "good", remark=remark)
 
 

@@ -24,13 +24,17 @@ if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it
 _VARIABLE = "DIVERGENCE_CHANNEL"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Loads this one package by its path, so that another environment keeps its own torch and NumPy.
+# One that has no NumPy borrows ours, if it is the same version of Python.
 _BOOTSTRAP = """\
 import importlib.util as u, sys
 sys.path[:] = [p for p in sys.path if p]
-spec = u.spec_from_file_location("divergence", sys.argv.pop(1))
-sys.modules["divergence"] = package = u.module_from_spec(spec)
-spec.loader.exec_module(package)
-__import__(sys.argv.pop(1), fromlist=["main"]).main()
+ours, numpy, tag, main = (sys.argv.pop(1) for _ in range(4))
+lend = not u.find_spec("numpy") and tag == sys.implementation.cache_tag
+for name, path in [("divergence", ours), ("numpy", numpy)][: 1 + lend]:
+    spec = u.spec_from_file_location(name, path)
+    sys.modules[name] = u.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+__import__(main, fromlist=["main"]).main()
 """
 
 
@@ -57,7 +61,8 @@ class Child:
         self._connection: Connection | None = None
         with Listener(authkey=key) as listener:
             environment = {**os.environ, **(variables or {}), _VARIABLE: f"{key.hex()} {listener.address}"}
-            command = [python or sys.executable, "-c", _BOOTSTRAP, str(_PACKAGE / "__init__.py"), module]
+            command = [python or sys.executable, "-c", _BOOTSTRAP, str(_PACKAGE / "__init__.py")]
+            command += [str(sys.modules["numpy"].__file__), str(sys.implementation.cache_tag), module]
             try:
                 self.process = subprocess.Popen(command, env=environment, stdout=stdout)
             except OSError as error:

@@ -7,9 +7,11 @@ import importlib.util
 import os
 import runpy
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -44,10 +46,15 @@ def _run(words: list[str], as_module: bool) -> int:
     sys.argv[:] = words
     sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(words[0])))
     try:
+        # In the real __main__, where exit handlers and pickle will look for the script's names.
+        namespace = vars(sys.modules["__main__"])
+        for name in [name for name in namespace if not name.startswith("__")]:
+            del namespace[name]
         if as_module:
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(words[0])  # type: ignore[attr-defined]
         else:
-            runpy.run_path(words[0], run_name="__main__")
+            namespace["__file__"] = path = os.path.abspath(words[0])
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), namespace)
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0
@@ -76,6 +83,7 @@ def main() -> None:
 
         sys.meta_path.insert(0, _AfterTorch(observe))
         status = _run(words, as_module)
+        threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
     sys.stdout.flush()
     session = observers[0].session() if observers and status != 130 else None
     parent.send("done", session is not None)

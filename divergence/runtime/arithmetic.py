@@ -74,6 +74,7 @@ class Shaker:
         self._size = noise.amplitude * max(FORMATS[noise.dtype].unit, 2.0**-52)
         self._accumulator = min(1.0, FORMATS["float32"].unit / FORMATS[noise.dtype].unit)
         self._mask = -min(5e8, FORMATS[noise.dtype].max / 2)
+        self._sign = (-1) ** noise.seed  # two seeds must differ in their summation errors too
         self._generator = torch.Generator().manual_seed(noise.seed)
         self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
 
@@ -153,7 +154,7 @@ class Shaker:
                 float((partial[i].norm() / bounds[i].norm()).nan_to_num(0, 0).clamp(max=1)) if drifts else 0
             )
             growth = math.sqrt(count) / 64 + alike * count / 2048
-            errors[i] = partial[i] * (self._size * (0.5 + self._accumulator * growth))
+            errors[i] = partial[i] * (self._sign * self._size * (0.5 + self._accumulator * growth))
         return errors
 
 

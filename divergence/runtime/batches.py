@@ -59,6 +59,7 @@ def from_recording(
             "The trace's batch is an object that cannot be stored. Pass the same one with --input."
         )
     own = dict(trees.split(subject.batch or ((), {}), trees.map_batch)[1])
+    backward &= source.recording.input_has_gradient or not source.recording.calls  # as a trace had it
     seen: list[str] = []
     leaves: list[torch.Tensor] = []
 
@@ -92,8 +93,11 @@ def from_recording(
     return batch, fill("", None, "target") if source.recording.role("target") else None, leaves
 
 
-def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """The gradient that enters an output: the source's, or a seeded one."""
+def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+    """The gradient that enters an output: the source's, none if it gave that output none, or a seeded one."""
+    given = {e.path for e in source.recording.role("upstream", "output_grad") if e.layer == ""}
+    if given and path not in given:
+        return None
     stored = source.values(Slot("", 0, "upstream", path))
     if stored is not None and stored.shape == shape:
         return tensors.from_array(stored)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 import threading
 import types
@@ -20,6 +21,7 @@ from divergence.runtime.trees import Batch
 # Called as around(name, layer, run, batch); `run(*args, **kwargs)` runs the layer itself.
 Around = Callable[[str, nn.Module, Callable[..., Any], Batch], Any]
 _ABSENT = object()
+_CHOICE = re.compile(r"act|approx|mode$|type|pad|norm|pool|reduction|impl|nonlinear|style|method")
 _DEVICE_WORD = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 
 
@@ -87,13 +89,16 @@ def select(
     return chosen
 
 
-def _word(value: Any) -> str | None:
+def _word(value: Any, is_choice: bool) -> str | None:
     if value is None or isinstance(value, bool | int | float):
         return repr(value)
-    if isinstance(value, str):  # a choice such as "tanh"; longer text may be a path or private
-        return repr(value) if re.fullmatch(r"\w{1,24}", value) and not _DEVICE_WORD.fullmatch(value) else None
+    if isinstance(value, str):
+        if not re.fullmatch(r"\w{1,24}", value) or _DEVICE_WORD.fullmatch(value):
+            return None
+        # Any text but a choice such as "tanh" may be private, and a short digest shows a change as well.
+        return repr(value) if is_choice else f"text {hashlib.sha256(value.encode()).hexdigest()[:4]}"
     if isinstance(value, tuple) and len(value) <= 8:
-        words = [_word(item) for item in value]
+        words = [_word(item, is_choice) for item in value]
         return None if None in words else f"({', '.join(filter(None, words))})"
     return value.__name__ if isinstance(value, types.FunctionType | types.BuiltinFunctionType) else None
 
@@ -107,4 +112,8 @@ def plain_arguments(layer: nn.Module, batch: Batch) -> dict[str, str]:
         **{f"argument {position}": value for position, value in enumerate(batch[0])},
         **{f"argument {name}": value for name, value in batch[1].items()},
     }
-    return {name: word for name, value in given.items() if (word := _word(value)) is not None}
+    return {
+        name: word
+        for name, value in given.items()
+        if (word := _word(value, bool(_CHOICE.search(name)))) is not None
+    }

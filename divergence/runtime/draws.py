@@ -64,9 +64,9 @@ def is_mask(facts: Facts) -> bool:
 def shared(key: str, op: Any, facts: Facts, bound: dict[str, Any], drawn: torch.Tensor) -> torch.Tensor:
     """What the op draws on every device. Dropout's mask is the same however a device spells dropout."""
     name, shape = facts.name.rstrip("_").removesuffix("_like"), drawn.shape
-    given = map_tensors(bound, lambda tensor: tensor.detach().cpu())
     if name == "native_dropout":
-        return uniform(key, shape) < (1 - given["p"] if given["train"] is not False else 1)
+        return uniform(key, shape) < 1 - bound["p"]
+    given = map_tensors(bound, lambda tensor: tensor.detach().cpu())
     if name == "bernoulli":
         return uniform(key, shape) < given.get("p", given["self"])
     if name in ("rand", "uniform") and not drawn.is_complex():
@@ -91,7 +91,7 @@ def shared(key: str, op: Any, facts: Facts, bound: dict[str, Any], drawn: torch.
 
 def recompute(facts: Facts, bound: dict[str, Any], result: Any, drawn: torch.Tensor) -> None:
     """Bring the rest of an op's result in line with a changed draw."""
-    if facts.name == "native_dropout" and bound["train"] is not False:
+    if facts.name == "native_dropout":
         result[0].copy_(bound["input"] * drawn * (1 / (1 - bound["p"]) if bound["p"] < 1 else 0.0))
     elif "noise" in facts.writes and bound.get("training") and result is not bound["self"]:
         result.copy_(bound["self"] * drawn)

@@ -39,16 +39,14 @@ def require(side: Side) -> torch.device:
     """The side's device, once it is known to work."""
     try:
         device = torch.empty(1, device=side.device).device
-    except (RuntimeError, AssertionError, ImportError):
-        device = None
+    except (RuntimeError, AssertionError, ImportError) as error:
+        device, reason = None, summary(error)
     if device is None or device.type == "meta":
-        build = (
-            " This torch build has no CUDA." if side.device_type == "cuda" and not torch.version.cuda else ""
-        )
+        said = f" Torch says: {reason}" if device is None and side.device_type in ("cuda", "xpu") else ""
         raise DivergenceError(
-            f"There is no device {side.device!r} here; this machine has: {', '.join(present())}.{build} "
+            f"The device {side.device!r} cannot be used; this machine has: {', '.join(present())}. "
             "Choose among those (cpu,cpu+onednn=off compares two sets of CPU kernels), or run "
-            "`divergence record` on the other machine and compare with --against."
+            "`divergence record` on the other machine and compare with --against." + said
         )
     if (isa := side.get("isa")) and isa != torch.backends.cpu.get_cpu_capability().lower().replace(
         "no avx", "default"
@@ -87,5 +85,7 @@ def describe(side: Side, dtype: str | None = None) -> SideInfo:
         environment["cudnn"] = str(torch.backends.cudnn.version())
     environment.update({name: os.environ[name][:40] for name in VARIABLES if name in os.environ})
     # The interpreter's path says nothing about the numbers, and often holds a user name.
-    public = side.changed("python", "...") if side.get("python") else side
+    public = (
+        side.changed("python", f"torch-{torch.__version__}".partition("+")[0]) if side.get("python") else side
+    )
     return SideInfo(str(public), environment, settings.effective(side), dtype)

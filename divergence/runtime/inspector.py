@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -76,8 +77,11 @@ class Inspector(tensors.Mode):
         if not own or not op.computes or op.draws or not operands or not all(map(tensors.is_dense, operands)):
             return func(*args, **kwargs)
         with tensors.unwatched():
+            # Some write to running statistics or a workspace without declaring it.
             given = (
-                map_tensors((args, kwargs), _copy) if op.writes or "batch_norm" in op.name else (args, kwargs)
+                map_tensors((args, kwargs), _copy)
+                if op.writes or re.search("batch_norm|rnn", op.name)
+                else (args, kwargs)
             )
         result = func(*args, **kwargs)
         again = [_run(func, *map_tensors(given, _copy)) for _ in range(_RERUNS * self._rerun)]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -24,7 +26,7 @@ from divergence.runtime.session import Session
 from divergence.runtime.sinks import Guide, Recorder
 from divergence.runtime.subject import Placement, Subject, convert, fingerprints
 from divergence.spec import Job, Side, Watchlist
-from divergence.trace.schema import Recording, Store, Stored, Unchecked
+from divergence.trace.schema import COMPILED, Recording, Store, Stored, Unchecked
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -47,7 +49,9 @@ class Observer:
     ):
         self._wanted, self._store, self._send, self._model = wanted, store, send, model
         self._process, self._local = os.getpid(), threading.local()
-        self._calls = self._backward_depth = 0
+        self._calls = self._step = self._backward_depth = 0
+        self._first_backward: int | None = None  # the call that the script's first backward pass followed
+        self._gaps: list[Unchecked] = []
         self._capture: Capture | None = None
         self._update: updates.Update | None = None
         self._state: Placement = {}
@@ -60,12 +64,12 @@ class Observer:
 
         @functools.wraps(call)
         def outermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or os.getpid() != self._process:
+            if torch.compiler.is_compiling() or torch.jit.is_tracing() or os.getpid() != self._process:
                 return call(module, *args, **kwargs)
             return self._called(call, module, args, kwargs)
 
         with ExitStack() as stack:
-            stack.callback(self._end_step)
+            stack.callback(self._end)
             stack.enter_context(patched(nn.Module, "_call_impl", outermost))
             for name in ("backward", "grad"):
                 stack.enter_context(
@@ -84,9 +88,12 @@ class Observer:
         self._local.depth, self._local.inside = depth + 1, module is self._model
         try:
             if module is self._model:
-                self._end_step()
                 self._calls += 1
-                if 0 <= self._calls - 1 - self._wanted.first_step < self._wanted.steps:
+                wanted = 0 <= self._calls - 1 - self._wanted.first_step < self._wanted.steps
+                # The last step stays open for a backward pass that follows several calls.
+                if wanted or (self._capture and self._capture.recording.backward):
+                    self._end_step()
+                if wanted:
                     return self._record(module, args, kwargs)
             return call(module, *args, **kwargs)
         finally:
@@ -100,6 +107,9 @@ class Observer:
             self._model = next(matches, None)
         elif self._model is None and has_parameters:
             self._model = inner
+            if (owner := _inside_forward_of(inner)) is not None:
+                reason = "the script calls its forward() directly, which cannot be seen; write model(x)"
+                self._gaps.append(Unchecked(f"all of {owner} but its first layer", reason, essential=True))
         elif (
             has_parameters and not name and len(self._others) < 8 and self._model not in set(outer.modules())
         ):
@@ -107,22 +117,26 @@ class Observer:
 
     def _record(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         wanted, step = self._wanted, self._calls - 1
+        self._step, backward = step, torch.is_grad_enabled()
         full, compiled = step == wanted.full, hasattr(model, "_orig_mod")
-        with tensors.unwatched():
-            subject = Subject(model)
+        with tensors.unwatched(), torch.inference_mode(False):
+            subject = Subject(getattr(model, "_orig_mod", model))
             self._state = state = {c: t for c, t in subject.state().items() if not nn.parameter.is_lazy(t)}
             held = [*state.values(), *(t for _, t in trees.split((args, kwargs))[1])]
             side = Side(str(held[0].device) if held else "cpu")
             if step == wanted.first_step:
                 dtype = coarsest(tensors.dtype_name(t.dtype) for t in held if isinstance(t, nn.Parameter))
-                self._send("side", environment.describe(side, dtype), type(model).__name__)
+                info, kind = environment.describe(side, dtype), side.device_type
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
+                self._send("side", info, type(subject.model).__name__)
             marks = fingerprints(state)
             store = self._store if full else _Sketcher()
             capture = self._capture = Capture(
                 Recorder(store, Guide(Recording(), store)),
                 state,
                 torch.device(side.device),
-                backward=torch.is_grad_enabled(),
+                backward=backward,
                 draw_key=None,
                 keep_parameter_grads=True,
             )
@@ -143,6 +157,9 @@ class Observer:
         finally:
             _describe_batch(capture)
             capture.recording.entries += marks
+            if compiled and capture.recording.calls:
+                capture.recording.calls[0].ops.append(COMPILED)
+                capture.recording.calls[0].type = type(subject.model).__name__
         with tensors.unwatched():
             outputs = [t for _, t in trees.split(result)[1] if t.requires_grad and tensors.is_dense(t)]
             capture.gradients.attach([get_gradient_edge(t) for t in outputs if torch.is_grad_enabled()])
@@ -171,6 +188,8 @@ class Observer:
             finally:
                 self._backward_depth -= 1
                 capture = self._capture
+                if self._first_backward is None and self._calls:
+                    self._first_backward = self._calls - 1
                 if (
                     capture
                     and not self._backward_depth
@@ -187,7 +206,7 @@ class Observer:
 
     def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         def note() -> None:
-            if self._capture and not self._capture.recording.optimizer:
+            if self._capture and self._calls - 1 == self._step:
                 with tensors.unwatched():
                     self._update = updates.Update(optimizer, self._state)
 
@@ -207,8 +226,12 @@ class Observer:
         with tensors.unwatched():
             entries = update.entries(_Sketcher()) if update else []
         if entries and update and self._capture:
-            self._capture.recording.optimizer = updates.options(optimizer)
-            self._capture.recording.entries += entries
+            recording = self._capture.recording
+            done = {entry.slot for entry in recording.role("update")}
+            entries = [entry for entry in entries if entry.slot not in done]
+            suffix = f" of the optimizer for {entries[0].layer}" if done and entries else ""
+            recording.optimizer.update({name + suffix: v for name, v in updates.options(optimizer).items()})
+            recording.entries += entries
             if not update.checkable:
                 self._capture.skip(f"{type(optimizer).__name__}'s update", "it cannot be rerun in float64")
 
@@ -217,9 +240,18 @@ class Observer:
         if (
             self._capture
             and self._capture.recording.calls
-            and (not partial or self._calls - 1 == self._wanted.full)
+            and (not partial or self._step == self._wanted.full)
         ):
-            self._send("step", self._calls - 1, self._capture.recording)
+            self._send("step", self._step, self._capture.recording)
+
+    def _end(self) -> None:
+        missed = self._first_backward is not None and self._first_backward > self._step
+        if self._capture and missed and not self._capture.recording.backward:
+            reason = (
+                f"the script's first one follows a later call; record that with --step {self._first_backward}"
+            )
+            self._gaps.append(Unchecked("the backward pass", reason, essential=True))
+        self._end_step()
 
     def _end_step(self) -> None:
         if self._capture:
@@ -227,8 +259,22 @@ class Observer:
             if self._others:
                 what = f"other modules that the script calls ({', '.join(sorted(self._others))})"
                 self._capture.recording.unchecked.append(Unchecked(what, "choose one with --module"))
+            self._capture.recording.unchecked += self._gaps
             self._publish(partial=False)
         self._capture = None
+
+
+def _inside_forward_of(module: nn.Module) -> str | None:
+    """The class of a module that holds this one and whose `forward` is running unseen."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if (
+            isinstance(owner, nn.Module)
+            and not isinstance(owner, _WRAPPERS)
+            and module in set(owner.modules())
+        ):
+            return type(owner).__name__
+    return None
 
 
 def _describe_batch(capture: Capture) -> None:

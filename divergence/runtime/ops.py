@@ -19,7 +19,9 @@ PRODUCTS = {
     "_addmm_activation": (1, 2),
 }  # fmt: skip
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}
-_NO_VALUES = re.compile(r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream")
+_NO_VALUES = re.compile(
+    r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream|_cudnn_rnn_flatten_weight"
+)
 
 
 @dataclass(frozen=True)

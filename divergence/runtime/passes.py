@@ -159,9 +159,10 @@ def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor]) 
         kinds = [(path, tuple(t.shape), t.dtype, t.device) for path, t in ends]
         if capture and not ends and (last := capture.last_differentiable()):
             edges, kinds = [last[0]], [last[1]]
-        seeds = [
-            batches.upstream(source, path, shape, dtype).to(at, dtype) for path, shape, dtype, at in kinds
-        ]
+        given = [batches.upstream(source, path, shape, dtype) for path, shape, dtype, _ in kinds]
+        seeds = [seed.to(kind[3], kind[2]) for kind, seed in zip(kinds, given) if seed is not None]
+        edges = [edge for edge, seed in zip(edges, given) if seed is not None]
+        kinds = [kind for kind, seed in zip(kinds, given) if seed is not None]
         if capture and seeds:
             capture.recording.backward = True
             for kind, seed in zip(kinds, seeds):

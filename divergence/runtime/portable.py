@@ -40,9 +40,10 @@ def _recurrent(real: Callable[..., Any], side: Side, zeroed: Callable[[], None] 
         changed = list(args)
         dropout = 6 if isinstance(args[3], list | tuple) else 5  # a packed sequence has one more argument
         train = dropout + 1
-        if zeroed and args[train] and args[dropout] and args[dropout - 1] > 1:
-            changed[dropout] = 0.0
-            zeroed()
+        if zeroed and args[train] and args[dropout]:
+            changed[dropout] = 0.0  # with one layer it does nothing, but cuDNN would still draw a seed
+            if args[dropout - 1] > 1:
+                zeroed()
         if args[0].is_cuda and not args[train] and torch.is_grad_enabled():
             # cuDNN refuses a backward pass in eval mode. Training without dropout computes the same.
             changed[dropout], changed[train] = 0.0, True
@@ -60,6 +61,12 @@ def portable(side: Side, training: bool, zeroed: Callable[[], None] | None) -> I
     with ExitStack() as stack:
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             stack.enter_context(patched(torch._VF, name, _recurrent(getattr(torch._VF, name), side, zeroed)))
+        pack = torch._VF._pack_padded_sequence  # its lengths belong on the CPU, but moved with the batch
+        stack.enter_context(
+            patched(torch._VF, "_pack_padded_sequence", lambda x, n, *rest: pack(x, n.cpu(), *rest))
+        )
+        # The weights were flattened as they were installed; doing it again would move them in mid-pass.
+        stack.enter_context(patched(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
         if zeroed and training:  # only then: a function mode turns off the fused inference path
             stack.enter_context(_NoAttentionDropout(zeroed))
         yield

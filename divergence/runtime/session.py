@@ -51,6 +51,10 @@ class Session:
                 parameter.requires_grad_()
         return placement
 
+    def _leaves(self) -> Placement:
+        """The same values as new leaves, so that a pass leaves the placement's gradients alone."""
+        return convert(self._placement, lambda t: t)
+
     def info(self) -> SideInfo:
         batch = [t for _, t in trees.split(self._subject.batch)[1]]
         parameters = [t for t in self._master.values() if isinstance(t, nn.Parameter)]
@@ -101,6 +105,13 @@ class Session:
         """Put these layers in train or eval mode, as a trace had them."""
         self._passes.modes = training
 
+    def train_only(self, trained: Collection[tuple[str, str]]) -> None:
+        """Freeze every parameter but these, by layer and name, as a script had done."""
+        kept = {id(t) for cell, t in self._placement.items() if (cell.layer, cell.path) in trained}
+        for tensor in self._placement.values():
+            if kept and id(tensor) not in kept:
+                tensor.requires_grad_(False)
+
     def reset(self) -> None:
         """Go back to before the first training step."""
         self._passes.attributes, self._stage = [], None
@@ -133,9 +144,7 @@ class Session:
                 t.size * (10_000 if format_of(t.dtype) else weights // 25) for t in batch
             )
         guide = Guide(source, self._store)
-        capture = self._passes.run(
-            Recorder(None, guide), guide, convert(self._placement, lambda t: t), backward=False
-        ).capture
+        capture = self._passes.run(Recorder(None, guide), guide, self._leaves(), backward=False).capture
         assert capture is not None
         made = [entry.tensor for entry in capture.recording.entries if entry.same is None]
         activations = sum(t.size * storage_of(t.dtype).itemsize for t in made)
@@ -215,7 +224,7 @@ class Session:
         # Shared draws, and parameters that must be restored, cannot do without the layer boundaries.
         drew = self._job.share_draws and bool(guide.recording.role("draw"))
         sink = Recorder(None, guide) if drew or self._stage.capture.watch.wrote else None
-        placement = convert(self._placement, lambda t: t)
+        placement = self._leaves()
         outcome = self._passes.run(sink, guide, placement, backward=backward, keep=True)
         found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outcome.outputs}
         for cell, tensor in placement.items():
@@ -226,7 +235,7 @@ class Session:
     def seconds(self, source: Recording) -> float:
         """The wall time of one unwatched pass."""
         start = time.perf_counter()
-        placement = convert(self._placement, lambda t: t)
+        placement = self._leaves()
         outputs = self._passes.run(
             None, Guide(source, self._store), placement, backward=self._job.backward
         ).outputs
@@ -252,7 +261,7 @@ class Session:
         """Run free with the guided pass's error at `slots` taken out; measure outputs and gradients."""
         assert self._stage is not None
         sink = Repairer(self._stage.guide, self._stage.capture.recording, slots)
-        self._passes.run(sink, self._stage.guide, convert(self._placement, lambda t: t), backward=backward)
+        self._passes.run(sink, self._stage.guide, self._leaves(), backward=backward)
         return sink.results
 
     # Single calls

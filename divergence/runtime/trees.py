@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import re
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -104,6 +105,8 @@ def to_json(skeleton: Any) -> Any:
         return {"tensor": None}
     if isinstance(skeleton, float):
         return {"float": repr(skeleton)}
+    if isinstance(skeleton, str) and not re.fullmatch(r"[\w.-]{0,24}", skeleton):
+        raise TypeError("text that may be a path or private is not stored")
     if type(skeleton) in _PLAIN:
         return skeleton
     if type(skeleton) in (tuple, list, PackedSequence):

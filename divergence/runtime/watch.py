@@ -88,7 +88,11 @@ class Watch(tensors.Mode):
 
     def _draw(self, position: int, func: Any, op: Facts, bound: dict[str, Any], result: Any) -> None:
         drawn = draws.drawn_part(op, bound, result)
-        if not tensors.is_dense(drawn) or not tensors.is_readable(drawn) or bound.get("training") is False:
+        if (
+            not tensors.is_dense(drawn)
+            or not tensors.is_readable(drawn)
+            or bound.get("training", bound.get("train")) is False
+        ):
             return
         slot = self._slot(position, "draw")
         own = drawn.bool() if draws.is_mask(op) else drawn

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +27,7 @@ PASS_OF = {
 PASSES = ("setup", "forward", "backward", "optimizer")
 MADE = ("input", "output", "index", "picked", "grad")  # roles that one call's own code produces
 TOTALS = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries
+COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled module ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
 IMPLEMENTATION = (
@@ -236,6 +238,10 @@ class Recording:
     def role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
 
+    @property
+    def input_has_gradient(self) -> bool:
+        return any(e.point is not None for e in self.role("input") if (e.layer, e.call) == ("", 0))
+
     def outputs(self) -> list[Entry]:
         """What the model returned."""
         return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not is_effect(e.path)]
@@ -280,3 +286,18 @@ class Header:
 def is_fused(op: str) -> bool:
     """Whether an ATen op is a whole attention or recurrent layer, which other back ends spell out."""
     return any(word in op for word in ("attention", "transformer", "rnn", "lstm", "gru"))
+
+
+def is_jump(op: str) -> bool:
+    """Whether an op's result can jump when its input moves by one bit."""
+    pattern = (
+        r"sg?i?gn|round|floor\w*|ceil|trunc|frac|fmod|remainder|[gl][te]|bucketize|searchsorted|threshold"
+    )
+    return bool(re.fullmatch(pattern, op.rstrip("_")))
+
+
+def is_kink(op: str) -> bool:
+    """Whether its result or its gradient can."""
+    pattern = r"\w*relu\w*|hard\w+|clamp\w*|a?m(ax|in)\w*|\w*max_pool\w*|abs|where"
+    pattern += r"|grid_sampler\w*|\w*(rnn|transformer)\w*"
+    return is_jump(op) or bool(re.fullmatch(pattern, op.rstrip("_")))

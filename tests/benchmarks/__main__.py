@@ -70,7 +70,7 @@ def medians(rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"any of {', '.join(WORKLOADS)}, general, scoring; all by default"
+        "parts", nargs="*", help=f"any of {', '.join(WORKLOADS)}, general, scoring; all by default. Or: large"
     )
     parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
     parser.add_argument("--rounds", type=int, default=3)
@@ -79,8 +79,8 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
     peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
     for part in parts:
-        if part == "scoring":
-            subprocess.run([sys.executable, "-m", "tests.benchmarks.scoring"], check=True)
+        if part in ("scoring", "large"):
+            subprocess.run([sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
             continue
         figures = [
             general_round(options.devices)

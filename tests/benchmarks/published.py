@@ -9,7 +9,8 @@ from tests.benchmarks import workloads
 from tests.support.faults import planted, scaled
 
 KERNELS = "cpu,cpu+onednn=off+sdpa=math"
-HEALTHY = (KERNELS, "cpu,cpu+autocast=bfloat16")
+# Whether to run backward: without bfloat16 instructions, a CPU takes many minutes over those matmuls.
+HEALTHY = {KERNELS: True, "cpu,cpu+autocast=bfloat16": False}
 FAULT = 1 + 2e-4
 TARGETS = {
     "microsoft/resnet-50": (workloads.resnet, "resnet.encoder.stages.2.layers.1.layer.1.convolution"),
@@ -49,7 +50,7 @@ def main():
     parser.add_argument("names", nargs="*", help="parts of model names; all by default")
     names = parser.parse_args().names
     print(f"torch {torch.__version__}\n")
-    print("| Model | Calls | Other kernels | bfloat16 autocast | Forward fault | Backward fault |")
+    print("| Model | Calls | Other kernels | bfloat16 autocast, forward | Forward fault | Backward fault |")
     print("|---|---|---|---|---|---|")
     failures = 0
     for name, (build, layer) in TARGETS.items():
@@ -57,8 +58,8 @@ def main():
             continue
         model, batch = build()
         cells = []
-        for devices in HEALTHY:
-            result = divergence.compare(model, batch, devices=devices)
+        for devices, backward in HEALTHY.items():
+            result = divergence.compare(model, batch, devices=devices, backward=backward)
             failures += result.exit_status != 0
             blamed = [(f.layer, f.phase, f.cause) for f in result.findings]
             cells.append(f"{result.verdict} ({blamed or f'{closest(result):.2f}'})")

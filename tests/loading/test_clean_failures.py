@@ -64,7 +64,7 @@ def folder(here):
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "web page"),
-        (gzip.compress(b"model"), "Unpack it"),
+        (gzip.compress(b"model", mtime=0), "Unpack it"),
         (b"\x08\x09\x12\x07pytorch", "ONNX"),
         (b"1,2,3\n", "no known format"),
     ],

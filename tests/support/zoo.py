@@ -72,6 +72,7 @@ def cnn():
 @entry
 def bilstm():
     def forward(self, ids):
+        self.lstm.flatten_parameters()
         return torch.sigmoid(self.head(self.drop(self.lstm(self.embed(ids))[0].mean(1))) * self.scale)
 
     model = Net(
@@ -194,7 +195,7 @@ def nested_outputs():
 @entry
 def packed_sequences():
     def forward(self, x, lengths):
-        packed = rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
         out, state = self.gru(self.lstm(packed)[0])
         return self.act(rnn.pad_packed_sequence(out, batch_first=True)[0]), state
 
@@ -359,6 +360,14 @@ def long_sums():
         conv=nn.Conv2d(3, 16, 3), norm=nn.BatchNorm2d(16), act=nn.SiLU(), pool=nn.AdaptiveAvgPool2d(1)
     )
     return model, torch.rand(4, 3, 112, 112) + 1
+
+
+@entry
+def bias_before_norm():
+    """In train mode the bias has a true gradient of zero, made of large partial sums."""
+    pool = nn.AdaptiveAvgPool2d(1)
+    model = chain(conv=nn.Conv2d(3, 6, 3, padding=1), norm=nn.BatchNorm2d(6), act=nn.ReLU(), pool=pool)
+    return model, torch.randn(4, 3, 64, 64)
 
 
 @entry
