@@ -146,8 +146,8 @@ class Shaker:
         long = {i: count for i, count in terms.items() if count >= 64}
         partial = _partial_sums(func, given, results) if long else {}
         # Terms of one sign round the same way again and again, so there the error grows with the count.
-        drifts = facts(func).name in PRODUCTS and max([0, *long.values()]) >= 8192
-        bounds = list(tensors_in(func(*map_tensors(given[0], torch.abs), **given[1]))) if drifts else []
+        drifts = max([0, *long.values()]) >= 8192
+        bounds = list(tensors_in(func(*map_tensors(given[0], _magnitude), **given[1]))) if drifts else []
         errors = {}
         for i, count in long.items():
             alike = (
@@ -156,6 +156,10 @@ class Shaker:
             growth = math.sqrt(count) / 64 + alike * count / 2048
             errors[i] = partial[i] * (self._sign * self._size * (0.5 + self._accumulator * growth))
         return errors
+
+
+def _magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs() if tensor.is_floating_point() else tensor
 
 
 def _partial_sums(func: Any, given: Any, results: list[torch.Tensor]) -> dict[int, torch.Tensor]:
