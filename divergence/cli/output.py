@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from divergence.trace.files import check_writable, replacing
 if TYPE_CHECKING:
     from divergence.trace.result import Result
 
+_FOLDERS = re.compile(r"(^|=)(?:[A-Za-z]:|~|\.\.)?[/\\](?:[^=]*[/\\])?")
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}
 
 
@@ -34,19 +35,11 @@ def fail(message: str) -> None:
 
 
 def command_line(arguments: list[str]) -> str:
-    """The command as it is stored and shown, with no folder above this one: those name the user."""
-
-    def short(word: str) -> str:
-        head, equals, path = word.rpartition("=")
-        if not os.path.isabs(path):
-            return word
-        inside = Path(path).is_relative_to(Path.cwd()) and Path.cwd() in (
-            Path.home(),
-            *Path(path).parents[:3],
-        )
-        return head + equals + (os.path.relpath(path) if inside else os.path.basename(path))
-
-    return shlex.join(["divergence", *map(short, arguments)])
+    """The command as it is stored and shown: without outer folders, which name the user, or input text."""
+    words = [_FOLDERS.sub(r"\1", re.sub(r"(?s)^(--text=).*", r"\1...", word)) for word in arguments]
+    return shlex.join(
+        ["divergence", *("..." if flag == "--text" else w for flag, w in zip(["", *words], words))]
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 from functools import cache
 from types import CodeType, FrameType
@@ -21,8 +22,11 @@ _NOT_USERS = (
 
 @cache
 def _line(file: str, number: int) -> str:
-    # Only the file's name: the folders above it often name the user.
-    return f"{os.path.basename(file)}:{number}: {linecache.getline(file, number).strip()[:120]}".rstrip(": ")
+    # Folders often name the user, so they go from the file's name and from any path that the line quotes.
+    text = re.sub(
+        r"""(?<=['"])(?:[A-Za-z]:|~)?[/\\][^'"]*[/\\]""", "", linecache.getline(file, number).strip()
+    )
+    return f"{os.path.basename(file)}:{number}: {text[:120]}".rstrip(": ")
 
 
 def _is_users(file: str) -> bool:
