@@ -81,8 +81,11 @@ def without_checkpointing(tell: Callable[[str], None] = lambda _: None) -> Itera
         yield
 
     module = torch.utils.checkpoint
-    with (
-        patched(module, "_checkpoint_without_reentrant_generator", keep_everything),
-        patched(module.CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(
+            patched(module.CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args)))
+        )
+        for name in dir(module):
+            if name.startswith("_checkpoint_without_reentrant_generator"):  # torch 2.14 has two
+                stack.enter_context(patched(module, name, keep_everything))
         yield
