@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from divergence.analysis.lookalike import describe_batch, describe_weights
@@ -10,7 +11,7 @@ from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
 from divergence.trace.result import Finding
-from divergence.trace.schema import COMPILED, Call, CallKey, Entry, Recording, Stored, state_name
+from divergence.trace.schema import COMPILED, Call, CallKey, Entry, Recording, SideInfo, Stored, state_name
 
 _FIRST = {"inputs": 0, "weights": 1, "mode": 2, "code": 3}
 _STAGE = 1e9
@@ -20,7 +21,6 @@ _STAGE = 1e9
 class SetUp:
     findings: list[Finding] = field(default_factory=list)
     excused: set[CallKey] = field(default_factory=set)  # calls whose results a finding here explains
-    notes: list[str] = field(default_factory=list)
 
     def add(self, pair: Pair, call: Call, cause: str, detail: str, **fields: object) -> None:
         order = _FIRST[cause] * _STAGE + call.start
@@ -39,6 +39,12 @@ def check(pair: Pair, *, weights: bool, asked_for: tuple[str | None, str | None]
     _arguments(pair, found)
     _cut_gradients(pair, found)
     return found
+
+
+def casts(sides: Sequence[SideInfo]) -> tuple[str | None, str | None]:
+    """The dtype that each side asked for, if any."""
+    a, b = (coarsest([side.settings.get("dtype")]) for side in sides)
+    return a, b
 
 
 def _is_cast(a: Stored, b: Stored, difference: Difference | None) -> bool:

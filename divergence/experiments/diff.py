@@ -12,7 +12,6 @@ from divergence.analysis.pair import Pair, same
 from divergence.analysis.summary import Summary, listed, selected
 from divergence.errors import DivergenceError
 from divergence.experiments.context import Context, keep_evidence
-from divergence.numerics.formats import coarsest
 from divergence.trace.files import rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Curves, Result
@@ -59,9 +58,8 @@ class Differ:
     def step(self, step: int, a: Recording, b: Recording) -> None:
         summary, sides = self._summary, self._summary.result.header.sides
         pair = Pair(aligned(summary, a, b), b, self._context.writer, step, self._context.tolerance)
-        casts = [dtype if coarsest([dtype := side.settings.get("dtype")]) else None for side in sides]
         # Weights that part after the first step are the effect of something, never a cause.
-        found = setup.check(pair, weights=self._first and step == 0, asked_for=(casts[0], casts[1]))
+        found = setup.check(pair, weights=self._first and step == 0, asked_for=setup.casts(sides))
         drifted = step > 0 and not all(same(x.tensor, y.tensor) for x, y in pair.matched("state"))
         if self._first and drifted:
             summary.skip(
@@ -85,7 +83,6 @@ class Differ:
         self._blocked |= any(
             item.essential for item in judgement.unchecked
         )  # one such step is enough to name
-        summary.note(*found.notes)
         tolerance = self._context.tolerance
         if (
             tolerance

@@ -27,11 +27,6 @@ class Guided:
     recording: Recording | None = None
 
 
-def asked_for(party: Party) -> str | None:
-    dtype = party.info.settings.get("dtype")
-    return dtype if coarsest([dtype]) else None
-
-
 def judge_step(
     context: Context,
     summary: Summary,
@@ -44,7 +39,7 @@ def judge_step(
     follower = parties[1 - lead].session
     assert follower is not None
     from_trace = parties[lead].session is None
-    casts = asked_for(parties[0]), asked_for(parties[1])
+    casts = setup.casts([party.info for party in parties])
     if free.first_difference is None and not free.structure.extra:
         return Guided(Judgement(own=dict.fromkeys(free.sides[1].made, (0.0, 0.0))))
     context.progress("Running each layer on the same inputs")
@@ -57,7 +52,6 @@ def judge_step(
     found = setup.check(free, weights=from_trace, asked_for=casts)
     free.structure = free_structure
     found.findings += setup.draws(free, found.excused, shared=True)
-    summary.note(*found.notes)
     context.progress("Checking suspects against float64")
     judgement = Judge(pair, free, parties, lead).run(
         selected(pair, summary.result.header), found.excused, summary.known()
