@@ -20,7 +20,7 @@ test: setup  ## Every test that this machine can run
 # Plain pytest in whatever environment has the GPU's torch: make test-gpu PYTHON=python3
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 test-gpu:  ## The tests that need CUDA
-	$(PYTHON) -m pytest tests/test_gpu.py -rs
+	$(PYTHON) -m pytest tests/sides/torch/test_gpu.py -rs
 
 test-install: setup  ## Install from a wheel and from a git URL, and run outside the checkout
 	.ci/installs $(BIN)/python

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from divergence import commands
 from divergence.errors import DivergenceError
-from divergence.runners.sides import Live
-from divergence.spec import Job, Side, Source, Tolerance, Training, Watchlist, parse_pair
+from divergence.sides.opening import Live
+from divergence.spec import Job, SideSpec, Source, Tolerance, Training, Watchlist, parse_pair
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
 
@@ -76,7 +76,7 @@ def compare(
         if devices is not None:
             raise DivergenceError("The trace is one side, so give `device`, not `devices`, with `against`.")
         return commands.compare_against(
-            request, _model(model, batch), job, Side.parse(str(device)), Path(against)
+            request, _model(model, batch), job, SideSpec.parse(str(device)), Path(against)
         )
     text = devices or "cpu,cuda"
     sides = parse_pair(text if isinstance(text, str) else ",".join(map(str, text)))
@@ -98,7 +98,7 @@ def repeat(
     """Run one side several times and name what changes."""
     job = _job(train, backward, steps, (), None)
     return commands.repeat_side(
-        _request(output, allow), _model(model, batch), job, Side.parse(str(device)), runs
+        _request(output, allow), _model(model, batch), job, SideSpec.parse(str(device)), runs
     )
 
 

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from divergence.errors import DivergenceError
-from divergence.experiments import against, compare, diff, observe, record, repeat
-from divergence.experiments.context import Context
-from divergence.runners import observed
-from divergence.runners.sides import Live, Sides
-from divergence.spec import CAUSES, Job, Side, Source, Tolerance, Watchlist
+from divergence.sides import observed
+from divergence.sides.opening import Live, Sides
+from divergence.spec import Job, SideSpec, Source, Tolerance, Watchlist
+from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
 from divergence.trace.writer import Writer
+from divergence.workloads import against, compare, diff, observe, record, repeat
+from divergence.workloads.context import Context
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def files_of(model: Source | Live, job: Job) -> list[str | None]:
     return [*named, *(name.rpartition(":")[0] for name in named if name)]
 
 
-def compare_sides(request: Request, model: Source | Live, job: Job, sides: tuple[Side, Side]) -> Result:
+def compare_sides(
+    request: Request, model: Source | Live, job: Job, sides: tuple[SideSpec, SideSpec]
+) -> Result:
     with (
         request.context(*files_of(model, job)) as context,
         Sides(model, job, context.writer, _needs_batch(job)) as opened,
@@ -61,7 +64,7 @@ def compare_sides(request: Request, model: Source | Live, job: Job, sides: tuple
         return request.done(compare.compare(context, opened, sides))
 
 
-def compare_against(request: Request, model: Source | Live, job: Job, side: Side, path: Path) -> Result:
+def compare_against(request: Request, model: Source | Live, job: Job, side: SideSpec, path: Path) -> Result:
     own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
     with (
         request.context(path, *files_of(model, job)) as context,
@@ -72,7 +75,7 @@ def compare_against(request: Request, model: Source | Live, job: Job, side: Side
 
 
 def record_side(
-    request: Request, model: Source | Live, job: Job, side: Side, light: bool, full_step: int
+    request: Request, model: Source | Live, job: Job, side: SideSpec, light: bool, full_step: int
 ) -> Result:
     with (
         request.context(*files_of(model, job)) as context,
@@ -86,7 +89,7 @@ def diff_traces(request: Request, a: Path, b: Path) -> Result:
         return request.done(diff.diff(context, (a, b)))
 
 
-def repeat_side(request: Request, model: Source | Live, job: Job, side: Side, runs: int) -> Result:
+def repeat_side(request: Request, model: Source | Live, job: Job, side: SideSpec, runs: int) -> Result:
     if runs < 2:
         raise DivergenceError("One run cannot differ from anything. Give --runs 2 or more.")
     job = replace(job, share_draws=False)

@@ -30,21 +30,16 @@ _PATTERNS = {
 _NEEDS_PROCESS = ("isa", "hashseed", "python")
 _DEVICE = r"[a-z][a-z0-9_]*(?::\d+)?"
 
-CAUSES = (
-    "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel",
-    "nondeterministic", "tie", "amplified", "tolerance",
-)  # fmt: skip
-
 
 @dataclass(frozen=True)
-class Side:
+class SideSpec:
     """A torch device with optional settings, written `cuda:1+tf32=off`."""
 
     device: str = "cpu"
     settings: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def parse(cls, text: str) -> Side:
+    def parse(cls, text: str) -> SideSpec:
         # Only a `+` that starts `name=` separates settings, so a python= path may hold one.
         device, *pairs = re.split(r"\+(?=\w+=)", text.strip())
         if not re.fullmatch(_DEVICE, device):
@@ -62,8 +57,8 @@ class Side:
     def get(self, name: str) -> str | None:
         return dict(self.settings).get(name)
 
-    def changed(self, name: str, value: str) -> Side:
-        return Side(self.device, tuple({**dict(self.settings), name: value}.items()))
+    def changed(self, name: str, value: str) -> SideSpec:
+        return SideSpec(self.device, tuple({**dict(self.settings), name: value}.items()))
 
     @property
     def device_type(self) -> str:
@@ -90,12 +85,12 @@ def _check_setting(name: str, value: str) -> None:
         raise DivergenceError(f"{name}={value} is not valid. Give {wanted}.")
 
 
-def parse_pair(text: str) -> tuple[Side, Side]:
+def parse_pair(text: str) -> tuple[SideSpec, SideSpec]:
     """The two sides of `--devices A,B`."""
     parts = re.split(rf",(?=\s*{_DEVICE}\s*(?:[+,]|$))", text)
     if len(parts) != 2:
         raise DivergenceError(f"--devices takes two sides, as in cpu,cuda; got {text!r}.")
-    return Side.parse(parts[0]), Side.parse(parts[1])
+    return SideSpec.parse(parts[0]), SideSpec.parse(parts[1])
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from divergence import cli, spec
-from divergence.runtime.environment import VARIABLES
+from divergence import cli, spec, terms
+from divergence.sides.torch.environment import VARIABLES
 from tests.conftest import ROOT
 
 DOCS = ROOT / "docs"
@@ -48,7 +48,7 @@ def test_the_architecture_picture_is_the_import_rule():
 
 
 @pytest.mark.parametrize(
-    ("page", "names"), [("compare.md", spec.CHOICES), ("verdict.md", spec.CAUSES), ("format.md", VARIABLES)]
+    ("page", "names"), [("compare.md", spec.CHOICES), ("verdict.md", terms.CAUSES), ("format.md", VARIABLES)]
 )
 def test_reference_lists_are_complete(page, names):
     text = (DOCS / page).read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ from divergence import __version__
 from divergence.cli import options, output, supervisor
 from divergence.cli.options import JobOptions, ModelOptions, Output, ReportOptions, VerdictOptions, grouped
 from divergence.errors import DivergenceError
-from divergence.spec import Side, Watchlist, parse_pair
+from divergence.spec import SideSpec, Watchlist, parse_pair
 
 if TYPE_CHECKING:
     from divergence.commands import Request
@@ -108,7 +108,7 @@ def compare(
     with output.working() as progress:
         request = _request(context, path, "divergence.h5", progress, verdict)
         if against:
-            result = commands.compare_against(request, source, work, Side.parse(device or "cpu"), against)
+            result = commands.compare_against(request, source, work, SideSpec.parse(device or "cpu"), against)
         else:
             result = commands.compare_sides(request, source, work, parse_pair(devices or "cpu,cuda"))
     _answer(result, reports)
@@ -133,7 +133,7 @@ def record(
     reports.check(path, *commands.files_of(source, work))
     with output.working() as progress:
         request = _request(context, path, "trace.h5", progress, VerdictOptions())
-        result = commands.record_side(request, source, work, Side.parse(device), light, full_step or 0)
+        result = commands.record_side(request, source, work, SideSpec.parse(device), light, full_step or 0)
     _answer(result, reports)
 
 
@@ -227,7 +227,7 @@ def repeat(
     reports.check(path, *commands.files_of(source, work))
     with output.working() as progress:
         request = _request(context, path, "divergence.h5", progress, VerdictOptions(allow))
-        result = commands.repeat_side(request, source, work, Side.parse(device), runs)
+        result = commands.repeat_side(request, source, work, SideSpec.parse(device), runs)
     _answer(result, reports)
 
 
@@ -283,7 +283,7 @@ def devices() -> None:
     from rich.console import Console
 
     from divergence.report import terminal
-    from divergence.runners import sides
+    from divergence.sides import opening as sides
 
     terminal.show_devices(Console(), sides.devices())
     raise Finished(0)

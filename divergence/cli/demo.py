@@ -7,7 +7,7 @@ from pathlib import Path
 from divergence import commands
 from divergence.cli import output, supervisor
 from divergence.errors import DivergenceError
-from divergence.runners.sides import devices as present
+from divergence.sides.opening import devices as present
 from divergence.spec import Job, Source, parse_pair
 from divergence.trace.files import unused_name
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from divergence.errors import DivergenceError
-from divergence.spec import Side
+from divergence.spec import SideSpec
 
 _FLAGS = {
     "cudnn": "torch.backends.cudnn.enabled = {}",
@@ -25,7 +25,7 @@ def python_lines(switch: str, device_type: str) -> list[str]:
     a stranger's result cannot put code of its own in front of the user.
     """
     try:
-        side = Side.parse(f"{device_type}+{switch}")
+        side = SideSpec.parse(f"{device_type}+{switch}")
     except DivergenceError:
         return []
     return [line for name, value in side.settings for line in _lines(name, value, side.device_type)]

@@ -11,7 +11,7 @@ from typing import Any
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import DTYPES
 from divergence.repro.operands import Layout, Operand, number
-from divergence.spec import Side
+from divergence.spec import SideSpec
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Op, SideInfo
@@ -48,7 +48,7 @@ class Case:
     arguments: dict[str, Any]
     operands: tuple[Operand, ...]
     op: Op
-    side: Side
+    side: SideSpec
     info: SideInfo
     blames_tf32: bool
 
@@ -138,7 +138,7 @@ def of_finding(trace: Trace, result: Result, position: int) -> Case:
         raise unfit("an op that takes no tensor")
     return Case(
         name, _name(overload, "overload name"), arguments, tuple(reader.operands), op,
-        Side.parse(info.spec), info, finding.setting == "tf32",
+        SideSpec.parse(info.spec), info, finding.setting == "tf32",
     )  # fmt: skip
 
 

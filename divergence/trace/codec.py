@@ -8,16 +8,26 @@ import math
 import types
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 _NONFINITE = ("inf", "-inf", "nan")
 
 
+def stored_as(name: str) -> Any:
+    """An optional field that has another name in files."""
+    return dataclasses.field(default=None, metadata={"stored": name})
+
+
 @cache
-def _defaults(cls: Any) -> list[tuple[str, Any]]:
+def _fields(cls: Any) -> list[tuple[str, str, Any]]:
+    """Each field's name, stored name and default."""
     return [
-        (f.name, f.default_factory() if callable(f.default_factory) else f.default)
+        (
+            f.name,
+            f.metadata.get("stored", f.name),
+            f.default_factory() if callable(f.default_factory) else f.default,
+        )
         for f in dataclasses.fields(cls)
     ]
 
@@ -31,7 +41,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    pairs = ((name, getattr(value, name), default) for name, default in _defaults(value.__class__))
+    pairs = ((stored, getattr(value, name), default) for name, stored, default in _fields(value.__class__))
     return {name: _plain(item) for name, item, default in pairs if item != default}
 
 
@@ -60,7 +70,9 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         return lambda value: float(
             value if value in _NONFINITE or type(value) is int else _expect(float, value)
         )
-    if origin is types.UnionType:
+    if origin is Literal:
+        return lambda value: arguments[arguments.index(value)]
+    if origin in (types.UnionType, Union):
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
     if origin is dict:
@@ -73,10 +85,11 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         items = [_reader(argument) for argument in arguments]
         return lambda value: tuple(read(v) for read, v in zip(items, _expect(list, value), strict=True))
     if dataclasses.is_dataclass(hint):
-        fields = {name: _reader(h) for name, h in get_type_hints(hint).items()}
+        hints = get_type_hints(hint)
+        fields = {stored: (name, _reader(hints[name])) for name, stored, _ in _fields(hint)}
         build: Any = hint
         # Unknown fields are skipped, so that a release can add one without a new format version.
         return lambda value: build(
-            **{k: fields[k](v) for k, v in _expect(dict, value).items() if k in fields}
+            **{fields[k][0]: fields[k][1](v) for k, v in _expect(dict, value).items() if k in fields}
         )
     return lambda value: _expect(hint, value)

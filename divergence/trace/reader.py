@@ -15,9 +15,10 @@ import numpy as np
 from divergence.errors import DivergenceError
 from divergence.numerics import sketch
 from divergence.numerics.formats import DTYPES, Array, storage_of
+from divergence.terms import Role
 from divergence.trace import codec
 from divergence.trace.result import Result
-from divergence.trace.schema import FORMAT, PASS_OF, VERSION, Header, Key, Recording, Stored, state_name
+from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Stored, state_name
 
 T = TypeVar("T")
 MAX_INDEX_BYTES = 1 << 29
@@ -161,7 +162,7 @@ class Trace:
                 self.get(entry.tensor)
         return recording
 
-    def put(self, array: Array, role: str) -> Stored:
+    def put(self, array: Array, role: Role) -> Stored:
         raise DivergenceError(f"{self.path} is open for reading only.")
 
     def _free(self, side: int, step: int | None) -> Recording:
@@ -210,9 +211,9 @@ def _validate(recording: Recording) -> None:
         raise ValueError("an index entry is missing")
     for position, entry in enumerate(recording.entries):
         tensor = entry.tensor
-        if entry.role not in PASS_OF or tensor.dtype not in DTYPES:
-            raise ValueError("an entry has an unknown role or type")
-        if not -1 <= entry.owner < calls or not (entry.same is None or 0 <= entry.same < position):
+        if tensor.dtype not in DTYPES:
+            raise ValueError("an entry has an unknown type")
+        if not -1 <= entry.owner < calls or not (entry.alias_of is None or 0 <= entry.alias_of < position):
             raise ValueError("an entry points outside the index")
         strides = tensor.shape if tensor.strides is None else tensor.strides
         if len(strides) != len(tensor.shape) or min((*tensor.shape, *strides, tensor.offset)) < 0:

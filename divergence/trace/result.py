@@ -8,6 +8,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
+from divergence.terms import Cause, Phase, Role, RowStatus, Verdict
 from divergence.trace.schema import Experiment, Header, Op, Stored, Unchecked
 
 
@@ -24,8 +25,8 @@ class Cost:
 class Finding:
     layer: str
     call: int
-    phase: str  # the JSON report's "pass"
-    cause: str
+    phase: Phase  # the JSON report's "pass"
+    cause: Cause
     step: int = 0
     rank: int = 0
     side: int | None = None
@@ -47,7 +48,7 @@ class Finding:
     operands: dict[str, Stored] = field(default_factory=dict)  # the layer's inputs and weights
     allowed: bool = False
     order: float = 0.0  # when it happened, within its pass
-    slots: list[tuple[str, int, str, str]] = field(default_factory=list)  # the tensors that are wrong
+    slots: list[tuple[str, int, Role, str]] = field(default_factory=list)  # the tensors that are wrong
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class Row:
 
     layer: str
     call: int
-    phase: str
+    phase: Phase
     type: str
-    status: str  # identical, rounding, inherited, diverged or unchecked
+    status: RowStatus
     built_up: float | None = None  # both sides running free
     own: float | None = None  # both sides on the same inputs
     limit: float | None = None
@@ -90,7 +91,7 @@ class Curves:
 @dataclass(frozen=True)
 class Place:
     step: int
-    phase: str
+    phase: Phase
     layer: str
 
 
@@ -109,7 +110,7 @@ class Repeats:
 @dataclass
 class Result:
     header: Header
-    verdict: str = "inconclusive"  # identical, rounding, diverged, inconclusive; "recorded" for one side
+    verdict: Verdict = "inconclusive"  # "recorded" is for one side
     findings: list[Finding] = field(default_factory=list)
     coverage: float = 0.0
     calls: int = 0  # the selected layer calls

@@ -12,44 +12,17 @@ from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
+from divergence.terms import OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
+from divergence.trace.codec import stored_as
 
 FORMAT = "divergence"
 VERSION = 1
 
-# Each role of a tensor, with the pass that it belongs to. docs/format.md explains them.
-PASS_OF = {
-    "state": "setup", "batch": "setup", "target": "setup",
-    "input": "forward", "output": "forward", "draw": "forward", "index": "forward", "picked": "forward",
-    "upstream": "backward", "grad": "backward", "input_grad": "backward", "output_grad": "backward",
-    "param_grad": "backward", "whole_grad": "backward",
-    "update": "optimizer",
-}  # fmt: skip
-PASSES = ("setup", "forward", "backward", "optimizer")
-MADE = ("input", "output", "index", "picked", "grad")  # roles that one call's own code produces
-TOTALS = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries
 COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled module ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
-IMPLEMENTATION = (
-    "fused",
-    "foreach",
-    "capturable",
-    "differentiable",
-)  # optimizer options with no say in the result
-
-
-class CallKey(NamedTuple):
-    layer: str
-    call: int
-
-
-class Slot(NamedTuple):
-    """A tensor's place in a pass. Two sides are compared slot by slot."""
-
-    layer: str
-    call: int
-    role: str
-    path: str
+# Optimizer options with no say in the result.
+IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 
 class Key(NamedTuple):
@@ -88,7 +61,7 @@ class Stored:
 class Store(Protocol):
     """Where a running model puts and finds tensors, in this process or through a pipe."""
 
-    def put(self, array: Array, role: str) -> Stored: ...
+    def put(self, array: Array, role: Role) -> Stored: ...
 
     def get(self, stored: Stored) -> Array: ...
 
@@ -109,13 +82,13 @@ class Check:
 class Entry:
     layer: str
     call: int
-    role: str
+    role: Role
     path: str
     tensor: Stored
     owner: int = -1  # the position in `calls` of the call whose own code made it
-    same: int | None = None  # the position of an earlier entry that holds this very tensor
+    alias_of: int | None = stored_as("same")  # the position of an earlier entry that holds this very tensor
     point: int | None = None  # entries with one point share one gradient
-    own: Difference | None = None  # guided recordings: against the leading side
+    own_error: Difference | None = stored_as("own")  # guided recordings: against the leading side
     check: Check | None = None
 
     @property
@@ -123,13 +96,13 @@ class Entry:
         return Slot(self.layer, self.call, self.role, self.path)
 
     @property
-    def phase(self) -> str:
-        return PASS_OF[self.role]
+    def phase(self) -> Phase:
+        return PHASE_OF[self.role]
 
     @property
-    def made(self) -> bool:
+    def is_own_work(self) -> bool:
         """Whether this is new work by the call `owner`, rather than a value handed on."""
-        return self.role in MADE and self.same is None and self.owner >= 0
+        return self.role in OWN_WORK and self.alias_of is None and self.owner >= 0
 
 
 @dataclass(frozen=True)
@@ -137,7 +110,7 @@ class Op:
     """An ATen op that misbehaved inside a layer."""
 
     name: str
-    phase: str
+    phase: Phase
     overload: str = ""  # as under torch.ops.aten: "add_.Tensor"
     # By parameter name: a JSON value, a list of them, {"tensor": position in `operands`},
     # {"float": "inf"}, or {"torch": "float32"} for a dtype, layout, memory format or device.
@@ -170,7 +143,7 @@ class Experiment:
 class Diagnosis:
     """What a side found out about its own misbehaving layer, in one pass."""
 
-    phase: str
+    phase: Phase
     ops: tuple[Op, ...] = ()
     suspect: Op | None = None  # where no op is wrong by itself, the fused or only op that ran
     experiments: tuple[Experiment, ...] = ()
@@ -235,7 +208,7 @@ class Recording:
     def slots(self) -> dict[Slot, Entry]:
         return {entry.slot: entry for entry in self.entries}
 
-    def role(self, *roles: str) -> list[Entry]:
+    def role(self, *roles: Role) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
 
     @property
@@ -244,12 +217,7 @@ class Recording:
 
     def outputs(self) -> list[Entry]:
         """What the model returned."""
-        return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not is_effect(e.path)]
-
-
-def is_effect(path: str) -> bool:
-    """Whether an `output` is a change to an argument or buffer, not part of the returned value."""
-    return path.startswith("@")
+        return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not e.slot.is_effect]
 
 
 def state_name(layer: str, path: str) -> str:

@@ -19,10 +19,11 @@ from divergence import __version__
 from divergence.errors import DivergenceError
 from divergence.numerics import sketch
 from divergence.numerics.formats import RAW, Array, storage_of
+from divergence.terms import PHASE_OF, Role
 from divergence.trace import codec
 from divergence.trace.files import partial_name, unused_name, write_failure
 from divergence.trace.result import Result
-from divergence.trace.schema import FORMAT, PASS_OF, VERSION, Header, Key, Recording, Store, Stored
+from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Store, Stored
 
 _SCRATCH = "scratch:"
 _BORROWED = "borrowed:"
@@ -104,11 +105,11 @@ class Writer:
         finally:
             self._key = before
 
-    def put(self, array: Array, role: str) -> Stored:
+    def put(self, array: Array, role: Role) -> Stored:
         stored = Stored(array.dtype, array.shape, sketch.checksum(array))
         return replace(stored, ref=self._write(stored, array, role, self._key))
 
-    def _write(self, stored: Stored, array: Array, role: str, key: Key | None) -> str:
+    def _write(self, stored: Stored, array: Array, role: Role, key: Key | None) -> str:
         identity = stored.dtype, stored.shape, stored.checksum
         if ref := self._kept.get(identity) or (key is None and self._scratched.get(identity)):
             return ref
@@ -121,7 +122,7 @@ class Writer:
                     data = data[self._scratch.write(data) :]
                 ref = self._scratched[identity] = f"{_SCRATCH}{offset}"
                 return ref
-            group, name = f"{key}/{PASS_OF[role]}", str(len(self._kept))
+            group, name = f"{key}/{PHASE_OF[role]}", str(len(self._kept))
             if self._group[0] != group:
                 self._group = group, self._file.require_group(group)
             ref = self._kept[identity] = f"{group}/{name}"
@@ -162,7 +163,7 @@ class Writer:
         with self._writing():
             self._scratch = tempfile.TemporaryFile(dir=self.path.parent, buffering=0)  # noqa: SIM115
 
-    def keep(self, stored: Stored, role: str, key: Key, how: str = "full") -> Stored:
+    def keep(self, stored: Stored, role: Role, key: Key, how: str = "full") -> Stored:
         """The form of a tensor that may be written down: "full", "sketch" or "checksum"."""
         if stored.ref is None or stored.ref in self._offsets:
             return stored

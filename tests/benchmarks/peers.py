@@ -2,9 +2,10 @@
 
 import torch
 
-from divergence.runtime import draws, settings, trees
-from divergence.runtime.subject import onto
-from divergence.spec import Side
+from divergence.sides.torch import settings, trees
+from divergence.sides.torch.capture import draws
+from divergence.sides.torch.subject import onto
+from divergence.spec import SideSpec
 
 
 def _arguments(batch, side):
@@ -14,7 +15,7 @@ def _arguments(batch, side):
 
 def plain(model, batch, text):
     """One unwatched pass, forward and backward."""
-    side = Side.parse(text)
+    side = SideSpec.parse(text)
     with settings.applied(side):
         args, kwargs = _arguments(batch, side)
         model.to(side.device).zero_grad()
@@ -59,7 +60,7 @@ def torchlens(model, batch, sides):
 
     traces, options = [], lens.options.CaptureOptions(save_grads=True, backward_ready=True)
     for text in sides:
-        side = Side.parse(text)
+        side = SideSpec.parse(text)
         with settings.applied(side):
             args, kwargs = _arguments(batch, side)
             traces.append(trace := lens.trace(model.to(side.device), list(args), kwargs, capture=options))

@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.utils import same
 
 import divergence
-from divergence.spec import Side
+from divergence.spec import SideSpec
 from tests.benchmarks import peers
 from tests.support import zoo
 from tests.support.cases import CASES
@@ -37,7 +37,7 @@ RULES = {
 
 def _hooked(build, text):
     model, batch = build()
-    dtype = Side.parse(text).get("dtype") or "float32"
+    dtype = SideSpec.parse(text).get("dtype") or "float32"
     return peers.hooked(model.eval().to(getattr(torch, dtype)), batch, text)
 
 

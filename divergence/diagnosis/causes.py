@@ -1,0 +1,173 @@
+"""From the evidence about one layer to the causes of its findings."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from divergence.diagnosis.pair import Index, Pair
+from divergence.numerics.formats import FORMATS, coarsest, format_of
+from divergence.terms import CallKey
+from divergence.trace.result import Finding
+from divergence.trace.schema import NESTED, Call, Diagnosis, Op, SideInfo, is_fused
+
+_TF32_UNIT = 2.0**-11
+_TF32_OPS = ("convolution", "mm", "rnn")
+_SHORT_NAMES = {"tf32": "TF32's 10 mantissa bits", "bfloat16": "bfloat16's 7 mantissa bits"}
+
+
+def varying(base: Finding, call: Call, op: Op | None) -> Finding:
+    """A layer whose own code changes from run to run."""
+    beyond_rounding = base.difference is not None and base.difference.rel > 1e-3
+    if op is None and beyond_rounding and "lift_fresh" in call.ops:
+        detail = "it takes numbers from outside torch that change on every run, despite the seeds"
+        return replace(base, cause="random", detail=detail, confirmed=False)
+    what = f"{op.name} gives" if op else "its own code gives"
+    detail = f"{what} different results from run to run on the same inputs"
+    return replace(base, cause="nondeterministic", op=op, detail=detail, confirmed=True)
+
+
+def explain(
+    base: Finding, pair: Pair, index: Index, diagnoses: dict[int, Diagnosis], sides: list[SideInfo]
+) -> list[Finding]:
+    """One finding per faulty op. `diagnoses` has what each suspected side found out about the layer."""
+    key = CallKey(base.layer, base.call)
+    found: list[Finding] = []
+    for side, diagnosis in diagnoses.items():
+        blamed = replace(base, side=side, experiments=[replace(e, side=side) for e in diagnosis.experiments])
+        found += _from_diagnosis(
+            blamed, pair.sides[side].calls[key], diagnosis, sides[side], base.side == side
+        )
+    if not found:
+        found = [_without_an_op(base, pair, key, diagnoses, sides)]
+    for finding in found:
+        if finding.op and finding.op.error is not None:
+            finding.order = index.order(index.calls[key], base.phase, finding.op.after) + 1e-3 * found.index(
+                finding
+            )
+            finding.source = finding.op.source or finding.source
+    return found
+
+
+def _from_diagnosis(
+    base: Finding, call: Call, diagnosis: Diagnosis, info: SideInfo, is_wrong: bool
+) -> list[Finding]:
+    if diagnosis.spread:
+        return [varying(base, call, next((op for op in diagnosis.ops if op.varies), None))]
+    found, ops = [], {op.name: op for op in reversed(diagnosis.ops)}
+    if diagnosis.tf32:
+        fixed = diagnosis.experiments[0].fixed
+        how = "emulated TF32" if info.settings.get("tf32") == "emulate" else "TF32"
+        op = next(iter(diagnosis.ops), diagnosis.suspect) if fixed else None
+        detail = f"{how} keeps 10 of float32's 23 mantissa bits, and the error goes when it is off"
+        tried = base.experiments if fixed else []
+        found.append(
+            replace(
+                base,
+                cause="precision",
+                setting="tf32",
+                op=op,
+                detail=detail,
+                confirmed=True,
+                experiments=tried,
+            )
+        )
+        if fixed:
+            return found
+        found[0].slots = []  # repairing them would repair the fault beneath as well
+        base = replace(base, experiments=base.experiments[1:])
+    for op in sorted(ops.values(), key=diagnosis.ops.index):
+        # Beneath TF32 or beside another faulty op, the layer's figures are not this op's.
+        alone = len(ops) == 1 and not diagnosis.tf32
+        own = (
+            base
+            if alone
+            else replace(base, difference=op.error, limit=op.limit, against_float64=True, pattern=None)
+        )
+        found.append(_from_op(own, op, diagnosis.tf32))
+        if op.overflow:
+            break
+    if not ops and (diagnosis.tf32 or (is_wrong and diagnosis.suspect and is_fused(diagnosis.suspect.name))):
+        cure = next((e.switch for e in base.experiments if e.fixed), None)
+        what = (
+            f"the fused {diagnosis.suspect.name}"
+            if diagnosis.suspect and not diagnosis.tf32
+            else "with TF32 off, it still"
+        )
+        detail = f"{what} disagrees with the same layer spelled out in float64"
+        found.append(
+            replace(base, cause="kernel", op=diagnosis.suspect, detail=detail, confirmed=cure is not None)
+        )
+    return found
+
+
+def _from_op(base: Finding, op: Op, beneath_tf32: bool) -> Finding:
+    base = replace(base, op=op, confirmed=True)
+    if op.overflow:
+        return replace(
+            base,
+            cause="overflow",
+            detail=f"{op.name} meets a value outside its dtype's range, where float64 stays finite",
+        )
+    if op.shortened:
+        name = _SHORT_NAMES.get(op.shortened, op.shortened)
+        return replace(
+            base,
+            cause="precision",
+            setting=op.shortened,
+            detail=f"rounding {op.name} to {name} reproduces the error",
+        )
+    how = "with TF32 off, " if beneath_tf32 else ""
+    return replace(
+        base, cause="kernel", detail=f"{how}{op.name} disagrees with float64 on the very same inputs"
+    )
+
+
+def _without_an_op(
+    base: Finding, pair: Pair, key: CallKey, diagnoses: dict[int, Diagnosis], sides: list[SideInfo]
+) -> Finding:
+    calls = [side.calls[key] for side in pair.sides]
+    tried = [replace(e, side=side) for side, diagnosis in diagnoses.items() for e in diagnosis.experiments]
+    suspects = [d.suspect for side, d in diagnoses.items() if d.suspect and base.side in (None, side)]
+    suspect = next((op for op in suspects if is_fused(op.name)), suspects[0] if suspects else None)
+    base = replace(base, experiments=tried, op=suspect)
+    difference, f = base.difference, format_of(pair.precision(key))
+    if difference and difference.nonfinite and f and f.max < FORMATS["bfloat16"].max:
+        narrow = [side for side, call in enumerate(calls) if f.name in (call.dtype, call.inner)]
+        side = narrow[0] if len(narrow) == 1 else base.side
+        return replace(
+            base, cause="overflow", side=side, detail=f"inf or NaN first appears here, in {f.name}"
+        )
+    if base.side is not None and base.side not in diagnoses and sides[base.side].settings.get("tf32") == "on":
+        products = any(word in op for op in calls[base.side].ops for word in _TF32_OPS)
+        if products and difference and difference.rel <= 4 * _TF32_UNIT:
+            return replace(
+                base, cause="precision", setting="tf32", detail="TF32 was on, and the error is of its size"
+            )
+    promised = pair.precision(key)
+    if base.side is not None and coarsest([calls[base.side].inner, promised]) != promised:
+        detail = f"on side {base.side}, its own code computes in {calls[base.side].inner}"
+        return replace(base, cause="precision", detail=detail, confirmed=True)
+    if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):
+        side = int(NESTED in calls[1].ops)
+        detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
+        return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
+    sound = bool(diagnoses) and all(
+        diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1)
+    )
+    if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
+        only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
+        words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
+        detail = "; ".join(["no op is wrong, so its own code takes another path", *words])
+        return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
+    detail = "its results differ on the same inputs by more than rounding explains"
+    return replace(base, cause="kernel", detail=detail, confirmed=any(e.fixed for e in tried))
+
+
+def with_backward(forward: list[Finding], backward: list[Finding]) -> list[Finding]:
+    """A layer that is wrong going forward feeds its own backward. Only a faulty op there is news."""
+    if not any(finding.cause != "tolerance" for finding in forward):
+        return forward + backward
+    proven = [f for f in backward if f.setting == "tf32" or (f.op and f.op.limit and f.op.error)]
+    return forward + [
+        f for f in proven if not (f.difference and f.difference.nonfinite and f.cause == "overflow")
+    ]

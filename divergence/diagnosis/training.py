@@ -1,0 +1,169 @@
+"""What happens between the passes of a training: the loss, the optimizer's step, and how the weights move."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from divergence.diagnosis.pair import Pair, same
+from divergence.numerics.formats import format_of
+from divergence.numerics.limits import Limit
+from divergence.terms import CallKey, Slot
+from divergence.trace.result import Finding
+from divergence.trace.schema import IMPLEMENTATION, Call
+
+_LOSS_GAIN = 1e4  # how much a loss may magnify an error in the outputs
+_ADAPTIVE_SLACK = 0.25  # Adam and its kin make full-sized steps out of gradients that are pure noise
+
+
+class Scripts:
+    """Follows two scripts' loops, step by step, for differences outside the model."""
+
+    def __init__(self) -> None:
+        self._first_loss: float | None = None
+        self._gradient_gap = 0.0  # the widest so far: momentum and accumulation remember it
+        self._last: tuple[Pair, dict[Slot, list[np.ndarray]]] | None = None
+
+    def losses(self, pair: Pair, drifted: bool) -> list[Finding]:
+        """The same outputs got another loss, or other gradients back."""
+        root, recording = pair.shared[0], pair.sides[1].recording
+        a, b = (side.recording.loss for side in pair.sides)
+        self._first_loss = a if self._first_loss is None else self._first_loss
+        apart = max((d.rel for e in recording.outputs() if (d := pair.difference(e.slot))), default=0.0)
+        allowed = 4 * Limit.nominal(pair.precision(root.key)).rel + _LOSS_GAIN * apart
+        # Late in a training the loss can be all noise, so there it must move on the scale that it began on.
+        size = abs((self._first_loss if drifted else a) or 0.0)
+        moved = a is not None and b is not None and abs(a - b) > max(allowed, 1e-3) * max(size, abs(a))
+        returned = (pair.difference(e.slot._replace(role="output_grad")) for e in recording.outputs())
+        gradient = next((d for d in returned if d and d.rel > allowed), None)
+        if gradient and (moved or not drifted):
+            cause, detail = (
+                "inputs",
+                "the outputs agree but their gradients do not, so the targets or loss differ",
+            )
+        elif moved:
+            cause, detail = (
+                "code",
+                f"the outputs agree, but the loss is {a:.6g} on side 0 and {b:.6g} on side 1",
+            )
+        else:
+            return []
+        return [
+            pair.finding(
+                root,
+                "backward",
+                cause,
+                tensor="the loss's gradient",
+                difference=gradient,
+                detail=detail,
+                order=-1e9,
+            )
+        ]
+
+    def moves(self, pair: Pair) -> list[Finding]:
+        """The weights moved differently in the step before, although the gradients agreed."""
+        trained = {e.slot._replace(role="state") for _, e in pair.matched("param_grad")}
+        trained |= set(self._last[1]) if self._last else set()
+        weights = {
+            b.slot: [pair.sketch(a.tensor), pair.sketch(b.tensor)]
+            for a, b in pair.matched("state")
+            if b.slot in trained
+            and a.tensor.sketch
+            and b.tensor.sketch
+            and (a.tensor.dtype, a.tensor.shape) == (b.tensor.dtype, b.tensor.shape)
+        }
+        last, gradient_gap = self._last, self._gradient_gap
+        self._last, self._gradient_gap = (pair, weights), max(gradient_gap, _pooled(pair, "param_grad"))
+        if (
+            last is None
+            or gradient_gap > 1e-2
+            or not (slots := [slot for slot in weights if slot in last[1]])
+        ):
+            return []
+        a, b = (
+            np.concatenate([(weights[s][side] - last[1][s][side])[:-2] for s in slots]) for side in (0, 1)
+        )
+        before, root = last[0], last[0].shared[0]
+        f = format_of(before.precision(root.key))
+        rounding = (
+            4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[slot][0][-2] for slot in slots))
+        )
+        linear = all(side.recording.optimizer.get("type", "SGD") == "SGD" for side in before.sides)
+        slack = 1e-3 + 10 * gradient_gap if linear or not gradient_gap else _ADAPTIVE_SLACK
+        apart, step = float(np.linalg.norm(a - b)), float(max(map(np.linalg.norm, (a, b))))
+        if not apart > slack * step + rounding:
+            return []
+        detail = (
+            f"the gradients agree, but the weights' moves are {apart / step:.0%} apart; "
+            "look at clipping, zero_grad, accumulation and when the optimizer steps"
+        )
+        return [before.finding(root, "optimizer", "code", detail=detail)]
+
+
+def _pooled(pair: Pair, role: str) -> float:
+    """One relative L2 distance for all the floating tensors of a role."""
+    distance = scale = 0.0
+    for a, b in pair.matched(role):
+        if format_of(a.tensor.dtype) and (difference := pair.between(a.tensor, b.tensor)):
+            if difference.rel == math.inf:
+                return math.inf
+            norm = pair.sketch(a.tensor)[-2] if difference.identical else difference.scale
+            distance, scale = math.hypot(distance, difference.distance), math.hypot(scale, norm)
+    return distance / scale if scale else 0.0
+
+
+def updates(pair: Pair) -> list[Finding]:
+    """Optimizer findings: other options, or one side's update that is not what float64 makes of it."""
+    index = pair.sides[1]
+    options = [side.recording.optimizer for side in pair.sides]
+    changes = [
+        f"{name} is {options[0][name]} on side 0 and {value} on side 1"
+        for name, value in options[1].items()
+        if options[0].get(name, value) != value and not name.startswith(IMPLEMENTATION)
+    ]
+    if changes:
+        detail = "the optimizer's " + "; ".join(changes[:3])
+        return [pair.finding(index.recording.calls[0], "optimizer", "code", detail=detail, confirmed=True)]
+    switched = [n for n in IMPLEMENTATION if options[0].get(n) != options[1].get(n)]
+    found: dict[str, Finding] = {}
+    for a, b in pair.matched("update"):
+        failed = {side: e.check for side, e in enumerate((a, b)) if e.check and e.check.failed}
+        errors = [e.check.error.rel if e.check else 0.0 for e in (a, b)]
+        if (
+            not failed
+            or same(a.tensor, b.tensor)
+            or b.layer in found
+            or (len(failed) == 2 and max(errors) <= 2 * min(errors))
+        ):
+            continue
+        side = max(failed, key=lambda s: errors[s])
+        check = failed[side]
+        detail = (
+            f"{options[side].get('type')}'s step is not what float64 makes of the same weights and gradients"
+        )
+        detail += "".join(f"; side {side} has {name}={options[side].get(name)}" for name in switched)
+        found[b.layer] = pair.finding(
+            index.calls.get(CallKey(b.layer, 0), Call(b.layer, 0, "")),
+            "optimizer",
+            "overflow" if check.error.nonfinite else "kernel",
+            side=side,
+            confirmed=True,
+            detail=detail,
+            tensor=f"the update of {b.path}",
+            difference=check.error,
+            limit=check.limit,
+            against_float64=True,
+            errors=tuple(errors),
+            order=index.places[b.slot],
+            setting="optimizer",
+        )
+    return list(found.values())
+
+
+def gap(a: float | None, b: float | None) -> float | None:
+    return None if a is None or b is None else abs(a - b)
+
+
+def weight_gap(pair: Pair) -> float:
+    return _pooled(pair, "state")

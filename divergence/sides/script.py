@@ -1,0 +1,94 @@
+"""The child process of `divergence run`: the user's script, as Python itself would run it."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from divergence.sides.channel import Parent
+
+
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    """Waits for the script's own `import torch`, before which it may set variables that torch reads."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        sys.meta_path.insert(0, self)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def then_act(module: ModuleType) -> None:
+                sys.meta_path.remove(self)
+                execute(module)
+                self._action()
+
+            spec.loader.exec_module = then_act
+        return spec
+
+
+def _run(words: list[str], as_module: bool) -> int:
+    sys.argv[:] = words
+    sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(words[0])))
+    try:
+        # In the real __main__, where exit handlers and pickle will look for the script's names.
+        namespace = vars(sys.modules["__main__"])
+        for name in [name for name in namespace if not name.startswith("__")]:
+            del namespace[name]
+        if as_module:
+            runpy._run_module_as_main(words[0])  # type: ignore[attr-defined]
+        else:
+            namespace["__file__"] = path = os.path.abspath(words[0])
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), namespace)
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def main() -> None:
+    parent = Parent()
+    words, as_module, wanted = parent.receive()
+    observers: list[Any] = []
+    with ExitStack() as stack:
+
+        def observe() -> None:
+            from divergence.sides.torch.observer import Observer
+
+            observers.append(Observer(wanted, parent, parent.send))
+            stack.enter_context(observers[0].installed())
+
+        sys.meta_path.insert(0, _AfterTorch(observe))
+        status = _run(words, as_module)
+        threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
+    sys.stdout.flush()
+    session = observers[0].session() if observers and status != 130 else None
+    parent.send("done", session is not None)
+    with open(os.devnull, "w") as silence:  # the script has had its say; replaying its layers adds nothing
+        sys.stdout, stdout = silence, sys.stdout
+        parent.serve(lambda method: getattr(session, method))
+        sys.stdout = stdout
+    sys.exit(status)

@@ -1,0 +1,150 @@
+"""A batch on its way from one side's files to another side's device."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from divergence.errors import DivergenceError, summary
+from divergence.sides.torch import loaders, tensors, trees
+from divergence.sides.torch.capture import draws
+from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.capture.sinks import Guide
+from divergence.sides.torch.subject import Subject, onto
+from divergence.sides.torch.trees import Batch
+from divergence.spec import SideSpec, Training
+from divergence.terms import Slot
+from divergence.trace.schema import Entry, Recording, Store
+
+
+def sequence(subject: Subject, training: Training | None) -> list[tuple[Batch | None, torch.Tensor | None]]:
+    """The batches that the steps go round, each with its targets."""
+    targets = loaders.load_targets(training.targets) if training and training.targets else None
+    if training and training.batches:
+        return [
+            (batch, own if targets is None else targets)
+            for batch, own in loaders.load_batches(training.batches, subject)
+        ]
+    return [(subject.batch, (subject.targets if targets is None else targets) if training else None)]
+
+
+def to_recording(batch: Batch | None, targets: torch.Tensor | None, store: Store) -> Recording:
+    recording = Recording()
+    skeleton, leaves = trees.split(batch or ((), {}), trees.map_batch)
+    for path, tensor in leaves:
+        if not tensors.is_readable(tensor):
+            raise DivergenceError(
+                f"The batch's tensor {path} is nested or of an unknown dtype. Pass dense tensors."
+            )
+        recording.entries.append(Entry("", 0, "batch", path, tensors.save(store, tensor, "batch")))
+    if targets is not None:
+        recording.entries.append(Entry("", 0, "target", "", tensors.save(store, targets, "target")))
+    try:
+        recording.structure = trees.to_json(skeleton) if batch else None
+    except TypeError:
+        recording.structure = None  # each side then fills its own batch object
+    return recording
+
+
+def from_recording(
+    source: Guide, subject: Subject, side: SideSpec, backward: bool
+) -> tuple[Batch, torch.Tensor | None, list[torch.Tensor]]:
+    """The source's batch and targets on this side, and the input whose gradient is wanted.
+
+    Only a first, floating input needs a gradient. A mask that needed one would change the attention kernel.
+    """
+    structure = source.recording.structure
+    skeleton = subject.batch if structure is None else trees.from_json(structure)
+    if skeleton is None:
+        raise DivergenceError(
+            "The trace's batch is an object that cannot be stored. Pass the same one with --input."
+        )
+    own = dict(trees.split(subject.batch or ((), {}), trees.map_batch)[1])
+    backward &= source.recording.input_has_gradient or not source.recording.calls  # as a trace had it
+    seen: list[str] = []
+    leaves: list[torch.Tensor] = []
+
+    def fill(path: str, _: object, role: str = "batch") -> torch.Tensor:
+        entry = source.entries.get(Slot("", 0, role, path))
+        if entry is None:
+            raise DivergenceError(
+                f"The trace does not hold the batch's tensor {path}. Record it again in full."
+            )
+        values = tensors.from_array(source.store.get(entry.tensor))
+        tensor = tensors.laid_out(values, entry.tensor, values.dtype, values.device)
+        if path in own and own[path].layout != torch.strided:
+            tensor = tensor.to_sparse(layout=own[path].layout)
+        if role == "target" or path.endswith("batch_sizes"):  # a packed sequence keeps these on the CPU
+            return tensor.to(side.device) if role == "target" else tensor
+        tensor = onto(tensor, side)
+        if (
+            backward
+            and not seen
+            and tensors.is_float(tensor)
+            and tensors.is_dense(tensor)
+            and "mask" not in path
+        ):
+            leaves.append(torch.zeros((), requires_grad=True))
+            with torch.enable_grad():
+                tensor = tensors.differentiable(leaves[0], tensor)
+        seen.append(path)
+        return tensor
+
+    batch = trees.map_batch(skeleton, fill)
+    return batch, fill("", None, "target") if source.recording.role("target") else None, leaves
+
+
+def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+    """The gradient that enters an output: the source's, none if it gave that output none, or a seeded one."""
+    given = {e.path for e in source.recording.role("upstream", "output_grad") if e.layer == ""}
+    if given and path not in given:
+        return None
+    stored = source.values(Slot("", 0, "upstream", path))
+    if stored is not None and stored.shape == shape:
+        return tensors.from_array(stored)
+    total = source.entries.get(Slot("", 0, "output_grad", path))
+    if total is None or total.tensor.shape != shape:
+        return draws.upstream(path, shape, dtype.is_complex)
+    # A script's own loss made this gradient: it is the total, less what the model's layers added.
+    parts = [e for e in source.recording.role("grad") if e.point == total.point]
+    values = tensors.from_array(source.store.get(total.tensor))
+    if any(e.path != path and e.point == total.point for e in source.recording.outputs() if e.path < path):
+        return torch.zeros_like(values)  # the same tensor, returned twice
+    return values - sum(tensors.from_array(source.store.get(e.tensor)).to(values.dtype) for e in parts)
+
+
+def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture | None) -> DivergenceError:
+    """The model's own failure, with the layer, the shapes and what to do."""
+    text, where = summary(error), "The model"
+    if inner := re.search(
+        r"\x1b\[1m(.{1,300}?)(\x1b|\n)", str(error)
+    ):  # Keras puts the cause on a later line
+        text = f"{type(error).__name__}: {inner[1]}"
+    if capture and capture.failed:
+        name, shapes = capture.failed
+        layer = subject.layers[name]
+        weight = getattr(layer, "weight", None)
+        sizes = f" and a weight of shape {tuple(weight.shape)}" if isinstance(weight, torch.Tensor) else ""
+        given = ", ".join(map(str, shapes[:4])) or "none"
+        who = f"Layer {name!r}" if name else "The model"
+        where = f"{who} ({type(layer).__name__}), given shape {given}{sizes},"
+    elif capture and capture.recording.backward:
+        last = capture.recording.entries[-1]
+        where = f"The backward pass, on reaching layer {last.layer!r},"
+    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
+        remedy = "Use a smaller batch or --no-backward."
+    elif "does not have a deterministic implementation" in text:
+        remedy = "Drop deterministic=on."
+    elif isinstance(error, NotImplementedError) or re.search(
+        "not (currently )?implemented|No available kernel|dtypes? not supported|Unsupported dtype", text
+    ):
+        remedy = "This side lacks that op. Choose another device, dtype or setting."
+    elif re.search("same device|Input type|device type", text) or (side.get("dtype") and "dtype" in text):
+        remedy = "The model's code fixes a device or dtype. Make its tensors follow the input's."
+    elif (capture and capture.recording.backward) or "grad" in text:
+        remedy = "If only inference matters, pass --no-backward."
+    else:
+        origin = subject.batch_description or "from the trace"
+        remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
+    return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")

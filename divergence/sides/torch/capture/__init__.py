@@ -1,0 +1,1 @@
+"""Watches a pass of a torch model: its layer boundaries, ops, state and gradients."""

@@ -1,0 +1,248 @@
+"""Watches one pass: every tensor that crosses a layer boundary goes to a sink, which may replace it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.autograd.graph import GradientEdge
+
+from divergence.numerics.formats import Array, coarsest
+from divergence.sides.torch import internals, tensors, trees
+from divergence.sides.torch.capture import sources
+from divergence.sides.torch.capture.boundaries import intercepted, plain_arguments
+from divergence.sides.torch.capture.gradients import Gradients
+from divergence.sides.torch.capture.watch import Watch
+from divergence.sides.torch.subject import Placement, Snapshot
+from divergence.sides.torch.trees import Batch, Leaves
+from divergence.terms import Slot
+from divergence.trace.schema import Call, Entry, Recording, Unchecked, state_name
+
+_HIDDEN_DROPOUT = (
+    "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
+)
+
+
+class Sink(Protocol):
+    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+        """Note one tensor. Values that it returns are handed on in the tensor's place."""
+
+
+@dataclass
+class Plan:
+    """What it takes to make one call again, less the values of its tensors."""
+
+    layer: nn.Module
+    attributes: Snapshot
+    arguments: Batch
+    grad: bool
+    autocast: str | None
+    result: Any = None
+    end: int = 0  # the position after its last descendant in `calls`
+
+
+class Capture:
+    """`draw_key` seeds the shared random draws; with None, the model's own draws stand."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        state: Placement,
+        device: torch.device,
+        *,
+        backward: bool,
+        draw_key: str | None,
+        keep_parameter_grads: bool = False,
+    ) -> None:
+        self.recording = Recording()
+        self.plans: list[Plan] = []
+        self.traits: dict[int, tuple[torch.device, bool]] = {}  # a forward entry's device and requires_grad
+        self.modes: dict[int, bool] = {}  # whether each module, by id, was in train mode
+        self.counts: Counter[str] = Counter()
+        self.children: list[int] = []  # how many of each call's children have ended
+        self.stack: list[int] = []
+        self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
+        self.gradients = Gradients(self.recording.calls, self._emit_gradient, keep_parameter_grads)
+        self.watch = Watch(self, state, draw_key)
+        self._sink, self._state, self._device, self._backward = sink, state, device, backward
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, int]] = {}
+
+    def mark_parameters(self, layers: Mapping[str, nn.Module] | None = None) -> None:
+        for cell, tensor in self._state.items():
+            if self._backward and (layers is None or cell.layer in layers):
+                self.gradients.mark(tensor, Slot(cell.layer, 0, "param_grad", cell.path), {})
+
+    @contextmanager
+    def watching(
+        self, layers: Mapping[str, nn.Module], around: Any = None, ops: bool = True
+    ) -> Iterator[None]:
+        with intercepted(layers, around or self.around), self.watch if ops else nullcontext():
+            yield
+
+    def skip(self, what: str, reason: str, essential: bool = False) -> None:
+        if (item := Unchecked(what, reason, essential)) not in self.recording.unchecked:
+            self.recording.unchecked.append(item)
+
+    def dropout_zeroed(self) -> None:
+        layer = self.recording.calls[self.stack[-1]].layer if self.stack else ""
+        self.skip(f"dropout in {layer or 'the model'}", _HIDDEN_DROPOUT)
+
+    def around(self, name: str, layer: nn.Module, run: Callable[..., Any], batch: Batch) -> Any:
+        with internals.unwatched():
+            skeleton, inputs = trees.split(batch, trees.map_batch)
+            opaque = bool(self.stack) and any(t.is_nested or not tensors.is_readable(t) for _, t in inputs)
+            position = -1 if opaque else self._enter(name, layer, batch, skeleton, inputs)
+            versions = {path: (tensor, internals.version(tensor)) for path, tensor in inputs}
+        if opaque:
+            self.skip(
+                name, "its inputs are nested or transformed tensors; it was compared as part of its parent"
+            )
+            return run(*batch[0], **batch[1])
+        try:
+            result = run(*batch[0], **batch[1])
+            with internals.unwatched():
+                self._exit(position, layer, batch, versions, result)
+        except Exception:
+            self.failed = self.failed or (name, [tuple(t.shape) for _, t in inputs if not t.is_nested])
+            raise
+        finally:
+            self.stack.pop()
+            call = self.recording.calls[position]
+            call.stop, self.plans[position].end = len(self.recording.entries), len(self.plans)
+            self.gradients.now_running(call.parent)
+            if call.parent >= 0:
+                self.children[call.parent] += 1
+        return result
+
+    def _enter(self, name: str, layer: nn.Module, batch: Batch, skeleton: Batch, inputs: Leaves) -> int:
+        position, parent = len(self.plans), self.stack[-1] if self.stack else -1
+        if parent < 0:
+            self.modes = {id(module): module.training for module in layer.modules()}
+        kind = self._device.type
+        on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        autocast = tensors.dtype_name(torch.get_autocast_dtype(kind)) if on else None
+        call = Call(
+            name,
+            self.counts[name],
+            type(layer).__name__,
+            parent,
+            len(self.recording.entries),
+            training=layer.training,
+            builtin=type(layer).__module__.startswith("torch.nn.modules"),
+            arguments=plain_arguments(layer, batch),
+            source=sources.definition(layer) or sources.caller(),
+        )
+        self.counts[name] += 1
+        self.recording.calls.append(call)
+        self.children.append(0)
+        self.plans.append(Plan(layer, Snapshot(layer), skeleton, torch.is_grad_enabled(), autocast))
+        self._cross(position, "input", inputs, parent)
+        self.stack.append(position)
+        self.gradients.now_running(position)
+        return position
+
+    def _exit(
+        self,
+        position: int,
+        layer: nn.Module,
+        batch: Batch,
+        versions: dict[str, tuple[torch.Tensor, int | None]],
+        result: Any,
+    ) -> None:
+        call, plan = self.recording.calls[position], self.plans[position]
+        plan.result, outputs = trees.split(result)
+        # What it did to its arguments and buffers is its work too: in-place changes, a cache that grew.
+        for path, tensor in trees.split(batch, trees.map_batch)[1]:
+            before = versions.get(path)
+            if before is None or before[0] is not tensor:
+                outputs.append((f"@added.{path}", tensor))
+            elif before[1] != internals.version(tensor):
+                outputs.append((f"@changed.{path}", tensor))
+        if layer.training:
+            buffers = ((name, t) for name, t in layer.named_buffers(recurse=False) if t.is_floating_point())
+            outputs += [(f"@buffer.{n}", t) for n, t in buffers if state_name(call.layer, n) in call.uses]
+        self._cross(position, "output", outputs, position)
+        if plan.autocast and call.inner == plan.autocast:
+            call.dtype = coarsest([call.dtype, plan.autocast])
+
+    def _cross(self, position: int, role: str, leaves: Leaves, owner: int) -> None:
+        calls = self.recording.calls
+        call = calls[position]
+        for path, tensor in leaves:
+            if not tensors.is_readable(tensor):
+                kind = "nested" if tensor.is_nested else tensors.dtype_name(tensor.dtype)
+                what = f"{role} {path} of {call.layer or 'the model'}".replace("  ", " ")
+                self.skip(what, f"{kind} tensors cannot be recorded", call.parent < 0 and role == "output")
+                continue
+            known, version = self._seen.get(id(tensor)), internals.version(tensor)
+            same = (
+                known[2]
+                if known and known[0]() is tensor and version is not None and known[1] == version
+                else None
+            )
+            entry = self.emit(Slot(call.layer, call.call, role, path), tensor, owner, same)
+            place = len(self.recording.entries) - 1
+            if entry.alias_of is None:
+                self._seen[id(tensor)] = weakref.ref(tensor), version, place
+            self.traits[place] = tensor.device, tensor.requires_grad
+            self.watch.used(tensor)
+            names = {position: f"{role}:{path}"}
+            if call.parent >= 0:
+                names[call.parent] = f"child {self.children[call.parent]} {role}:{path}"
+            for member in names:
+                calls[member].dtype = coarsest([calls[member].dtype, entry.tensor.dtype])
+            if self._backward:
+                entry.point = self.gradients.mark(tensor, entry.slot._replace(role=f"{role}_grad"), names)
+
+    def _note(
+        self, slot: Slot, tensor: torch.Tensor, owner: int, same: int | None, point: int | None = None
+    ) -> tuple[Entry, Array | None]:
+        entries = self.recording.entries
+        stored = tensors.layout_of(tensor) if same is None else entries[same].tensor
+        entry = Entry(*slot, stored, owner, same, point)
+        values = self._sink.take(entry, tensor, self.recording)
+        entries.append(entry)
+        fits = values is not None and values.shape == tuple(tensor.shape) and tensors.is_dense(tensor)
+        return entry, values if fits else None
+
+    def emit(self, slot: Slot, tensor: torch.Tensor, owner: int, same: int | None = None) -> Entry:
+        """Record a forward tensor. A replacement goes into its own memory, so that aliases agree."""
+        entry, values = self._note(slot, tensor, owner, same)
+        if values is not None:
+            self.watch.protect(tensor)
+            tensors.overwrite(tensor, tensors.from_array(values).to(tensor.dtype))
+        return entry
+
+    def _emit_gradient(
+        self, slot: Slot, gradient: torch.Tensor, owner: int, point: int, same: int | None
+    ) -> tuple[int, torch.Tensor | None]:
+        _, values = self._note(slot, gradient, owner, same, point)
+        return len(self.recording.entries) - 1, None if values is None else tensors.like(values, gradient)
+
+    def note_upstream(self, path: str, gradient: torch.Tensor) -> None:
+        self._note(Slot("", 0, "upstream", path), gradient, -1, None)
+
+    def last_differentiable(
+        self,
+    ) -> tuple[GradientEdge, tuple[str, tuple[int, ...], torch.dtype, torch.device]] | None:
+        """Where to start a backward pass when no output has a gradient, as after an argmax."""
+        points = {point.number: point for point in self.gradients.points if point.producer >= 0}
+        entry = next((e for e in reversed(self.recording.role("output")) if e.point in points), None)
+        if entry is None or entry.point is None:
+            return None
+        self.recording.notes.append(
+            f"No output has a gradient, so the backward pass starts at {entry.layer}."
+        )
+        point = points[entry.point]
+        return point.edge, (f"@{entry.layer}", entry.tensor.shape, point.dtype, point.device)
+
+    def close(self) -> None:
+        self.gradients.close()
+        self.watch.undo_writes()
+        self._seen.clear()

@@ -1,0 +1,52 @@
+"""Finds the line of the user's code that is running."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import os
+import re
+from functools import cache
+from types import CodeType, FrameType
+
+import torch
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ENTRY = os.path.join(_OURS, "passes.py"), os.path.join(_OURS, "replay", "replay.py")
+_NOT_USERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.__file__) + os.sep + "contextlib",
+    "<",
+)
+
+
+@cache
+def _line(file: str, number: int) -> str:
+    # Folders often name the user, so they go from the file's name and from any path that the line quotes.
+    text = re.sub(
+        r"""(?<=['"])(?:[A-Za-z]:|~)?[/\\][^'"]*[/\\]""", "", linecache.getline(file, number).strip()
+    )
+    return f"{os.path.basename(file)}:{number}: {text[:120]}".rstrip(": ")
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith((_OURS, *_NOT_USERS))
+
+
+def caller() -> str | None:
+    """The innermost frame that is neither torch's nor ours, looking no further out than the model."""
+    frame: FrameType | None = inspect.currentframe()
+    while frame and frame.f_code.co_filename not in _ENTRY:
+        if _is_users(frame.f_code.co_filename):
+            return _line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def definition(layer: torch.nn.Module) -> str | None:
+    """Where a user's own layer defines `forward`."""
+    forward = vars(type(layer)).get("forward")
+    while hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__  # type: ignore[union-attr]
+    code: CodeType | None = getattr(forward, "__code__", None)
+    return _line(code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None

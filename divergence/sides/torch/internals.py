@@ -1,0 +1,184 @@
+"""Every private name of torch that we use or patch. A lint rule keeps them out of all other files."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from divergence.errors import DivergenceError
+
+_ABSENT = object()
+
+
+def private(path: str) -> Any:
+    """What a dotted path such as "torch._C._foo" names. The error says which name this torch lacks."""
+    found: Any = torch
+    for name in path.split(".")[1:]:
+        try:
+            found = getattr(found, name, None) or importlib.import_module(f"{found.__name__}.{name}")
+        except (ImportError, AttributeError):
+            raise DivergenceError(
+                f"torch {torch.__version__} has no {path}, which divergence needs. "
+                "Upgrade divergence-cli, or use torch 2.13."
+            ) from None
+    return found
+
+
+@contextmanager
+def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(holder).get(name, _ABSENT)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        delattr(holder, name) if before is _ABSENT else setattr(holder, name, before)
+
+
+def _wrapped(path: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Replace what `path` names by `wrap` of it."""
+    holder, _, name = path.rpartition(".")
+    return patched(private(holder), name, wrap(private(path)))
+
+
+# Dispatch
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
+OpOverload = private("torch._ops.OpOverload")
+without_function_modes = private("torch._C.DisableTorchFunction")
+_count_modes = private("torch._C._len_torch_dispatch_stack")
+_pop_mode = private("torch._C._pop_torch_dispatch_stack")
+_push_mode = private("torch._C._push_on_torch_dispatch_stack")
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that lets higher-order ops through and does not import the compiler."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Run our own tensor work out of sight of every mode."""
+    modes = [_pop_mode(None) for _ in range(_count_modes())]
+    try:
+        with without_function_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+
+
+def op_schema(op: Any) -> Any:
+    return op._schema
+
+
+def overload_name(op: Any) -> str:
+    return op._overloadname
+
+
+def wrapped_function(name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Wrap one of the native functions that torch.nn's recurrent layers call."""
+    return _wrapped(f"torch._VF.{name}", wrap)
+
+
+def wrapped_packing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    return wrapped_function("_pack_padded_sequence", wrap)
+
+
+# Tensors
+
+is_transformed = private("torch._C._functorch.is_functorch_wrapped_tensor")  # inside vmap or grad
+view_base = private("torch.Tensor._base").__get__
+_version = private("torch.Tensor._version").__get__
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor was changed in place. Inference tensors do not count."""
+    return None if tensor.is_inference() else _version(tensor)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+# Autograd
+
+running_node = private("torch._C._current_autograd_node")
+next_node_number = private("torch.autograd._get_sequence_nr")
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def reentrant_checkpoints_allowed() -> AbstractContextManager[None]:
+    """They refuse a backward pass that names its leaves."""
+    return _wrapped("torch.autograd._is_checkpoint_valid", lambda _: lambda: True)
+
+
+@contextmanager
+def without_checkpointing(tell: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+    """Run checkpointed code once, like any other, so that its backward pass sees the guided values."""
+
+    def keep_everything(*_: Any, **__: Any) -> Iterator[None]:
+        tell("a checkpoint")
+        yield
+
+    module, stem = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    with ExitStack() as stack:
+        stack.enter_context(
+            patched(module.CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args)))
+        )
+        for name in {stem, *(name for name in dir(module) if name.startswith(stem))}:  # torch 2.14 has two
+            stack.enter_context(_wrapped(f"torch.utils.checkpoint.{name}", lambda _: keep_everything))
+        yield
+
+
+# Modules and optimizers
+
+STATE_TABLES = ("_parameters", "_buffers")  # the attributes in which a module holds its registered state
+# Attributes that are torch's own affair: hooks, children, and an RNN's lists of its own parameters.
+BOOKKEEPING = frozenset([*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"]) - set(STATE_TABLES)
+refresh_rnn_weights = private("torch.nn.RNNBase._init_flat_weights")
+
+
+def wrapped_module_call(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Wrap what `module(x)` runs, below `module.compile()` and above the hooks."""
+    return _wrapped("torch.nn.Module._call_impl", wrap)
+
+
+def call_uncompiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside what `torch.compile` returned, or None for any other module."""
+    return module._modules.get("_orig_mod")
+
+
+def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._optimizer_step_pre_hooks = type(optimizer._optimizer_step_pre_hooks)()
+    optimizer._optimizer_step_post_hooks = type(optimizer._optimizer_step_post_hooks)()
+
+
+# Settings
+
+plugin_device_name = private("torch._C._get_privateuse1_backend_name")
+
+
+def set_deterministic(mode: int) -> None:
+    # The public setter also imports the compiler's configuration, which takes a second.
+    private("torch._C._set_deterministic_algorithms")(mode > 0, warn_only=mode == 1)

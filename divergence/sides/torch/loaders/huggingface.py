@@ -1,0 +1,239 @@
+"""Hugging Face folders and model ids, with batches from their tokenizers and image processors."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.errors import DivergenceError, summary
+from divergence.sides.torch.capture import draws
+from divergence.sides.torch.loaders.formats import identify, listed, needs_extra, needs_trust
+from divergence.sides.torch.trees import Batch
+from divergence.spec import Source
+
+_FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json)"
+_TOKENS = 16
+
+
+def is_id(name: str) -> bool:
+    """`owner/name`, unless it is more likely a mistyped path."""
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+        and not re.fullmatch(_FILE, name)
+        and not os.path.exists(name.partition("/")[0])
+    )
+
+
+def is_model(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+@contextmanager
+def _transformers(name: str, doing: str, remedy: str) -> Iterator[Any]:
+    """The library, kept quiet, with its failures as messages."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise needs_extra(f"{name}, as a Hugging Face model,", "huggingface", error) from None
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield transformers
+    except (DivergenceError, MemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise needs_trust(name, "comes with Python code of its own") from None
+        raise DivergenceError(f"{doing} {name} failed: {summary(error)}\n{remedy}") from error
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def read(name: str, trust: bool, arguments: dict[str, Any]) -> tuple[nn.Module, list[str]]:
+    """The model, as the class that it was saved from, and notes."""
+    if os.path.isdir(name):
+        if not Path(name, "config.json").is_file():
+            raise DivergenceError(f"{name} is a folder with no config.json. Name the model file in it.")
+        files = sorted(Path(name).glob("model*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))
+        for file in files:
+            identify(file)  # names a Git LFS pointer or an empty file
+        remedy = "Check that the folder holds all that save_pretrained wrote."
+    else:
+        remedy = "There is no such file or folder either. Check the name, the network and `hf auth login`."
+    with _transformers(name, "Loading the Hugging Face model", remedy) as transformers:
+        saved = transformers.PretrainedConfig.get_config_dict(name)[0]
+        kernel = re.search(r'_implementation\w*": (?:\{[^}]*)?"([^"]*/[^"]*)"', json.dumps(saved))
+        if kernel and not trust:
+            raise needs_trust(name, f"asks for the kernel {kernel[1]}")
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        model, report = _class(transformers, config, trust).from_pretrained(
+            name, trust_remote_code=trust, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+        )
+    wrong = sorted(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+    if faults := sorted(report["missing_keys"]) + wrong:
+        raise DivergenceError(
+            f"The weights of {name} do not fit {type(model).__name__}.\n"
+            f"  Missing or misshapen: {listed(faults)}\n"
+            "Correct `architectures` and the sizes in config.json, or load it in a function: file.py:name."
+        )
+    unused = sorted(report["unexpected_keys"])
+    return model, [f"Saved keys outside this model were not used: {listed(unused)}."] if unused else []
+
+
+def _class(transformers: Any, config: Any, trust: bool) -> Any:
+    name = next(iter(config.architectures or ()), "")
+    remote = getattr(config, "auto_map", None) or {}
+    for auto, target in remote.items() if trust else ():
+        if auto.startswith("AutoModel") and str(target).endswith(f".{name}"):
+            return getattr(transformers, auto)
+    kind = getattr(transformers, name, None)
+    fits = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    return kind if fits else transformers.AutoModel
+
+
+def _completed(model: Any, given: dict[str, Any], size: int) -> dict[str, Any]:
+    """`given`, and seeded values for whatever else the model cannot run without."""
+    config, takes = model.config, inspect.signature(model.forward).parameters
+    vision, text = (getattr(config, name, None) or config for name in ("vision_config", "text_config"))
+    wanted = [] if given else [model.main_input_name]
+    if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):  # two towers, as in CLIP
+        wanted += ["input_ids", "pixel_values"]
+    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+        wanted.append("decoder_input_ids")
+    batch = dict(given)
+    for name in (name for name in wanted if name not in batch):
+        if name.endswith("input_ids"):
+            length = min(_TOKENS, getattr(text, "max_position_embeddings", _TOKENS))
+            batch[name] = _ids(model, name, (size, length))
+            continue
+        if name == "pixel_values":
+            side = getattr(vision, "image_size", 224)
+            frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+            shape = [
+                *frames,
+                getattr(vision, "num_channels", 3),
+                *([side] * 2 if isinstance(side, int) else side),
+            ]
+        elif name == "input_features" and hasattr(config, "num_mel_bins"):
+            shape = [config.num_mel_bins, 2 * config.max_source_positions]
+        elif name == "input_values":
+            shape = [config.max_length, config.num_mel_bins] if hasattr(config, "num_mel_bins") else [16000]
+        else:
+            continue
+        batch[name] = draws.normal(f"batch/{name}", (size, *shape)).to(model.dtype)
+    return batch
+
+
+def _ids(model: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    config = getattr(model.config, "decoder", None) if name.startswith("decoder") else None
+    ids = draws.integers(f"batch/{name}", shape, 0, (config or model.config.get_text_config()).vocab_size)
+    end = getattr(model.config, "eos_token_id", None)
+    if isinstance(end, int) and model.config.is_encoder_decoder and name == "input_ids":
+        ids[ids == end] = 0 if end else 1  # these models read their answer at the one closing token
+        ids[..., -1] = end
+    return ids
+
+
+def proposals(model: Any, shape: tuple[int, ...] | None) -> Iterator[Batch]:
+    """Batches that the model's configuration suggests."""
+    main = model.main_input_name
+    if shape and main == "input_ids":
+        yield (), _completed(model, {main: _ids(model, main, shape)}, shape[0])
+    elif shape:
+        yield (), _completed(model, {main: draws.normal("batch/0", shape).to(model.dtype)}, shape[0])
+    else:
+        # Audio is long. A classifier with no padding token takes only one row.
+        for size in (1,) if main == "input_features" else (2, 1):
+            if batch := _completed(model, {}, size):
+                yield (), batch
+
+
+def from_media(model: Any, source: Source, notes: list[str]) -> tuple[Batch, str]:
+    """The batch for `--text` and `--image`, and where it came from."""
+    name = model.name_or_path if is_model(model) else ""
+    if not name:
+        raise DivergenceError(
+            "--text and --image need a Hugging Face folder or id, which says how to prepare them. "
+            "For this model, save the prepared tensors and pass --input."
+        )
+    takes, given, origins = inspect.signature(model.forward).parameters, {}, []
+    for option, needed, values in (
+        ("--text", "input_ids", source.text),
+        ("--image", "pixel_values", source.image),
+    ):
+        if values and needed not in takes:
+            raise DivergenceError(
+                f"{type(model).__name__} takes {model.main_input_name}, so it has no use for {option}. "
+                "Drop it for a seeded batch, or pass --input."
+            )
+    remedy = "Save it in the model's folder with save_pretrained, or pass the prepared tensors with --input."
+    if source.image:
+        with _transformers(name, "Running the image processor of", remedy) as transformers:
+            pictures = [_picture(Path(file), notes) for file in source.image]
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=source.trust)
+            given.update(processor(images=pictures, return_tensors="pt"))
+        origins.append(listed([os.path.basename(file) for file in source.image], 1))
+    if source.text:
+        with _transformers(name, "Running the tokenizer of", remedy) as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=source.trust)
+            given.update(_tokenized(tokenizer, model, list(source.text), notes))
+        origins.append("--text")
+    given = {
+        key: t.to(model.dtype) if t.is_floating_point() else t for key, t in given.items() if key in takes
+    }
+    batch = _completed(model, given, len(source.text or source.image))
+    if seeded := [key for key in batch if key not in given]:
+        notes.append(f"The model also needs {listed(seeded)}, which got seeded values.")
+    return ((), batch), "from " + " and ".join(origins)
+
+
+def _tokenized(tokenizer: Any, model: Any, texts: list[str], notes: list[str]) -> Any:
+    if len(tokenizer) <= len(
+        tokenizer.all_special_tokens
+    ):  # what the library makes up for a folder with none
+        raise ValueError("there is no vocabulary")
+    if tokenizer.pad_token is None and len(texts) > 1:
+        tokenizer.pad_token = tokenizer.eos_token
+        notes.append("The tokenizer has no padding token, so the texts were padded with its end token.")
+    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 1 << 20))
+    lengths = [len(ids) for ids in tokenizer(texts)["input_ids"]]
+    if not min(lengths):
+        raise DivergenceError("A --text gives no tokens. Write some words in it.")
+    if max(lengths) > limit:
+        notes.append(f"The text was cut to the model's {limit} tokens.")
+    return tokenizer(
+        texts,
+        return_tensors="pt",
+        padding=len(texts) > 1,
+        truncation=True,
+        max_length=min(limit, max(lengths)),
+    )
+
+
+def _picture(path: Path, notes: list[str]) -> Any:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError as error:
+        raise needs_extra("--image", "huggingface", error) from None
+    try:
+        with Image.open(path.expanduser()) as picture:
+            if picture.mode != "RGB":
+                notes.append(f"{path.name} was converted from {picture.mode} to RGB.")
+            return ImageOps.exif_transpose(picture).convert("RGB")
+    except OSError as error:
+        raise DivergenceError(
+            f"{path} could not be read as a picture ({summary(error)}). Name a PNG or JPEG file."
+        ) from None

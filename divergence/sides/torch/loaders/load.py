@@ -1,0 +1,216 @@
+"""Puts a model and its batch together."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from divergence.errors import DivergenceError
+from divergence.sides.torch import settings, trees
+from divergence.sides.torch.loaders import code, huggingface, inference, keras_models, models
+from divergence.sides.torch.loaders.code import Reference
+from divergence.sides.torch.loaders.fitting import Fitter, describe, with_tensors
+from divergence.sides.torch.loaders.formats import Format, identify
+from divergence.sides.torch.loaders.models import Loaded
+from divergence.sides.torch.loaders.probe import CPU
+from divergence.sides.torch.subject import Subject, convert, install
+from divergence.sides.torch.trees import Batch
+from divergence.spec import Source
+
+_DATA = (Format.TORCH, Format.LEGACY, Format.PICKLE, Format.SAFETENSORS, Format.NPY, Format.NPZ)
+_MOST_BATCHES = 1000
+
+
+def load(source: Source, need_batch: bool = True) -> Subject:
+    """Without `need_batch`, a trace supplies the batch, and none is inferred."""
+    with settings.seeded(CPU, 0), keras_models.torch_backend():
+        loaded = models.read(source)
+        subject = _subject(loaded, owned=True)
+        if source.input:
+            value, name, saved = _value(source.input, source.trust)
+            _take(subject, value, f"from {name}", saved, name)
+        elif source.text or source.image:
+            _set(subject, *huggingface.from_media(subject.model, source, subject.notes))
+        elif source.shape:
+            _set(subject, inference.of_shape(subject, source.shape), "seeded from --shape")
+        else:
+            _default_batch(subject, loaded, need_batch, "from the model's code")
+        return _initialised(subject)
+
+
+def from_objects(model: nn.Module, batch: Any = None, need_batch: bool = True) -> Subject:
+    """A caller's live model, which must be left as it is."""
+    if not isinstance(model, nn.Module) and not keras_models.is_model(model):
+        raise DivergenceError(
+            f"The model is a {type(model).__name__}. Pass an nn.Module, a file or 'file.py:name'."
+        )
+    with settings.seeded(CPU, 0):
+        loaded = Loaded(model, type(models.unwrapped(model)).__name__, given=batch)
+        subject = _subject(loaded, owned=False)
+        _default_batch(subject, loaded, need_batch, "passed by the caller")
+        return _initialised(subject)
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    if isinstance(model, keras_models.KerasModel):
+        return not model._keras.built
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """`deepcopy`, which on its own fails on a lazy layer's buffers."""
+    unsized: list[Any] = [buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)]
+    return copy.deepcopy(model, {id(buffer): type(buffer)(dtype=buffer.dtype) for buffer in unsized})
+
+
+def _subject(loaded: Loaded, owned: bool) -> Subject:
+    if keras_models.is_model(loaded.model):
+        loaded.model = keras_models.wrap(loaded.model)
+        loaded.anatomy = keras_models.KerasAnatomy(loaded.model)
+        if owned:
+            keras_models.as_buffers(loaded.model)
+    elif (inner := models.unwrapped(loaded.model)) is not loaded.model:
+        wrapper = type(loaded.model).__name__.replace("OptimizedModule", "torch.compile")
+        loaded.notes.append(f"The model was taken out of its {wrapper} wrapper.")
+        loaded.model = inner
+    if isinstance(loaded.model, torch.jit.ScriptModule):
+        models.from_script(loaded)
+    if not owned and any(map(nn.parameter.is_lazy, loaded.model.state_dict(keep_vars=True).values())):
+        loaded.model, owned = _copy(loaded.model), True
+    if owned:
+        loaded.model._compiled_call_impl = None
+        models.unwrap_inner(loaded.model)
+    if type(loaded.model).forward is nn.Module.forward and "forward" not in vars(loaded.model):
+        raise DivergenceError(f"{loaded.description} has no forward method. Name a module that has one.")
+    subject = Subject(loaded.model, None, loaded.description, notes=loaded.notes, anatomy=loaded.anatomy)
+    if any(t.is_meta for t in loaded.model.parameters()):
+        raise DivergenceError(f"{loaded.description} has weights on the meta device. Build it on the CPU.")
+    if owned:
+        elsewhere = {cell: t for cell, t in subject.state().items() if t.device != CPU}
+        install(
+            convert(elsewhere, lambda tensor: tensor.to(CPU)), subject.layers.values() if elsewhere else ()
+        )
+    return subject
+
+
+def _set(subject: Subject, batch: Batch, origin: str) -> None:
+    subject.batch = trees.map_batch(batch, lambda _, tensor: tensor.detach().cpu())
+    subject.batch_description = describe(batch, origin)
+
+
+def _take(subject: Subject, value: Any, origin: str, saved: bool = False, name: str = "The batch") -> None:
+    reading = Fitter(subject, saved, name).fit(value)
+    _set(subject, reading.batch, origin)
+    subject.targets = None if reading.targets is None else _as_targets(reading.targets)
+    subject.notes += reading.notes
+
+
+def _default_batch(subject: Subject, loaded: Loaded, need_batch: bool, origin: str) -> None:
+    if loaded.given is not None:
+        _take(subject, loaded.given, origin)
+    elif loaded.example is not None:
+        _set(subject, loaded.example, "saved with the model")
+    elif (example := getattr(subject.model, "example_input_array", None)) is not None:  # Lightning's
+        _take(subject, example, "from example_input_array")
+    elif need_batch and not _is_lazy(subject.model):
+        _set(subject, inference.infer(subject), "inferred and seeded")
+
+
+def _initialised(subject: Subject) -> Subject:
+    """Lazy layers make their weights on their first call, which must come before any side copies them."""
+    if not _is_lazy(subject.model):
+        return subject
+    if subject.batch is None:
+        raise DivergenceError(
+            f"{subject.description} has lazy layers, which a batch must size. Add --shape or --input."
+        )
+    modes = {layer: layer.training for layer in subject.layers.values()}
+    args, kwargs = trees.map_batch(subject.batch, lambda _, tensor: tensor.clone())
+    with code.running("Initialising the lazy layers"), subject.anatomy.scope(CPU), torch.no_grad():
+        subject.model.eval()(*args, **kwargs)
+    for layer, mode in modes.items():
+        vars(layer)["training"] = mode
+    if not isinstance(subject.model, keras_models.KerasModel) and _is_lazy(subject.model):
+        raise DivergenceError(
+            f"{subject.description} has a lazy layer that is never called. Give it its sizes."
+        )
+    return replace(subject, notes=[*subject.notes, "The lazy layers were initialised from this batch."])
+
+
+def _value(text: str, trust: bool) -> tuple[Any, str, bool]:
+    """What a file or code reference gives, its name without folders, and whether it is a file."""
+    if reference := Reference.parse(text):
+        return code.evaluate(reference), reference.short, False
+    path = Path(text).expanduser()
+    kind = identify(path)
+    value = models.read_data(path, kind, trust) if kind in _DATA else nn.Module()
+    if isinstance(value, nn.Module):
+        raise DivergenceError(
+            f"{path} is a model, not data. Name a .pt, .npy, .npz or safetensors file of tensors."
+        )
+    return value, path.name, True
+
+
+def _training_value(text: str) -> tuple[Any, str, bool]:
+    try:
+        return _value(text, False)
+    except DivergenceError as error:
+        if "--trust" not in str(error):
+            raise
+        raise DivergenceError(
+            f"{str(error).splitlines()[0]}\n"
+            "Save plain tensors, or load the file in a function and name that: file.py:name."
+        ) from None
+
+
+def load_batches(reference: str, subject: Subject) -> list[tuple[Batch, torch.Tensor | None]]:
+    """`--batches`: a sequence of batches, each with its targets if it has any."""
+    value, name, saved = _training_value(reference)
+    stacked = list(value.values()) if isinstance(value, Mapping) else value if type(value) is tuple else []
+    if stacked and all(isinstance(part, torch.Tensor | np.ndarray) and part.ndim for part in stacked):
+        if len({len(part) for part in stacked}) > 1:
+            raise DivergenceError(
+                f"The arrays in {name} hold different numbers of batches. Save one for each step."
+            )
+        rows = zip(*stacked)
+        value = [dict(zip(value, row)) for row in rows] if isinstance(value, Mapping) else list(rows)
+    if not isinstance(value, Iterable) or isinstance(value, Mapping | str) or getattr(value, "ndim", 1) == 0:
+        raise DivergenceError(
+            f"{name} is not a sequence of batches. Give a list, a DataLoader or stacked arrays."
+        )
+    with code.running(f"Reading {name}"):
+        items = list(itertools.islice(value, _MOST_BATCHES))
+    if not items:
+        raise DivergenceError(f"{name} holds no batches. Give a list of at least one.")
+    fitter = Fitter(subject, saved, f"A batch of {name}")
+    readings = [fitter.fit(item) for item in items]
+    notes = dict.fromkeys(note for reading in readings for note in reading.notes)
+    subject.notes += [note for note in notes if note not in subject.notes]
+    subject.batch_description = describe(readings[0].batch, f"the first of {len(items)} from {name}")
+    return [(r.batch, None if r.targets is None else _as_targets(r.targets)) for r in readings]
+
+
+def _as_targets(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    return tensor.detach().cpu().to(tensor.dtype if plain else torch.int64)
+
+
+def load_targets(reference: str) -> torch.Tensor:
+    value, name, _ = _training_value(reference)
+    value = with_tensors(value, [])
+    if isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
+        value = torch.tensor(value)
+    found = [tensor for _, tensor in trees.split(value)[1]]
+    if len(found) != 1:
+        raise DivergenceError(
+            f"{name} holds {len(found)} tensors. Save the targets alone: torch.save(y, 'y.pt')."
+        )
+    return _as_targets(found[0])

@@ -1,0 +1,144 @@
+"""Reads what torch.save wrote: with torch's restricted loader, unless the user trusts the file."""
+
+from __future__ import annotations
+
+import enum
+import io
+import pickle
+import pickletools
+import re
+import types
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import _weights_only_unpickler as restricted
+from torch._utils import IMPORT_MAPPING, NAME_MAPPING
+
+from divergence.errors import DivergenceError
+from divergence.sides.torch.loaders import allowed
+from divergence.sides.torch.loaders.code import make_importable
+from divergence.sides.torch.loaders.formats import Format, listed, needs_trust, reading
+
+_LEGACY_PICKLES = 4  # a magic number, a version, facts about the machine, then the object
+
+
+def read(path: Path, kind: Format, trust: bool, code: types.ModuleType | None = None) -> Any:
+    """The file's object, on the CPU. `code` is the user's own, which may define its classes."""
+    with reading(path, kind.value), path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _read_trusted(path, file, kind, code) if trust else _read_restricted(path, file, kind, code)
+
+
+def _names(file: IO[bytes], kind: Format) -> tuple[list[str], int]:
+    """The globals that the file lists, and its pickle protocol. Nothing is evaluated."""
+    stream: IO[bytes] = file
+    if kind is Format.TORCH:
+        archive = zipfile.ZipFile(file)
+        stream = archive.open(next(n for n in archive.namelist() if n.partition("/")[2] == "data.pkl"))
+    names, protocol = {}, 2
+    for _ in range(_LEGACY_PICKLES if kind is Format.LEGACY else 1):
+        for opcode, argument, _position in pickletools.genops(stream):
+            if opcode.name == "PROTO":
+                protocol = int(argument or 0)
+            elif opcode.name == "GLOBAL":
+                module, _space, name = str(argument).partition(" ")
+                names[
+                    ".".join(NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name)))
+                ] = 0
+    file.seek(0)
+    return list(names), protocol
+
+
+def _read_restricted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleType | None) -> Any:
+    names, protocol = _names(file, kind)
+    if kind is Format.PICKLE:
+        raise needs_trust(path, "was written by pickle, not by torch.save")
+    if protocol > 3:
+        raise needs_trust(
+            path, f"uses pickle protocol {protocol}, which torch's restricted loader cannot read"
+        )
+    extra = [
+        name
+        for name in names
+        if name not in restricted._get_allowed_globals() and name not in allowed.fixed()
+    ]
+    own = {name: found for name in extra if (found := allowed.user_class(name, code))}
+    if refused := [name for name in extra if name not in own]:
+        raise _refusal(path, refused, code)
+    with _allowing(own):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            reason = re.search(r"WeightsUnpickler error:\s*(.{1,120})", str(error))
+            detail = f" ({reason[1]})" if reason else ""
+            raise needs_trust(path, f"needs more than torch's restricted loader allows{detail}") from None
+
+
+def _refusal(path: Path, names: list[str], code: types.ModuleType | None) -> DivergenceError:
+    classes = [
+        n for n in names if n.rpartition(".")[2][:1].isupper() and not n.startswith(("torch.", "subprocess."))
+    ]
+    if len(classes) < len(names):
+        return needs_trust(path, f"asks for {listed([n for n in names if n not in classes] + classes)}")
+    home = classes[0].rpartition(".")[0]
+    example = "train.py" if home == "__main__" else home if "." in home else f"{home}.py"
+    lacking = "which the --model code does not define as a layer" if code else "and does not hold the code"
+    return DivergenceError(
+        f"{path} asks for {listed(names)}, {lacking}. Nothing was run.\n"
+        f"Name the code that defines it, as in --model {example}. "
+        "Or, if you trust the file's author, add --trust to import what it names."
+    )
+
+
+@contextmanager
+def _allowing(own: dict[str, type]) -> Iterator[None]:
+    """Make torch's allow-list ours for a moment. A file fills in the user's classes; no __init__ runs."""
+    loading = True
+
+    def stand_in(kind: Any) -> type:
+        def new(_: type, *args: Any, **kwargs: Any) -> Any:
+            return kind.__new__(kind, *args) if loading else kind(*args, **kwargs)
+
+        return kind if issubclass(kind, enum.Enum) else type(kind.__name__, (), {"__new__": new})
+
+    named = {**allowed.fixed(), **{name: stand_in(kind) for name, kind in own.items()}}
+    # A pickle cannot spell a name with a newline in it.
+    named.update({f"\n{i}": kind for i, kind in enumerate([*allowed.hidden_types(), *own.values()])})
+    before = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals([(value, name) for name, value in named.items()])
+    try:
+        yield
+    finally:
+        loading = False
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
+
+
+def _read_trusted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleType | None) -> Any:
+    make_importable(path.resolve().parent, first=False)
+    make_importable(Path.cwd(), first=False)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == ("torch.storage", "_load_from_bytes"):  # a tensor in a plain pickle
+                return lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+            if (found := allowed.in_user_code(f"{module}.{name}", code)) is not None:
+                return found
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError):
+                raise DivergenceError(
+                    f"{path} needs {module}.{name}, which is not here. "
+                    "Name the file that defines it, as in --model train.py, or install its package."
+                ) from None
+
+    if kind is Format.PICKLE:
+        return Unpickler(file).load()
+    pickler = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
+    return torch.load(file, map_location="cpu", weights_only=False, pickle_module=pickler)

@@ -1,0 +1,172 @@
+"""Runs the whole model once on one side, forward and backward, and leaves no trace on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from divergence.errors import DivergenceError
+from divergence.sides.torch import batches, environment, internals, settings, tensors, trees
+from divergence.sides.torch.capture.boundaries import select
+from divergence.sides.torch.capture.capture import Capture, Sink
+from divergence.sides.torch.capture.sinks import Guide
+from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.replay.arithmetic import EmulateTf32
+from divergence.sides.torch.subject import Placement, Snapshot, Subject, for_pass, install
+from divergence.sides.torch.training import make_loss
+from divergence.spec import Job, SideSpec
+
+
+@dataclass
+class Outcome:
+    capture: Capture | None = None
+    outputs: trees.Leaves = field(default_factory=list)
+    graph: list[str] = field(default_factory=list)  # the kinds of node that the backward pass would run
+    # In training, the modules and their state as the pass left them: where the next step starts.
+    attributes: list[Snapshot] = field(default_factory=list)
+    state: Placement = field(default_factory=dict)
+
+
+class Passes:
+    def __init__(self, subject: Subject, side: SideSpec, job: Job) -> None:
+        self._subject, self._side, self._job = subject, side, job
+        self._device = environment.require(side)
+        if side.get("dtype") and not subject.anatomy.follows_dtype:
+            raise DivergenceError(
+                "This model casts to its own dtype policy, so dtype= would do nothing. Drop it."
+            )
+        self._layers = select(subject.layers, job.layers, job.depth)
+        self.flags = settings.read_flags()  # what the side's own settings go on top of
+        self.attributes: list[Snapshot] = []
+        self.modes: dict[str, bool] = {}
+        self.step = 0
+
+    @contextmanager
+    def explained(self, outcome: Outcome | None = None) -> Iterator[None]:
+        """Turn a failure of the model into a message that names the layer."""
+        try:
+            yield
+        except DivergenceError:
+            raise
+        except Exception as error:
+            raise batches.explain(
+                error, self._side, self._subject, outcome.capture if outcome else None
+            ) from error
+
+    def run(
+        self, sink: Sink | None, source: Guide, placement: Placement, *, backward: bool, keep: bool = False
+    ) -> Outcome:
+        """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`."""
+        subject, job, side, outcome = self._subject, self._job, self._side, Outcome()
+        tensors.release_memory()
+        state = for_pass(placement)
+        with ExitStack() as stack:
+            stack.enter_context(self.explained(outcome))
+            self._prepare(stack, state)
+            (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
+            capture = None
+            if sink is not None:  # only now: installing a cuDNN RNN moves its weights
+                capture = outcome.capture = Capture(
+                    sink,
+                    state,
+                    self._device,
+                    backward=backward,
+                    keep_parameter_grads=keep,
+                    draw_key=str(self.step) if job.share_draws else None,
+                )
+                stack.callback(capture.close)
+                capture.mark_parameters(self._layers if job.layers else None)
+            if side.get("tf32") == "emulate":
+                stack.enter_context(EmulateTf32())
+            training = any(layer.training for layer in subject.layers.values())
+            zeroed = (capture.dropout_zeroed if capture else lambda: None) if job.share_draws else None
+            with (
+                settings.autocast(self._device.type, side.get("autocast")),
+                device_parity(side, training, zeroed),
+                internals.without_checkpointing(outcome.graph.append) if capture else nullcontext(),
+                capture.watching(self._layers) if capture else nullcontext(),
+            ):
+                result = subject.model(*args, **kwargs)
+            outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
+            outcome.graph += _node_names(_ends(outcome))
+            leaves += [tensor for tensor in state.values() if tensor.requires_grad]
+            if backward and job.training:
+                self._from_loss(self._loss(result, targets), outcome, leaves)
+                outcome.attributes = [Snapshot(layer) for layer in subject.layers.values()]
+                outcome.state = subject.state()
+            elif backward:
+                _from_upstream(source, outcome, leaves)
+        outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
+        return outcome
+
+    def _prepare(self, stack: ExitStack, state: Placement) -> None:
+        subject = self._subject
+        stack.enter_context(subject.borrowed(subject.layers.values(), state))
+        stack.enter_context(settings.applied(self._side, self.flags))
+        stack.enter_context(settings.seeded(self._device, self.step))
+        stack.enter_context(subject.anatomy.scope(self._device))
+        stack.enter_context(torch.set_grad_enabled(self._job.backward))
+        # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant
+        # checkpoint would refuse that, though it reaches nothing but those leaves here.
+        stack.enter_context(internals.reentrant_checkpoints_allowed())
+        for snapshot in self.attributes:
+            snapshot.restore()
+        if self._job.train is not None:
+            subject.model.train(self._job.train)
+        for name in self.modes.keys() & subject.layers.keys():
+            subject.layers[name].training = self.modes[name]
+        for tensor in state.values():
+            tensor.grad = None
+        install(state, subject.layers.values())
+
+    @cached_property
+    def _loss(self) -> Callable[[Any, torch.Tensor | None], torch.Tensor]:
+        assert self._job.training is not None
+        return make_loss(self._job.training)
+
+    @staticmethod
+    def _from_loss(loss: torch.Tensor, outcome: Outcome, leaves: list[torch.Tensor]) -> None:
+        if capture := outcome.capture:
+            capture.recording.loss, capture.recording.backward = float(loss.detach()), True
+            capture.gradients.attach(get_gradient_edge(tensor) for _, tensor in _ends(outcome))
+        loss.backward(inputs=leaves)
+
+
+def _ends(outcome: Outcome) -> trees.Leaves:
+    return [(path, t) for path, t in outcome.outputs if t.requires_grad and tensors.is_dense(t)]
+
+
+def _node_names(ends: trees.Leaves) -> list[str]:
+    nodes: dict[Any, None] = {}
+    stack: list[Any] = [tensor.grad_fn for _, tensor in ends]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            stack.extend(following for following, _ in node.next_functions)
+    return [node.name() for node in nodes]
+
+
+def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor]) -> None:
+    capture, ends = outcome.capture, _ends(outcome)
+    with internals.unwatched():
+        edges = [get_gradient_edge(tensor) for _, tensor in ends]
+        kinds = [(path, tuple(t.shape), t.dtype, t.device) for path, t in ends]
+        if capture and not ends and (last := capture.last_differentiable()):
+            edges, kinds = [last[0]], [last[1]]
+        given = [batches.upstream(source, path, shape, dtype) for path, shape, dtype, _ in kinds]
+        seeds = [seed.to(kind[3], kind[2]) for kind, seed in zip(kinds, given) if seed is not None]
+        edges = [edge for edge, seed in zip(edges, given) if seed is not None]
+        kinds = [kind for kind, seed in zip(kinds, given) if seed is not None]
+        if capture and seeds:
+            capture.recording.backward = True
+            for kind, seed in zip(kinds, seeds):
+                capture.note_upstream(kind[0], seed)
+            capture.gradients.attach(edges)
+    if seeds and leaves:
+        torch.autograd.backward(edges, seeds, inputs=leaves)

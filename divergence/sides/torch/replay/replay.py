@@ -1,0 +1,257 @@
+"""Runs one layer call again on stored inputs, with its children's results handed in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.errors import ReplayError
+from divergence.numerics.formats import Array
+from divergence.sides.torch import internals, settings, tensors, trees
+from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.capture.sinks import HANDED_ON, Guide
+from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.replay.arithmetic import EmulateTf32, Noise, Reference, Shaker, widen
+from divergence.sides.torch.subject import Placement, Subject, cast, convert, for_pass, install, onto
+from divergence.spec import SideSpec, Variant
+from divergence.terms import CallKey, Slot
+from divergence.trace.schema import COLLECTIVE, Entry, Recording
+
+_REFERENCE = SideSpec.parse("cpu+fastpath=off+sdpa=math+deterministic=off")
+
+
+@dataclass
+class Stage:
+    """A finished pass on one side, and the values to replay its calls on."""
+
+    subject: Subject
+    side: SideSpec
+    flags: dict[str, Any]
+    placement: Placement
+    capture: Capture
+    guide: Guide
+    share_draws: bool
+    absorbed: frozenset[CallKey] = frozenset()  # calls that count as their parent's own code
+
+    def __post_init__(self) -> None:
+        recording = self.capture.recording
+        self.positions = {call.key: position for position, call in enumerate(recording.calls)}
+        self.places = {entry.slot: place for place, entry in enumerate(recording.entries)}
+
+
+class Replay:
+    """With `stub` off the children really run, guided; with `dense` off, float64 keeps the strides."""
+
+    def __init__(
+        self, stage: Stage, key: CallKey, variant: Variant, stub: bool = True, dense: bool = True
+    ) -> None:
+        self._stage, self._variant, self._stub = stage, variant, stub
+        self._before = stage.capture.recording
+        self._position = stage.positions[key]
+        self._family = range(self._position, stage.capture.plans[self._position].end)
+        self._side = _REFERENCE if variant.reference else stage.side
+        for name, value in variant.switches:
+            self._side = self._side.changed(name, value)
+        self._switched = dict(variant.switches)
+        self._dense = (variant.reference and dense) or "layout" in self._switched
+        noise = Noise(variant.noise, variant.amplitude, variant.seed) if variant.noise else None
+        self._shaker = Shaker(noise) if noise else None
+        self._anchor = torch.zeros((), requires_grad=True)
+        self._live: dict[int, torch.Tensor] = {}  # by the position of the first entry that held it
+        self._points: dict[int, torch.Tensor] = {}
+        self._stubs: set[int] = set()
+        self.results: dict[Slot, Array] = {}
+
+    def _running(self) -> list[int]:
+        """The calls whose code really runs."""
+        calls, running = self._before.calls, [self._position]
+        for position in self._family[1:]:
+            if not self._stub or (
+                calls[position].key in self._stage.absorbed and calls[position].parent in running
+            ):
+                running.append(position)
+        return running
+
+    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._variant.reference:
+            return onto(tensor, SideSpec(self._side.device, self._variant.switches))
+        wide = widen(tensor)
+        return wide.contiguous() if self._dense and tensors.is_dense(wide) else wide
+
+    def run(
+        self, backward: bool, inspector: Callable[[Capture], AbstractContextManager[Any]] | None = None
+    ) -> None:
+        stage, calls, plans = self._stage, self._before.calls, self._stage.capture.plans
+        subject, running = stage.subject, self._running()
+        if any(COLLECTIVE in calls[position].ops for position in running):
+            raise ReplayError("it talks to other ranks")
+        names = {calls[position].layer for position in self._family}
+        read = [subject.cells[name] for position in running for name in calls[position].uses]
+        read += [cell for position in running for cell in subject.own_cells[calls[position].layer]]
+        state = for_pass({cell: stage.placement[cell] for cell in read})
+        state = convert(state, self._converted)
+        nearby = {cell: stage.placement[cell] for name in names for cell in subject.own_cells[name]}
+        plan = plans[self._position]
+        modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
+        device = torch.device(self._side.device)
+        self.capture = capture = Capture(self, state, device, backward=backward, draw_key=None)
+        for position in reversed(self._family):
+            capture.counts[calls[position].layer] = calls[position].call
+        watched = {calls[p].layer: plans[p].layer for p in self._family if calls[p].key not in stage.absorbed}
+        with ExitStack() as stack:
+            stack.enter_context(subject.borrowed(modules, {**nearby, **state}))
+            stack.enter_context(settings.applied(self._side, stage.flags))
+            stack.enter_context(settings.seeded(device, 0))
+            stack.enter_context(subject.anatomy.scope(device))
+            stack.callback(capture.close)
+            for module in modules:  # also those that a fused kernel never called
+                module.training = stage.capture.modes.get(id(module), module.training)
+            for position in reversed(running):
+                plans[position].attributes.restore()
+            install({**nearby, **state}, modules)
+            capture.mark_parameters()
+            args, kwargs = trees.map_batch(plan.arguments, self._filler(self._position, "input"))
+            if self._variant.reference:
+                stack.enter_context(Reference(None if self._variant.nudge else self._shaker))
+            elif self._side.get("tf32") == "emulate":
+                stack.enter_context(EmulateTf32())
+            if inspector:
+                stack.enter_context(inspector(capture))
+            exact = self._variant.reference or "dtype" in self._switched
+            with (
+                torch.set_grad_enabled(plan.grad),
+                settings.autocast(device.type, None if exact else plan.autocast),
+                device_parity(self._side, plan.layer.training, (lambda: None) if stage.share_draws else None),
+                internals.without_checkpointing(),
+                capture.watching(watched, self._around),
+            ):
+                plan.layer(*args, **kwargs)
+            self._live.clear()
+            self._points.clear()
+            if backward:
+                self._backward([t for t in state.values() if t.requires_grad])
+
+    def _backward(self, parameters: list[torch.Tensor]) -> None:
+        edges, seeds = [], []
+        with internals.unwatched():
+            for point in self.capture.gradients.points:
+                if point.producer >= 0 and point.producer not in self._stubs:
+                    given = (self._stage.guide.values(slot) for slot in point.slots)
+                    if (values := next((v for v in given if v is not None), None)) is not None:
+                        edges.append(point.edge)
+                        seeds.append(self._seed(point.slots[0], values, point.dtype, point.device))
+        if edges:
+            self.capture.gradients.attach(edges)
+            torch.autograd.backward(edges, seeds, inputs=[self._anchor, *parameters])
+
+    def _seed(self, slot: Slot, values: Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        tensor, place = tensors.from_array(values), self._stage.places.get(slot)
+        if place is None or self._dense:
+            return tensor.to(device, dtype)
+        return tensors.laid_out(tensor, self._before.entries[place].tensor, dtype, device)
+
+    def _filler(self, position: int, role: str) -> Callable[[str, Any], torch.Tensor]:
+        call = self._before.calls[position]
+        return lambda path, _: self._tensor(self._stage.places[Slot(call.layer, call.call, role, path)])
+
+    def _tensor(self, place: int) -> torch.Tensor:
+        """A forward entry as a tensor: the guide's values, with this side's dtype, strides and aliasing."""
+        entry = self._before.entries[place]
+        first = place if entry.alias_of is None else entry.alias_of
+        if first in self._live:
+            return self._live[first]
+        values = self._stage.guide.values(entry.slot)
+        if values is None:
+            raise ReplayError(f"{entry.role} {entry.path} of {entry.layer!r} is not stored")
+        device, requires_grad = self._stage.capture.traits[place]
+        like = torch.empty(0, dtype=getattr(torch, entry.tensor.dtype))
+        dtype = (
+            widen(like.dtype) if self._variant.reference else cast(like, self._switched.get("dtype")).dtype
+        )
+        layout = tensors.layout_of(like) if self._dense else entry.tensor
+        tensor = tensors.laid_out(
+            tensors.from_array(values), layout, dtype, widen(device) if self._variant.reference else device
+        )
+        if self._shaker and tensors.is_float(tensor):
+            moved = self._shaker.jitter(tensor) if self._variant.nudge else self._shaker.round(tensor)
+            tensors.overwrite(tensor, torch.where(tensor == tensor.real.round(), tensor, moved))
+        if requires_grad:
+            with torch.enable_grad():
+                if entry.point in self._points and self._points[entry.point].shape == tensor.shape:
+                    copy = self._points[entry.point].to(tensor.device, tensor.dtype, copy=True)
+                    tensor = copy if copy.stride() == tensor.stride() else _restrided(copy, tensor)
+                else:
+                    tensor = tensors.differentiable(self._anchor, tensor)
+        self._remember(entry, first, tensor)
+        return tensor
+
+    def _remember(self, entry: Entry, first: int, tensor: torch.Tensor) -> None:
+        self._live[first] = tensor
+        if entry.point is not None:
+            self._points.setdefault(entry.point, tensor)
+
+    def _around(self, name: str, layer: nn.Module, run: Callable[..., Any], batch: trees.Batch) -> Any:
+        position = self._stage.positions.get(CallKey(name, self.capture.counts[name]))
+        if not self.capture.stack or not self._stub:
+            return self.capture.around(name, layer, run, batch)
+        if position is None:
+            raise ReplayError(f"it called {name!r} more often than before")
+        self._stubs.add(len(self.capture.plans))
+        result = self.capture.around(name, layer, lambda *_, **__: self._hand_in(position, batch), batch)
+        for skipped in range(position + 1, self._stage.capture.plans[position].end):
+            self.capture.counts[self._before.calls[skipped].layer] += 1
+        return result
+
+    def _hand_in(self, position: int, batch: trees.Batch) -> Any:
+        """Stand in for a child: give its stored results, and change the arguments that it changed."""
+        call, places = self._before.calls[position], self._stage.places
+        with internals.unwatched():
+            inputs = trees.split(batch, trees.map_batch)[1]
+            for path, tensor in inputs:
+                if (place := places.get(Slot(call.layer, call.call, "input", path))) is not None:
+                    entry = self._before.entries[place]
+                    self._remember(entry, place if entry.alias_of is None else entry.alias_of, tensor)
+            for path, tensor in inputs:
+                if (
+                    place := places.get(Slot(call.layer, call.call, "output", f"@changed.{path}"))
+                ) is not None:
+                    entry = self._before.entries[place]
+                    if (new := self._tensor(place)) is not tensor:
+                        tensor.copy_(new)
+                        self._live[place if entry.alias_of is None else entry.alias_of] = tensor
+                        self._points.pop(entry.point, None)  # type: ignore[arg-type]
+                        self._remember(entry, place if entry.alias_of is None else entry.alias_of, tensor)
+            return trees.map_leaves(
+                self._stage.capture.plans[position].result, self._filler(position, "output")
+            )
+
+    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+        """As the sink: collect what the call's own code makes, and keep it on the guide's values."""
+        if entry.role == "draw":
+            return self._stage.guide.values(entry.slot)
+        if entry.role in HANDED_ON:
+            seeded = self._stub and entry.role != "whole_grad"
+            return None if seeded or entry.owner < 0 else self._stage.guide.values(entry.slot)
+        if not entry.is_own_work or entry.owner in self._stubs:
+            return None
+        if entry.owner == 0:
+            self.results[entry.slot] = tensors.to_array(tensor, copy=entry.role != "grad")
+        return None if entry.role == "grad" else self._stage.guide.values(entry.slot)
+
+
+def _restrided(copy: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Give a copy the strides that it had in the pass, where a dense layout allows that."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if wanted.is_contiguous():
+        return copy.contiguous()
+    layout = formats.get(wanted.dim())
+    return (
+        copy.contiguous(memory_format=layout)
+        if layout and wanted.is_contiguous(memory_format=layout)
+        else copy
+    )

@@ -1,0 +1,156 @@
+"""Applies a side's numeric settings, and puts everything back afterwards."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from divergence.sides.torch import internals
+from divergence.spec import SideSpec
+
+_backends: Any = torch.backends
+_Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(holder: Any, name: str) -> _Flag:
+    return lambda: getattr(holder, name), lambda value: setattr(holder, name, value)
+
+
+def _attention(name: str) -> _Flag:
+    return getattr(_backends.cuda, f"{name}_sdp_enabled"), getattr(_backends.cuda, f"enable_{name}_sdp")
+
+
+_SDPA = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
+_PRECISIONS = {
+    "cudnn.conv": _backends.cudnn.conv,
+    "cudnn.rnn": _backends.cudnn.rnn,
+    "cuda.matmul": _backends.cuda.matmul,
+    "mkldnn.conv": _backends.mkldnn.conv,
+    "mkldnn.rnn": _backends.mkldnn.rnn,
+    "mkldnn.matmul": _backends.mkldnn.matmul,
+}
+# In the order of writing: each old-style TF32 flag also writes the per-op values that follow it.
+_FLAGS: dict[str, _Flag] = {
+    "cudnn.allow_tf32": _attribute(_backends.cudnn, "allow_tf32"),
+    "float32_matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    **{
+        f"{name}.fp32_precision": _attribute(holder, "fp32_precision") for name, holder in _PRECISIONS.items()
+    },
+    "cudnn.enabled": _attribute(_backends.cudnn, "enabled"),
+    "cudnn.benchmark": _attribute(_backends.cudnn, "benchmark"),
+    "cudnn.deterministic": _attribute(_backends.cudnn, "deterministic"),
+    "mkldnn.enabled": _attribute(_backends.mkldnn, "enabled"),
+    "deterministic": (torch.get_deterministic_debug_mode, internals.set_deterministic),
+    "fastpath": (_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    **{f"sdpa.{name}": _attention(kernel) for name, kernel in _SDPA.items()},
+}
+_LEGACY = ("cudnn.allow_tf32", "float32_matmul_precision")
+_SWITCHES = {
+    "cudnn": "cudnn.enabled", "benchmark": "cudnn.benchmark", "cudnn_deterministic": "cudnn.deterministic",
+    "onednn": "mkldnn.enabled", "fastpath": "fastpath",
+}  # fmt: skip
+
+
+def read_flags() -> dict[str, Any]:
+    flags = {}
+    for name, (read, _) in _FLAGS.items():
+        with suppress(RuntimeError):  # an old-style flag cannot be read once new-style ones contradict it
+            flags[name] = read()
+    return flags
+
+
+def write_flags(flags: dict[str, Any]) -> None:
+    for name, (read, write) in _FLAGS.items():
+        if name in flags:
+            with suppress(RuntimeError):
+                if read() == flags[name]:
+                    continue
+            write(flags[name])
+
+
+def _wanted(side: SideSpec) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for name, value in side.settings:
+        if name in _SWITCHES:
+            flags[_SWITCHES[name]] = value == "on"
+        elif name == "deterministic":
+            flags[name] = 2 * (value == "on")
+        elif name == "threads":
+            flags[name] = int(value)
+        elif name == "sdpa":
+            flags.update({f"sdpa.{kernel}": kernel == value for kernel in _SDPA})
+        elif name == "tf32":
+            on = value == "on"
+            flags.update({f"{op}.fp32_precision": "tf32" if on else "ieee" for op in _PRECISIONS})
+            flags.update({"cudnn.allow_tf32": on, "float32_matmul_precision": "high" if on else "highest"})
+    if side.get("tf32") == "emulate":
+        flags.setdefault("fastpath", False)  # the fused layers would hide their matmuls
+    return flags
+
+
+@contextmanager
+def applied(side: SideSpec, base: dict[str, Any] | None = None) -> Iterator[None]:
+    """Run with the side's flags on top of `base`. What the model itself sets is undone too."""
+    before = read_flags()
+    try:
+        write_flags({**(base or {}), **_wanted(side)})
+        yield
+    finally:
+        write_flags(before)
+
+
+def effective(side: SideSpec) -> dict[str, str]:
+    """The settings in force right now, in a side's own words, then the raw precision flags."""
+    flags = read_flags()
+    family = "cud" if side.device_type == "cuda" else "mkldnn"
+    reduced = any(
+        v in ("tf32", "bf16") for k, v in flags.items() if k.startswith(family) and k not in _LEGACY
+    )
+    kernels = [kernel for kernel in _SDPA if flags[f"sdpa.{kernel}"]]
+    matmul = _backends.cuda.matmul
+    settings = {
+        "tf32": "emulate" if side.get("tf32") == "emulate" else "on" if reduced else "off",
+        **{name: "on" if flags[flag] else "off" for name, flag in _SWITCHES.items()},
+        "deterministic": ("off", "warn", "on")[flags["deterministic"]],
+        "sdpa": "any" if len(kernels) == len(_SDPA) else ",".join(kernels),
+        "threads": str(flags["threads"]),
+        **{name: side.get(name) or "as given" for name in ("dtype", "layout")},
+        "autocast": side.get("autocast") or "off",
+        "isa": _backends.cpu.get_cpu_capability().lower(),
+        **{name: str(value) for name, value in flags.items() if name.endswith("fp32_precision")},
+    }
+    for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation"):
+        settings[f"cuda.matmul.allow_{name}"] = str(getattr(matmul, f"allow_{name}", "unknown"))
+    return settings
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    return torch.inference_mode(False)
+
+
+def autocast(device_type: str, dtype: str | None) -> AbstractContextManager[Any]:
+    return torch.autocast(device_type, dtype=getattr(torch, dtype)) if dtype else nullcontext()
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Reseed the global generators of Python, NumPy and torch, and restore them afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if device.type in ("cuda", "mps", "xpu"):
+            backend = getattr(torch, device.type)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            with nullcontext() if device.type == "mps" else backend.device(device):
+                backend.manual_seed(seed)
+        yield

@@ -1,0 +1,200 @@
+"""A model under test: its layers and state, and how a side borrows it without changing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.numerics import sketch
+from divergence.sides.torch import internals
+from divergence.sides.torch.tensors import (
+    from_array,
+    is_dense,
+    is_float,
+    is_readable,
+    laid_out,
+    layout_of,
+    to_array,
+)
+from divergence.sides.torch.trees import Batch
+from divergence.spec import SideSpec
+from divergence.trace.schema import Entry, Store, Stored, state_name
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+_DERIVED = ("_flat_weights",)  # an RNN's list of its own parameters
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One place that holds a parameter, buffer or plain tensor attribute."""
+
+    layer: str
+    path: str
+    holder: Any  # a dict or list
+    key: Any
+
+    @property
+    def name(self) -> str:
+        return state_name(self.layer, self.path)
+
+    def get(self) -> torch.Tensor:
+        return self.holder[self.key]
+
+
+class Anatomy:
+    """Where a model's layers and state are. A framework that hides them from torch overrides this."""
+
+    follows_dtype = True  # whether the model computes in the dtype that its state is given
+
+    def layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Layers by name, the model first as "". Each must be run by calling it."""
+        return dict(model.named_modules())
+
+    def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
+        for key, value in vars(layer).items():
+            if isinstance(value, torch.Tensor):
+                yield Cell(name, key, vars(layer), key)
+            elif isinstance(value, dict | list) and key not in _BOOKKEEPING and key not in _DERIVED:
+                prefix = "" if key in ("_parameters", "_buffers") else f"{key}."
+                for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if isinstance(item, torch.Tensor):
+                        yield Cell(name, f"{prefix}{inner}", value, inner)
+
+    def scope(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Entered whenever any of the model's code runs on `device`."""
+        return nullcontext()
+
+
+class Snapshot:
+    """A module's attributes at one moment, with the contents of its lists and dicts."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._attributes = module, dict(vars(module))
+        self._contents = [
+            (value, value.copy())
+            for key, value in self._attributes.items()
+            if type(value) in (list, dict) and key not in _BOOKKEEPING
+        ]
+
+    def restore(self) -> None:
+        for container, contents in [(vars(self._module), self._attributes), *self._contents]:
+            container.clear()
+            container.extend(contents) if isinstance(container, list) else container.update(contents)
+
+
+Placement = dict[Cell, torch.Tensor]
+
+
+@dataclass
+class Subject:
+    model: nn.Module
+    batch: Batch | None = None
+    description: str = ""  # of the model
+    batch_description: str = ""
+    notes: list[str] = field(default_factory=list)  # every conversion that was made
+    targets: Any = None  # labels that came with the batch
+    anatomy: Anatomy = field(default_factory=Anatomy)
+
+    def __post_init__(self) -> None:
+        self.layers = self.anatomy.layers(self.model)
+        self.own_cells = {
+            name: [cell for cell in self.anatomy.cells(name, layer) if is_readable(cell.get())]
+            for name, layer in self.layers.items()
+        }
+        self.cells = {cell.name: cell for cells in self.own_cells.values() for cell in cells}
+
+    def state(self) -> Placement:
+        return {cell: cell.get() for cell in self.cells.values()}
+
+    @contextmanager
+    def borrowed(self, modules: Iterable[nn.Module], cells: Iterable[Cell]) -> Iterator[None]:
+        """Undo, at the end, whatever happens to these modules' attributes and these cells."""
+        snapshots = [Snapshot(module) for module in modules]
+        held = [(cell, cell.get()) for cell in cells]
+        try:
+            yield
+        finally:
+            for snapshot in snapshots:
+                snapshot.restore()
+            for cell, tensor in held:
+                cell.holder[cell.key] = tensor
+
+
+def install(placement: Placement, modules: Iterable[nn.Module]) -> None:
+    for cell, tensor in placement.items():
+        cell.holder[cell.key] = tensor
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            internals.refresh_rnn_weights(module)
+
+
+def convert(placement: Placement, change: Callable[[torch.Tensor], torch.Tensor]) -> Placement:
+    """New leaves with changed values. Tied tensors stay tied, and parameters stay parameters."""
+    made: dict[int, torch.Tensor] = {}
+    for tensor in placement.values():
+        if id(tensor) not in made:
+            with torch.no_grad():
+                new = change(tensor).detach()
+            trains = tensor.requires_grad and tensor.is_leaf
+            made[id(tensor)] = (
+                nn.Parameter(new, trains) if isinstance(tensor, nn.Parameter) else new.requires_grad_(trains)
+            )
+    return {cell: made[id(tensor)] for cell, tensor in placement.items()}
+
+
+def with_values(placement: Placement, weights: list[Entry], store: Store) -> Placement:
+    """The placement with another side's values, in its own dtypes, devices and strides."""
+    stored = {(entry.layer, entry.path): entry.tensor for entry in weights}
+    sources = {id(tensor): stored.get((cell.layer, cell.path)) for cell, tensor in placement.items()}
+
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        if (source := sources[id(tensor)]) is None or not is_dense(tensor):
+            return tensor
+        return laid_out(from_array(store.get(source)), layout_of(tensor), tensor.dtype, tensor.device)
+
+    return convert(placement, change)
+
+
+def fingerprints(placement: Placement) -> list[Entry]:
+    """The state as hashes and sketches."""
+    done: dict[int, Stored] = {}
+    for tensor in placement.values():
+        if id(tensor) not in done:
+            array = to_array(tensor)
+            done[id(tensor)] = replace(
+                layout_of(tensor),
+                checksum=sketch.checksum(array),
+                sketch=sketch.sketch(array),
+                sha256=sketch.sha256(array),
+                fits=sketch.narrowest(array),
+            )
+    return [Entry(cell.layer, 0, "state", cell.path, done[id(t)]) for cell, t in placement.items()]
+
+
+def for_pass(placement: Placement) -> Placement:
+    """The parameters as they are, and copies of the buffers that a forward pass may update."""
+    buffers = {cell: t for cell, t in placement.items() if not isinstance(t, nn.Parameter)}
+    return {**placement, **convert(buffers, torch.clone)}
+
+
+def cast(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
+    """Give a floating tensor this dtype; a complex one follows only to float64."""
+    if dtype is None or not is_float(tensor) or tensor.element_size() == 1:
+        return tensor
+    if tensor.is_complex():
+        return tensor.to(torch.complex128 if dtype == "float64" else torch.complex64)
+    return tensor.to(getattr(torch, dtype))
+
+
+def onto(tensor: torch.Tensor, side: SideSpec) -> torch.Tensor:
+    """The tensor on the side's device, in its dtype and layout. It may share memory with the original."""
+    tensor = cast(tensor, side.get("dtype")).to(side.device)
+    layout = side.get("layout")
+    if layout == "channels_last" and tensor.dim() in (4, 5) and is_dense(tensor) and is_float(tensor):
+        return tensor.to(memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d)
+    return tensor.contiguous() if layout == "contiguous" and is_dense(tensor) else tensor

@@ -1,0 +1,135 @@
+"""Between torch tensors and stored arrays, keeping bits and strides."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from divergence.numerics.formats import DTYPES, RAW, Array
+from divergence.sides.torch import internals
+from divergence.trace.schema import Store, Stored
+
+_MAX_PADDING = 1 << 28  # elements of a strided tensor's span that may belong to no element
+
+
+def release_memory() -> None:
+    """Have glibc return freed pages. A recording's small objects pin them, pass after pass."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether `to_array` can give its values."""
+    if tensor.is_nested or tensor.is_meta or internals.is_transformed(tensor):
+        return False
+    return tensor.is_quantized or dtype_name(tensor.dtype) in DTYPES
+
+
+def to_array(tensor: torch.Tensor, copy: bool = False) -> Array:
+    """The tensor's values. Without `copy`, they may share its memory."""
+    plain = tensor.detach()
+    if not is_dense(plain):
+        plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
+    plain = plain.cpu().resolve_conj().resolve_neg().contiguous()
+    if copy and is_dense(tensor) and tensor.is_cpu and plain.data_ptr() == tensor.data_ptr():
+        plain = plain.clone()
+    name = dtype_name(plain.dtype)
+    return Array(name, (plain.view(getattr(torch, RAW[name])) if name in RAW else plain).numpy())
+
+
+def from_array(array: Array) -> torch.Tensor:
+    """A CPU tensor that shares the array's memory."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a read-only array; nothing here writes to it
+        tensor = torch.from_numpy(array.data)
+    return tensor.view(getattr(torch, array.dtype)) if array.dtype in RAW else tensor
+
+
+def with_layout(stored: Stored, tensor: torch.Tensor) -> Stored:
+    if not is_dense(tensor):
+        return stored
+    strides = None if tensor.stride() == _contiguous_strides(stored.shape) else tuple(tensor.stride())
+    return replace(stored, strides=strides, offset=int(tensor.storage_offset()))
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.append(strides[-1] * max(size, 1))
+    return tuple(reversed(strides)) if shape else ()
+
+
+def layout_of(tensor: torch.Tensor) -> Stored:
+    """A tensor's description, without its values."""
+    name = "float32" if tensor.is_quantized else dtype_name(tensor.dtype)
+    return with_layout(Stored(name, tuple(tensor.shape)), tensor)
+
+
+def save(store: Store, tensor: torch.Tensor, role: str) -> Stored:
+    return with_layout(store.put(to_array(tensor), role), tensor)
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Change a tensor's values behind autograd's back. Its strides and aliases stay as they are."""
+    target = tensor.data
+    for dimension, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
+        if stride == 0 and size > 1:
+            target, values = target.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
+    target.copy_(values)
+
+
+def laid_out(values: torch.Tensor, layout: Stored, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A new tensor with these values, and the strides and offset of `layout`."""
+    shape = tuple(values.shape)
+    strides = layout.strides or _contiguous_strides(shape)
+    span = layout.offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    plain = layout.strides is None and layout.offset == 0
+    if plain or shape != layout.shape or not values.numel() or span > values.numel() + _MAX_PADDING:
+        return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    tensor = torch.zeros(span, dtype=dtype, device=device).as_strided(shape, strides, layout.offset).detach()
+    overwrite(tensor, values.to(dtype))
+    return tensor
+
+
+def like(array: Array, tensor: torch.Tensor) -> torch.Tensor:
+    """The array's values with the tensor's dtype, device and strides."""
+    values = from_array(array)
+    if tensor.is_contiguous() and not tensor.storage_offset():
+        return values.to(tensor.device, tensor.dtype)
+    return laid_out(values, layout_of(tensor), tensor.dtype, tensor.device)
+
+
+class _Source(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, box: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return box[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None
+
+
+def differentiable(anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Make a tensor need a gradient without making it a leaf, which could not be changed in place.
+
+    Autograd computes that gradient whenever it is asked for the leaf `anchor`'s.
+    """
+    return _Source.apply(anchor, [tensor])

@@ -1,0 +1,105 @@
+"""Checks an optimizer's step, parameter by parameter, against the same step in float64."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from divergence.numerics.formats import Array, format_of
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import measure
+from divergence.sides.torch import internals, tensors
+from divergence.sides.torch.ops import map_tensors
+from divergence.sides.torch.replay.arithmetic import widen
+from divergence.sides.torch.subject import Placement
+from divergence.trace.schema import IMPLEMENTATION, Check, Entry, Store
+
+_FLOAT32_SLACK = 2.5e-4  # a bias correction such as 1 - 0.999**step loses three digits in float32
+
+
+def options(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    found = {"type": type(optimizer).__name__}
+    for number, group in enumerate(optimizer.param_groups):
+        for name, value in group.items():
+            if name not in ("params", "param_names"):
+                plain = float(value) if isinstance(value, torch.Tensor) else value
+                if plain is None or isinstance(plain, bool | int | float | tuple):
+                    found[f"{name} of group {number}" if number else name] = repr(plain)
+    return found
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+class Update:
+    """Make one just before `optimizer.step()`, and call `entries` just after."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, state: Placement, check: bool = True) -> None:
+        self._optimizer = optimizer
+        cells = {id(tensor): cell for cell, tensor in reversed(state.items())}
+        self._before = [
+            (
+                cells[id(p)],
+                p,
+                dict(group),
+                _copied(p),
+                _copied(p.grad),
+                map_tensors(dict(optimizer.state.get(p, {})), _copied),
+            )
+            for group in optimizer.param_groups
+            for p in group["params"]
+            if id(p) in cells and p.grad is not None
+        ]
+        # Only torch's own optimizers are known to treat each parameter alone, with no closure or scaler.
+        own = type(optimizer).__module__.startswith("torch.optim") and not isinstance(
+            optimizer, torch.optim.LBFGS
+        )
+        self.checkable = check and own and getattr(optimizer, "grad_scale", None) is None
+
+    def entries(self, store: Store) -> list[Entry]:
+        entries = []
+        while self._before:
+            cell, parameter, group, old, gradient, state = self._before.pop(0)
+            update = widen(parameter.detach()) - widen(old)
+            stored = store.put(tensors.to_array(update), "update")
+            entries.append(Entry(cell.layer, 0, "update", cell.path, stored))
+            if self.checkable and parameter.is_floating_point():
+                expected = self._in_float64(group, old, gradient, state)
+                decays = bool(group.get("weight_decay"))
+                entries[-1].check = _check(old, update.numpy(), expected.numpy(), 1 + decays)
+        return entries
+
+    def _in_float64(
+        self, group: dict[str, Any], old: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]
+    ) -> torch.Tensor:
+        parameter = torch.nn.Parameter(widen(old).clone())
+        parameter.grad = widen(gradient)
+        plain = {name: False for name in IMPLEMENTATION if name in group}
+        shadow = copy.copy(self._optimizer)
+        shadow.param_groups = [
+            {**map_tensors({**group, "params": []}, widen), **plain, "params": [parameter]}
+        ]
+        shadow.state = defaultdict(dict, {parameter: map_tensors(state, widen)})
+        internals.drop_step_hooks(shadow)
+        step: Any = type(shadow).step
+        getattr(step, "__wrapped__", step)(shadow)  # below the wrapper that runs everyone's hooks
+        return parameter.detach() - widen(old)
+
+
+def _check(old: torch.Tensor, update: np.ndarray, expected: np.ndarray, roundings: int) -> Check:
+    """Judge the update, not the weights. Each write to a weight may round by half an ULP, and no more."""
+    f = format_of(tensors.dtype_name(old.dtype))
+    assert f is not None
+    before = widen(old).numpy()
+    with np.errstate(all="ignore"):
+        slack = 0.5 * roundings * f.spacing(np.maximum(np.abs(before), np.abs(before + expected)))
+        unexplained = update - np.clip(update - expected, -slack, slack)
+    error = measure(Array.of(expected), Array.of(unexplained))
+    rel = max(2 * Limit.nominal(f.name).rel, _FLOAT32_SLACK if f.mantissa == 23 else 1e-9)
+    return Check(replace(error, identical=False), Limit(rel, 16 * rel))

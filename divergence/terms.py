@@ -1,0 +1,66 @@
+"""The closed vocabularies, and the keys that name a place. Their spellings are part of the file format."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, get_args
+
+Phase = Literal["setup", "forward", "backward", "optimizer"]
+Role = Literal[
+    "state", "batch", "target", "input", "output", "draw", "index", "picked", "upstream", "grad",
+    "input_grad", "output_grad", "param_grad", "whole_grad", "update",
+]  # fmt: skip
+Cause = Literal[
+    "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel", "nondeterministic",
+    "tie", "amplified", "tolerance",
+]  # fmt: skip
+Verdict = Literal["identical", "rounding", "diverged", "inconclusive", "recorded"]
+RowStatus = Literal["identical", "rounding", "inherited", "diverged", "unchecked"]
+
+PHASES: tuple[Phase, ...] = get_args(Phase)
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+LAYER_PHASES: tuple[Phase, ...] = ("forward", "backward")  # those in which a layer's own code runs
+
+# docs/format.md explains each role.
+PHASE_OF: dict[Role, Phase] = {
+    "state": "setup", "batch": "setup", "target": "setup",
+    "input": "forward", "output": "forward", "draw": "forward", "index": "forward", "picked": "forward",
+    "upstream": "backward", "grad": "backward", "input_grad": "backward", "output_grad": "backward",
+    "param_grad": "backward", "whole_grad": "backward",
+    "update": "optimizer",
+}  # fmt: skip
+OWN_WORK: tuple[Role, ...] = ("input", "output", "index", "picked", "grad")  # made by one call's own code
+TOTALS: tuple[Role, ...] = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries
+
+# An output whose path starts like this is something that the call did, not part of what it returned.
+EFFECT = "@"
+CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
+WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
+
+
+class CallKey(NamedTuple):
+    layer: str
+    call: int
+
+
+class Slot(NamedTuple):
+    """A tensor's place in a pass. Two sides are compared slot by slot."""
+
+    layer: str
+    call: int
+    role: Role
+    path: str
+
+    @property
+    def call_key(self) -> CallKey:
+        return CallKey(self.layer, self.call)
+
+    @property
+    def is_effect(self) -> bool:
+        return self.path.startswith(EFFECT)
+
+    @property
+    def is_written_state(self) -> bool:
+        return self.path.startswith((WRITTEN_BUFFER, WRITTEN_STATE))
+
+    def with_role(self, role: Role) -> Slot:
+        return Slot(self.layer, self.call, role, self.path)

@@ -1,0 +1,57 @@
+"""What every command's procedure is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from divergence.sides.opening import Session
+from divergence.spec import Job, Tolerance
+from divergence.trace.result import Finding, Result
+from divergence.trace.schema import Header, Key, Recording, SideInfo, Stored
+from divergence.trace.writer import Writer
+
+
+@dataclass
+class Context:
+    writer: Writer
+    command_line: str = ""
+    allow: tuple[str, ...] = ()
+    tolerance: Tolerance | None = None
+    progress: Callable[[str], None] = lambda _: None
+
+    def header(self, command: str, job: Job, first: Session, sides: list[SideInfo]) -> Header:
+        model, batch, notes = first.about()
+        return Header(
+            command,
+            model,
+            batch,
+            self.command_line,
+            sides,
+            job.train,
+            job.backward,
+            asdict(job.training) if job.training else None,
+            job.layers,
+            job.depth,
+            notes=list(notes),
+        )
+
+    def require_space(self, session: Session, given: Recording, copies: float) -> None:
+        """Refuse early if `copies` recordings of one pass will not fit on the disk."""
+        if copies * session.size(given, measure=False) > self.writer.free_space():
+            self.writer.require_space(int(copies * session.size(given, measure=True)))
+
+    def publish(self, result: Result) -> Result:
+        result.path = str(self.writer.publish(result.header, result))
+        return result
+
+
+def keep_evidence(writer: Writer, findings: list[Finding], key: Key) -> None:
+    """Move what the findings refer to out of the scratch file."""
+    for finding in findings:
+
+        def keep(stored: Stored) -> Stored:
+            return writer.keep(stored, "input", key)
+
+        finding.op = finding.op and finding.op.with_operands(keep)
+        finding.operands = {name: keep(stored) for name, stored in finding.operands.items()}

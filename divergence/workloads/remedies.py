@@ -1,0 +1,86 @@
+"""Finds the fewest settings that make a side repeat exactly, and what they cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from statistics import median
+
+from divergence.errors import DivergenceError
+from divergence.sides.opening import Session, Sides
+from divergence.spec import SideSpec
+from divergence.trace.result import Repeats
+from divergence.trace.schema import Experiment
+from divergence.workloads.compare import open_like
+from divergence.workloads.context import Context
+
+_TIMINGS = 7
+
+
+def _candidates(sides: Sides, main: Session, side: SideSpec, varies_here: bool) -> list[str]:
+    """The mildest first."""
+    now = main.info().settings
+    kernels = ["benchmark=off", "cudnn_deterministic=on"] if side.device_type == "cuda" else []
+    kernels += ["deterministic=on", "sdpa=math"]
+    if side.device_type in ("cpu", "cuda"):
+        other = "onednn=off" if now["onednn"] == "on" else "onednn=on"
+        kernels += ["threads=1", other] if side.device_type == "cpu" else ["cudnn=off"]
+    hashing = ["hashseed=0"] if sides.can_start_processes and not side.get("hashseed") else []
+    ordered = kernels + hashing if varies_here else hashing + kernels
+    return [word for word in ordered if now.get(word.split("=")[0]) != word.split("=")[1]]
+
+
+def _with(side: SideSpec, words: list[str]) -> SideSpec:
+    return reduce(lambda changed, word: changed.changed(*word.split("=")), words, side)
+
+
+def find(
+    context: Context,
+    sides: Sides,
+    main: Session,
+    side: SideSpec,
+    repeats: Repeats,
+    identical: Callable[[SideSpec, bool], bool],
+    varies_here: bool,
+) -> Repeats:
+    """`identical(side, thorough)` repeats a side; only a thorough test is sure to use fresh processes."""
+    tried: dict[str, Experiment] = {}
+
+    def works(words: list[str]) -> bool:
+        name = "+".join(words)
+        if name not in tried:
+            context.progress(f"Trying {name}")
+            try:
+                changed = _with(side, words)
+                quick_first = varies_here and repeats.fresh > 0
+                tried[name] = Experiment(
+                    name, fixed=(not quick_first or identical(changed, False)) and identical(changed, True)
+                )
+            except DivergenceError as error:
+                tried[name] = Experiment(name, note=str(error).splitlines()[0][:200])
+        return tried[name].fixed
+
+    candidates = _candidates(sides, main, side, varies_here)
+    remedy = next(([word] for word in candidates if works([word])), None)
+    together = [word for word in candidates if remedy is None and not tried[word].note]
+    if len(together) > 1 and works(together):
+        remedy = together
+        for word in reversed(together):
+            rest = [other for other in remedy if other != word]
+            remedy = rest if rest and works(rest) else remedy
+    lacking = tuple(main.lacking_determinism(main.given(0)))
+    slowdown = _slowdown(sides, main, _with(side, remedy)) if remedy else None
+    return replace(
+        repeats,
+        remedy=tuple(remedy) if remedy else None,
+        slowdown=slowdown,
+        tried=tuple(tried.values()),
+        no_deterministic_version=lacking,
+    )
+
+
+def _slowdown(sides: Sides, main: Session, side: SideSpec) -> float:
+    sessions, given = (main, open_like(sides, main, side)), main.given(0)
+    rounds = [[session.seconds(given) for session in sessions] for _ in range(_TIMINGS + 1)]
+    return median(after / before for before, after in rounds[1:])  # the first round warms up

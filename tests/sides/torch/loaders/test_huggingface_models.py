@@ -1,0 +1,89 @@
+"""Hugging Face folders, built from small configurations."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from divergence.sides.torch import loaders
+from divergence.spec import Source
+from tests.support import faults
+
+transformers = pytest.importorskip("transformers")
+Image = pytest.importorskip("PIL.Image")
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12}
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "private", "sentence"]
+
+
+@pytest.fixture
+def bert(here):
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=len(WORDS), **SMALL)
+    )
+    model.save_pretrained("bert")
+    (here / "bert/vocab.txt").write_text("\n".join(WORDS))
+    return model.eval()
+
+
+def edit_config(here, **changes):
+    path = here / "bert/config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def test_a_fault_is_placed_with_no_more_flags(bert, verdict):
+    with faults.planted("addmm", faults.scaled(1.01), faults.weight_is(8, 12, position=2)):
+        status, report = verdict("compare", "bert", "--devices", faults.PAIR)
+    assert (status, report["findings"][0]["layer"]) == (1, "bert.encoder.layer.0.intermediate.dense")
+
+
+def test_text_is_tokenised_and_never_described(bert, here):
+    subject = loaders.load(Source(str(here / "bert"), text=("a private sentence", "a")))
+    batch = subject.batch[1]
+    assert batch["input_ids"].tolist() == [[2, 5, 6, 7, 3], [2, 5, 3, 0, 0]]
+    assert torch.equal(subject.model(**batch).logits, bert(**batch).logits)
+    assert subject.description == "bert (BertForSequenceClassification)"
+    assert "private" not in subject.batch_description and "input_ids 2x5 int64" in subject.batch_description
+
+
+def test_a_picture_goes_through_the_processor(here, refused):
+    transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL)).save_pretrained("vit")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
+    (here / "vit/preprocessor_config.json").write_text(json.dumps(settings))
+    Image.new("LA", (20, 10), (255, 255)).save("white.png")
+    subject = loaders.load(Source("vit", image=("white.png",)))
+    torch.testing.assert_close(subject.batch[1]["pixel_values"], torch.ones(1, 3, 8, 8))
+    assert subject.notes == ["white.png was converted from LA to RGB."]
+    assert loaders.load(Source("vit")).batch[1]["pixel_values"].shape == (2, 3, 8, 8)
+    assert "no use for --text" in refused("vit", "--text", "a")
+    assert "could not be read as a picture" in refused("vit", "--image", "vit/config.json")
+
+
+def test_an_encoder_decoder_gets_both_inputs(here):
+    config = transformers.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained("t5")
+    assert list(loaders.load(Source("t5")).batch[1]) == ["input_ids", "decoder_input_ids"]
+    assert loaders.load(Source("t5", shape=(3, 7))).batch[1]["input_ids"].shape == (3, 7)
+
+
+def test_weights_that_would_be_made_up_are_an_error(bert, here, refused):
+    edit_config(here, architectures=["BertForMaskedLM"])
+    assert "cls.predictions" in refused("bert")
+
+
+def test_remote_code_needs_trust(bert, here, refused):
+    (here / "bert/own.py").write_text("open('created', 'w').close()")
+    edit_config(here, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
+    assert "--trust" in refused("bert")
+    assert not (here / "created").exists()
+
+
+def test_broken_folders_are_explained(bert, here, refused, monkeypatch):
+    assert "divergence compare bert" in refused("bert/model.safetensors").splitlines()[-1]
+    (here / "bert/vocab.txt").unlink()
+    assert "tokenizer" in refused("bert", "--text", "a")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert "pip install '.[huggingface]'" in refused("bert")
+    (here / "bert/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refused("bert")
