@@ -10,7 +10,8 @@ from pathlib import Path
 
 from divergence.errors import DivergenceError
 from divergence.sides import observed
-from divergence.sides.opening import Live, Sides
+from divergence.sides.opening import Live, Runners
+from divergence.sides.stored import StoredSide
 from divergence.spec import Job, SideSpec, Source, Tolerance, Watchlist
 from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
@@ -59,19 +60,17 @@ def compare_sides(
 ) -> Result:
     with (
         request.context(*files_of(model, job)) as context,
-        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+        Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
         return request.done(compare.compare(context, opened, sides))
 
 
 def compare_against(request: Request, model: Source | Live, job: Job, side: SideSpec, path: Path) -> Result:
     own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
-    with (
-        request.context(path, *files_of(model, job)) as context,
-        Trace(path) as trace,
-        Sides(model, against.job_of(trace, job.training), context.writer, own_batch) as opened,
-    ):
-        return request.done(against.against(context, opened, side, trace, own_batch))
+    with request.context(path, *files_of(model, job)) as context, Trace(path) as trace:
+        stored = StoredSide(trace, context.writer)
+        with Runners(model, against.job_of(stored, job), context.writer, own_batch) as opened:
+            return request.done(against.against(context, opened, side, stored, own_batch))
 
 
 def record_side(
@@ -79,7 +78,7 @@ def record_side(
 ) -> Result:
     with (
         request.context(*files_of(model, job)) as context,
-        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+        Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
         return record.record(context, opened, side, light, full_step)
 
@@ -95,7 +94,7 @@ def repeat_side(request: Request, model: Source | Live, job: Job, side: SideSpec
     job = replace(job, share_draws=False)
     with (
         request.context(*files_of(model, job)) as context,
-        Sides(model, job, context.writer, _needs_batch(job)) as opened,
+        Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
         return request.done(repeat.repeat(context, opened, side, runs))
 

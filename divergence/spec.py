@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass
 
 from divergence.errors import DivergenceError
+from divergence.terms import CallKey
 
+Switches = tuple[tuple[str, str], ...]  # settings, as names and values
 _SWITCH = ("on", "off")
 CHOICES: dict[str, tuple[str, ...]] = {
     "tf32": ("on", "off", "emulate"),
@@ -36,7 +38,7 @@ class SideSpec:
     """A torch device with optional settings, written `cuda:1+tf32=off`."""
 
     device: str = "cpu"
-    settings: tuple[tuple[str, str], ...] = ()
+    settings: Switches = ()
 
     @classmethod
     def parse(cls, text: str) -> SideSpec:
@@ -172,12 +174,12 @@ class Tolerance:
 class Variant:
     """How to run one layer call again. By default, just as its side ran it."""
 
-    switches: tuple[tuple[str, str], ...] = ()  # settings to change
+    switches: Switches = ()  # settings to change
     reference: bool = False  # in float64 on the CPU, with no fused kernels
-    noise: str | None = None  # ... and with the rounding noise of this dtype in every op
+    noise: str | None = None  # with the rounding noise of this dtype in every op
     amplitude: float = 1.0
     seed: int = 0
-    nudge: bool = False  # the noise moves only the call's inputs
+    absorbed: frozenset[CallKey] = frozenset()  # children that count as the call's own code
 
 
 @dataclass(frozen=True)

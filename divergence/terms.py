@@ -64,3 +64,8 @@ class Slot(NamedTuple):
 
     def with_role(self, role: Role) -> Slot:
         return Slot(self.layer, self.call, role, self.path)
+
+
+def picking_op(slot: Slot) -> str:
+    """The path of an `index` or `picked` slot is its op and that op's number within the call."""
+    return slot.path.partition(" ")[0]

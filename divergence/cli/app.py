@@ -98,11 +98,6 @@ def compare(
 
     if devices if against else device:
         raise DivergenceError("Give either --devices A,B, or --against TRACE.h5 with --device B.")
-    if against and (job.train or job.no_backward or job.steps or job.layers or job.depth is not None):
-        raise DivergenceError(
-            "--against runs the model as the trace did. "
-            "Drop --train, --no-backward, --steps, --layers and --depth."
-        )
     source, work = given.source(), job.job(steps_from_trace=against is not None)
     reports.check(path, against, *commands.files_of(source, work))
     with output.working() as progress:
@@ -283,7 +278,7 @@ def devices() -> None:
     from rich.console import Console
 
     from divergence.report import terminal
-    from divergence.sides import opening as sides
+    from divergence.sides import opening
 
-    terminal.show_devices(Console(), sides.devices())
+    terminal.show_devices(Console(), opening.devices())
     raise Finished(0)

@@ -1,1 +1,1 @@
-"""Judges recordings. Nothing here runs a model."""
+"""From the passes of two sides to findings and a verdict. Nothing here knows a framework."""

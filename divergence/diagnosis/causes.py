@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis.pair import Index, Pair
-from divergence.numerics.formats import FORMATS, coarsest, format_of
-from divergence.terms import CallKey
+from divergence.numerics.formats import FORMATS, format_of
+from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import NESTED, Call, Diagnosis, Op, SideInfo, is_fused
 
+OWN_FLOAT64 = "each side agrees with its own float64, so the code differs"
+UNEXPLAINED = "its results differ on the same inputs by more than rounding explains"
 _TF32_UNIT = 2.0**-11
 _TF32_OPS = ("convolution", "mm", "rnn")
 _SHORT_NAMES = {"tf32": "TF32's 10 mantissa bits", "bfloat16": "bfloat16's 7 mantissa bits"}
@@ -24,6 +26,17 @@ def varying(base: Finding, call: Call, op: Op | None) -> Finding:
     what = f"{op.name} gives" if op else "its own code gives"
     detail = f"{what} different results from run to run on the same inputs"
     return replace(base, cause="nondeterministic", op=op, detail=detail, confirmed=True)
+
+
+def from_check(pair: Pair, side: int, call: Call, slot: Slot, diagnosis: Diagnosis | None) -> Finding:
+    """The start of a finding, for a result that failed its side's own float64 check."""
+    index = pair.sides[side]
+    check, phase = index.entries[slot].check, index.entries[slot].phase
+    assert check is not None
+    finding = pair.finding(call, phase, "kernel", slot, side=side, against_float64=True, limit=check.limit)
+    finding.difference, finding.pattern = check.error, diagnosis.pattern if diagnosis else None
+    finding.order = index.order(index.calls[call.key], phase, None, slot)
+    return finding
 
 
 def explain(
@@ -143,24 +156,22 @@ def _without_an_op(
             return replace(
                 base, cause="precision", setting="tf32", detail="TF32 was on, and the error is of its size"
             )
-    promised = pair.precision(key)
-    if base.side is not None and coarsest([calls[base.side].inner, promised]) != promised:
-        detail = f"on side {base.side}, its own code computes in {calls[base.side].inner}"
-        return replace(base, cause="precision", detail=detail, confirmed=True)
     if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):
         side = int(NESTED in calls[1].ops)
         detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
-    sound = bool(diagnoses) and all(
-        diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1)
+    other_engine = any(e.fixed and e.switch == "tf32=off" for e in tried)
+    sound = (
+        bool(diagnoses)
+        and not other_engine
+        and all(diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1))
     )
     if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
         words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
         detail = "; ".join(["no op is wrong, so its own code takes another path", *words])
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
-    detail = "its results differ on the same inputs by more than rounding explains"
-    return replace(base, cause="kernel", detail=detail, confirmed=any(e.fixed for e in tried))
+    return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=any(e.fixed for e in tried))
 
 
 def with_backward(forward: list[Finding], backward: list[Finding]) -> list[Finding]:

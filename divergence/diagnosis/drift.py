@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
-from divergence.diagnosis.pair import Pair, label, same
-from divergence.numerics.formats import coarsest, format_of
+from divergence.diagnosis import guard
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.pair import Pair, same
+from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, output_limit
-from divergence.terms import CallKey, Slot
+from divergence.terms import CallKey, Slot, picking_op
 from divergence.trace.result import Effect, Finding
 from divergence.trace.schema import Call, Entry, Op
 
@@ -41,94 +41,100 @@ def _predictions(pair: Pair, a: Entry, b: Entry, position: int) -> tuple[int | N
     return int(np.sum(x != y)), int(x.size)
 
 
-def _dtype(pair: Pair) -> str | None:
-    return coarsest(pair.precision(call.key) for call in pair.shared)
-
-
 def tie(pair: Pair, slot: Slot) -> Finding | None:
     """A finding if these indices flipped, the model used them, and its outputs moved because of it."""
     index = pair.sides[1]
-    picked = pair.difference(slot._replace(role="picked"))
-    rounding = max(Limit.nominal(_dtype(pair)).rel, 8 * picked.rel if picked and picked.rel < 0.1 else 0.0)
+    picked = pair.difference(slot.with_role("picked"))
+    rounding = max(
+        Limit.nominal(pair.coarsest_precision).rel, 8 * picked.rel if picked and picked.rel < 0.1 else 0.0
+    )
     outputs = [(e, pair.difference(e.slot)) for e in index.recording.outputs()]
     moved = any(d and d.rel > (rounding if format_of(e.tensor.dtype) else 0) for e, d in outputs)
     if not moved or not any(side.places.get(slot) in side.recording.used_indices for side in pair.sides):
         return None
-    call, name = index.calls[CallKey(slot.layer, slot.call)], slot.path.split()[0]
+    call, name = index.calls[CallKey(slot.layer, slot.call)], picking_op(slot)
     return pair.finding(
         call,
         "forward",
         "tie",
+        slot,
         op=Op(name, "forward"),
-        tensor=label(slot, call.key),
         confirmed=True,
         detail=f"{name} picks other indices among values that are equal or nearly so",
         difference=picked,
         order=index.places.get(slot, call.start),
-        slots=[tuple(slot)],
+        slots=[slot],
     )
 
 
-def unexplained(pair: Pair, outputs: list[Effect], selected: Collection[CallKey]) -> list[Finding]:
-    """At most one finding, for sides whose layers all agree on the same inputs."""
-    if pair.tolerance:
-        return _first_violation(pair)
-    limit = output_limit(_dtype(pair))
-    for a, b in pair.matched("index"):
-        picked = pair.difference(b.slot._replace(role="picked"))
-        if not same(a.tensor, b.tensor) and picked and picked.rel <= limit and (finding := tie(pair, b.slot)):
+def flipped_by_rounding(pair: Pair) -> list[Slot]:
+    """The indices that the model used and that differ, though the values that they pick hardly do."""
+    used = {
+        side.recording.entries[place].slot for side in pair.sides for place in side.recording.used_indices
+    }
+    flipped = (b.slot for a, b in pair.matched("index") if b.slot in used and not same(a.tensor, b.tensor))
+    limit = output_limit(pair.coarsest_precision)
+    return [
+        slot
+        for slot in flipped
+        if (picked := pair.difference(slot.with_role("picked"))) and picked.rel <= limit
+    ]
+
+
+def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
+    """At most one finding, for outputs that differ though every layer agrees on the same inputs."""
+    for slot in flipped_by_rounding(pair):
+        if finding := tie(pair, slot):
             return [finding]
-    worst = max(outputs, key=lambda effect: effect.difference.rel, default=None)
-    if worst is None or worst.difference.rel <= limit or pair.step:
+    limit, index = output_limit(pair.coarsest_precision), pair.sides[1]
+    apart = [e.slot for e in index.recording.outputs() if (d := pair.difference(e.slot)) and d.rel > limit]
+    if not apart:
         return []
-    index = pair.sides[1]
-    gains: list[tuple[float, int, Call, Entry | None]] = []
+    if len(ledger.selected) < len(pair.shared):
+        for slot in apart:
+            ledger.results[slot].leave("they differ, and the error comes from outside the selected layers")
+        return []
+    gains: list[tuple[float, int, Call, Slot]] = []
     for call in pair.shared:
         unit = f.unit if (f := format_of(pair.precision(call.key))) else 1e-7
         for entry in index.made.get((call.key, "forward"), []):
             floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
             if (difference := pair.difference(entry.slot)) and floor < np.inf:
-                gains.append((difference.rel / floor, -index.places[entry.slot], call, entry))
-    gain, place, call, result = max(gains, key=lambda item: item[:2], default=(0.0, 0, pair.shared[0], None))
-    judged = call.key in selected
+                gains.append((difference.rel / floor, -index.places[entry.slot], call, entry.slot))
+    if not gains or any(
+        ledger.results[slot].status == "unknown" and ledger.results[slot].essential for slot in apart
+    ):
+        return []  # the control shows that rounding does not do this, or nothing shows where it would
+    gain, place, call, slot = max(gains, key=lambda item: item[:2])
+    finding = pair.finding(call, "forward", "amplified", slot, order=-place, limit=Limit(limit, np.inf))
+    finding.difference = pair.difference(slot, ulp=True)
     times = f"{gain:.2g} times" if gain < np.inf else "into inf or NaN"
-    detail = (
-        f"no layer is at fault, but this one magnifies rounding {times}"
-        if judged
-        else ("the outputs differ, and the error comes from outside the selected layers")
-    )
-    return [
-        pair.finding(
-            call,
-            "forward",
-            "amplified",
-            detail=detail,
-            confirmed=judged and not pair.estimated,
-            order=-place,
-            tensor=label(result.slot, call.key) if result else "",
-            limit=Limit(limit, np.inf),
-            difference=pair.difference(result.slot, ulp=True) if result else worst.difference,
-        )
-    ]
+    finding.detail = f"no layer is at fault, but this one magnifies rounding {times}"
+    finding.confirmed = all(ledger.results[slot].status == "agreed" for slot in apart)
+    return [finding]
 
 
-def _first_violation(pair: Pair) -> list[Finding]:
-    assert pair.tolerance is not None
+def hold_to_tolerance(pair: Pair, ledger: Ledger) -> None:
+    """The user's own requirement takes the place of the last guard."""
+    tolerance, index = pair.tolerance, pair.sides[1]
+    assert tolerance is not None
     for a, b in pair.matched("input", "output", "grad", "param_grad"):
         difference = pair.difference(b.slot)
-        if (pair.tolerance.exact and not same(a.tensor, b.tensor)) or (difference and difference.violates):
-            recording = pair.sides[1].recording
-            call = recording.calls[max(b.owner, 0)]
-            detail = f"the error that has built up by here breaks {pair.tolerance}"
-            return [
-                pair.finding(
-                    call,
-                    b.phase,
-                    "tolerance",
-                    detail=detail,
-                    confirmed=True,
-                    tensor=label(b.slot, call.key),
-                    difference=pair.difference(b.slot, ulp=True),
-                )
-            ]
-    return []
+        if (tolerance.exact and not same(a.tensor, b.tensor)) or (difference and difference.violates):
+            finding = pair.finding(
+                index.recording.calls[max(b.owner, 0)], b.phase, "tolerance", b.slot, confirmed=True
+            )
+            finding.detail = f"the error that has built up by here breaks {tolerance}"
+            finding.difference = pair.difference(b.slot, ulp=True)
+            ledger.add([finding])
+            break
+    for slot, line in ledger.results.items():
+        difference = pair.difference(slot)
+        if ledger.findings:
+            line.explain()
+        elif difference is None:
+            guard.one_sided(pair, slot, line)
+        elif difference.estimated and slot.role not in ("state", "update"):
+            line.leave(f"light steps cannot be held to {tolerance}")
+        else:
+            line.agree()  # weights and updates show in the next step's results

@@ -5,19 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
 from divergence.errors import DivergenceError, ReplayError
-from divergence.numerics.formats import Array, format_of
+from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
-from divergence.sides.opening import Session
-from divergence.spec import SideSpec, Variant
-from divergence.terms import Slot
+from divergence.sides.base import Pass
+from divergence.spec import SideSpec, Switches, Variant
+from divergence.terms import Phase, Slot
 from divergence.trace.schema import Call, Diagnosis, Experiment, SideInfo
 
 _RERUNS = 3
 _OTHER = {"on": "off", "off": "on", "warn": "on"}
-_Switches = tuple[tuple[str, str], ...]
+_NO_TF32 = ("tf32", "off")
+
+
+class Leftover(NamedTuple):
+    error: float
+    fine: bool  # it is within the limits
 
 
 @dataclass
@@ -25,23 +32,19 @@ class Symptom:
     """A call's wrong results in one pass, and what would count as right."""
 
     call: Call
-    phase: str
-    wrong: dict[Slot, Array]
-    right: list[dict[Slot, Array]]  # agreeing with any one of these is a cure
+    phase: Phase
+    wrong: Values
+    right: list[Values]  # agreeing with any one of these is a cure
     limits: dict[Slot, Limit]
 
-    def against(self, targets: dict[Slot, Array], results: dict[Slot, Array]) -> tuple[float, bool]:
-        """The error that is left in `results`, and whether it is within the limits."""
+    def against(self, targets: Values, results: Values) -> Leftover:
+        """The error that is left in `results`."""
         shared = [slot for slot in self.wrong if slot in targets and slot in results]
         left = {
             slot: measure(targets[slot], results[slot], screen=self.limits[slot].worst) for slot in shared
         }
         fine = bool(left) and all(self.limits[slot].admits(difference) for slot, difference in left.items())
-        return max((difference.rel for difference in left.values()), default=float("inf")), fine
-
-
-def has_tf32(info: SideInfo) -> bool:
-    return info.settings.get("tf32", "off") != "off"
+        return Leftover(max((difference.rel for difference in left.values()), default=float("inf")), fine)
 
 
 def _switches(info: SideInfo, call: Call) -> Iterator[tuple[str, str]]:
@@ -63,64 +66,79 @@ def _switches(info: SideInfo, call: Call) -> Iterator[tuple[str, str]]:
         yield "dtype", "float32" if f.mantissa < 23 else "float64"
 
 
-class Doctor:
-    def __init__(self, session: Session, info: SideInfo, symptom: Symptom) -> None:
-        self._session, self._info, self._symptom = session, info, symptom
+class Experimenter:
+    def __init__(self, done: Pass, symptom: Symptom) -> None:
+        self._done, self._symptom = done, symptom
         self._key, self._backward = symptom.call.key, symptom.phase == "backward"
 
-    def _replay(self, switches: _Switches = ()) -> dict[Slot, Array]:
-        return self._session.replay(self._key, Variant(switches), self._backward)
+    def _replay(self, switches: Switches = ()) -> Values:
+        return self._done.replay(self._key, self._backward, Variant(switches))
 
-    def _inspect(self, switches: _Switches = (), rerun: bool = False) -> Diagnosis:
+    def _inspect(self, switches: Switches = (), rerun: bool = False) -> Diagnosis:
         with suppress(ReplayError):
-            return self._session.inspect(self._key, self._backward, rerun, Variant(switches))[-1]
+            return self._done.inspect(self._key, self._backward, switches, rerun)
         return Diagnosis(self._symptom.phase)
 
-    def experiment(
-        self, switch: tuple[str, str], base: _Switches = ()
-    ) -> tuple[Experiment, dict[Slot, Array]]:
+    def experiment(self, switch: tuple[str, str], base: Switches = ()) -> tuple[Experiment, Values]:
         name = "=".join(switch)
         try:
             results = self._replay((*base, switch))
         except DivergenceError as failure:
             return Experiment(name, note=str(failure)[:120]), {}
         outcomes = [self._symptom.against(targets, results) for targets in self._symptom.right]
-        error, fixed = min(outcomes, key=lambda outcome: (not outcome[1], outcome[0]))
-        return Experiment(name, error=error, fixed=fixed), results
+        best = min(outcomes, key=lambda outcome: (not outcome.fine, outcome.error))
+        return Experiment(name, error=best.error, fixed=best.fine), results
+
+    def _ten_bits_explain(self, without: Values) -> bool:
+        """Whether what TF32 changes is no more than its mantissa explains. It also selects other kernels."""
+        changes = {
+            slot: measure(without[slot], wrong)
+            for slot, wrong in self._symptom.wrong.items()
+            if slot in without
+        }
+        large = {slot: change for slot, change in changes.items() if not Limit.nominal("tf32").admits(change)}
+        if not large:
+            return True
+        with suppress(ReplayError):
+            floor = NoiseFloor(self._done, self._key, self._backward)
+            limits = floor.limits(large, dict.fromkeys(large, "tf32"), has_kinks(self._symptom.call.ops))
+            return all(slot in limits and limits[slot].admits(change) for slot, change in large.items())
+        return False
 
     def tf32_only(self) -> Diagnosis | None:
         """The quick test for the many layers that TF32 explains, once one of them has had the full one."""
-        if has_tf32(self._info) and (tried := self.experiment(("tf32", "off"))[0]).fixed:
-            return Diagnosis(self._symptom.phase, experiments=(tried,), tf32=True)
+        if self._done.info.has_tf32:
+            tried, results = self.experiment(_NO_TF32)
+            if tried.fixed and self._ten_bits_explain(results):
+                return Diagnosis(self._symptom.phase, experiments=(tried,), tf32=True)
         return None
 
     def diagnose(self) -> Diagnosis:
-        symptom = self._symptom
+        symptom, call = self._symptom, self._symptom.call
         try:
-            reruns = [symptom.against(symptom.wrong, first := self._replay())]
-            reruns += [symptom.against(first, self._replay()) for _ in range(_RERUNS - 1)]
+            first = self._replay()
+            reruns = [symptom.against(first, self._replay()) for _ in range(_RERUNS - 1)]
         except ReplayError:
             return Diagnosis(symptom.phase, reproduced=False)
-        error = min(symptom.against(targets, symptom.wrong)[0] for targets in symptom.right)
-        spread = max(moved for moved, _ in reruns[1:])
-        if spread and (spread >= error / 4 or not all(fine for _, fine in reruns[1:])):
+        error = min(symptom.against(targets, symptom.wrong).error for targets in symptom.right)
+        spread = max(rerun.error for rerun in reruns)
+        if spread and (spread >= error / 4 or not all(rerun.fine for rerun in reruns)):
             return replace(self._inspect(rerun=True), spread=spread)
-        reproduced = reruns[0][1] or reruns[0][0] < error / 4
-        if not reproduced and symptom.call.builtin and not symptom.call.training and not symptom.call.call:
+        again = symptom.against(symptom.wrong, first)
+        reproduced = again.fine or again.error < error / 4
+        if not reproduced and call.builtin and not call.training and not call.call:
             # Such a layer replays faithfully, so it was the layer that changed.
-            return replace(self._inspect(rerun=True), spread=reruns[0][0])
-        base: _Switches = ()
+            return replace(self._inspect(rerun=True), spread=again.error)
         experiments, tf32 = [], False
-        if has_tf32(self._info):
-            tried, results = self.experiment(("tf32", "off"))
-            if tried.fixed and reproduced:
-                return replace(self._inspect(), experiments=(tried,), tf32=True)
+        if self._done.info.has_tf32:
+            tried, results = self.experiment(_NO_TF32)
             experiments.append(tried)
-            tf32 = bool(results) and not symptom.against(first, results)[1]
-            base = (("tf32", "off"),) if tf32 else ()
-        found = self._inspect(base)
+            tf32 = (
+                bool(results) and not symptom.against(first, results).fine and self._ten_bits_explain(results)
+            )
+            if tf32 and tried.fixed and reproduced:
+                return replace(self._inspect(), experiments=(tried,), tf32=True)
+        base = (_NO_TF32,) if tf32 else ()
         if reproduced:
-            experiments += [
-                self.experiment(switch, base)[0] for switch in _switches(self._info, symptom.call)
-            ]
-        return replace(found, experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)
+            experiments += [self.experiment(switch, base)[0] for switch in _switches(self._done.info, call)]
+        return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)

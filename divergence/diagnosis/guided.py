@@ -4,317 +4,246 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass, field, replace
 
 from divergence.diagnosis import causes, drift, setup
-from divergence.diagnosis.experiments import Doctor, Symptom, has_tf32
-from divergence.diagnosis.noise_floor import Reference, has_kinks
-from divergence.diagnosis.pair import Index, Pair, is_poisoned, label
-from divergence.diagnosis.verdict import Judgement
+from divergence.diagnosis.experiments import Experimenter, Symptom
+from divergence.diagnosis.ledger import CallPhase, Ledger, Line
+from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks, limits_without_float64
+from divergence.diagnosis.pair import Pair, is_poisoned
 from divergence.errors import ReplayError
-from divergence.numerics.formats import Array, coarsest, format_of
-from divergence.numerics.limits import Limit
+from divergence.numerics.formats import format_of
+from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.pattern import pattern
-from divergence.sides.opening import Session
-from divergence.terms import TOTALS, CallKey, Slot
+from divergence.sides.base import Pass
+from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Diagnosis, Entry, SideInfo, Unchecked
-
-_UNSIZED = 16  # with no noise floor, a difference must be this far over the nominal limit to count
+from divergence.trace.schema import Call, Diagnosis, Entry, Unchecked
 
 
 @dataclass
-class Party:
-    """One side. A trace has no session."""
+class Suspect:
+    """The results of one call's pass that differ by more than the least limit."""
 
-    info: SideInfo
-    session: Session | None
+    calls: list[Call]  # as each side made it
+    phase: Phase
+    line: Line
+    differences: dict[Slot, Difference]
+    dtypes: dict[Slot, str]  # whose rounding each result may show
+    values: list[Values]  # each side's
+    limits: dict[Slot, Limit]
+    truth: Values = field(default_factory=dict)  # in float64, if the call runs there
+
+    @property
+    def key(self) -> CallKey:
+        return self.calls[0].key
+
+    def symptom(self, side: int, slots: Collection[Slot]) -> Symptom:
+        mine, other = ({slot: self.values[s][slot] for slot in slots} for s in (side, 1 - side))
+        return Symptom(self.calls[side], self.phase, mine, [other], self.limits)
 
 
-class Judge:
-    """`pair` holds the leader's recording and the follower's guided one, in the order of the sides."""
+class GuidedJudge:
+    """`pair` and `passes` hold the leader's pass and the follower's guided one, in the order of the sides."""
 
-    def __init__(self, pair: Pair, free: Pair, parties: list[Party], lead: int) -> None:
-        self._pair, self._free, self._parties, self._lead = pair, free, parties, lead
+    def __init__(self, pair: Pair, free: Pair, passes: list[Pass], lead: int, ledger: Ledger) -> None:
+        self._pair, self._free, self._passes, self._lead, self._ledger = pair, free, passes, lead, ledger
         self._leader, self._guided = pair.sides[lead], pair.sides[1 - lead]
-        session = parties[1 - lead].session
-        assert session is not None
-        self._session = session
-        self._infos = [party.info for party in parties]
+        self._infos = [done.info for done in passes]
         self._tf32_seen = self._nonfinite_seen = False
-        self.verdict = Judgement()
-        for party in parties:
-            if party.session:
-                party.session.absorb(list(pair.structure.absorbed))
 
-    def run(
-        self, calls: list[Call], excused: Collection[CallKey], known: Collection[tuple[CallKey, str]]
-    ) -> Judgement:
-        wanted, found = {call.key for call in calls}, {}
-        # In the order of the results, so that the first inf or NaN is met before what it spoils.
-        for (key, phase), entries in sorted(self._guided.made.items(), key=self._when):
-            compared = [entry for entry in entries if entry.own_error]
-            if key not in wanted or not compared:
-                continue
-            floats = [
-                (e.own_error.reversed() if self._lead else e.own_error).rel
-                for e in compared
-                if e.own_error and e.role != "index"
-            ]
-            self.verdict.note_own(key, phase, max(floats, default=0.0), 0.0)
-            if key not in excused and (key, phase) not in known:
-                found[key, phase] = self._examine(self._guided.calls[key], phase, compared)
-        for key in dict.fromkeys(key for key, _ in found):
-            self.verdict.findings += causes.with_backward(
-                found.get((key, "forward"), []), found.get((key, "backward"), [])
-            )
-        return self.verdict
-
-    def _when(self, item: tuple[tuple[CallKey, str], list[Entry]]) -> int:
-        odd = next((entry for entry in item[1] if entry.own_error and entry.own_error.nonfinite), item[1][0])
-        return self._guided.places[odd.slot]
-
-    def _values(self, slots: Collection[Slot]) -> list[dict[Slot, Array]]:
-        return [
-            {slot: self._pair.store.get(side.entries[slot].tensor) for slot in slots}
-            for side in self._pair.sides
+    def run(self, excused: Collection[CallKey]) -> None:
+        found: dict[CallPhase, list[Finding]] = {}
+        places = [
+            place for place in self._ledger.calls if all(place[0] in side.calls for side in self._pair.sides)
         ]
+        # In the order of the results, so that the first inf or NaN is met before what it spoils.
+        for key, phase in sorted(places, key=self._when):
+            line, compared = self._ledger.calls[key, phase], self._compared((key, phase))
+            errors = (e.own_error for e in compared if e.own_error and e.role != "index")
+            line.note(max(((d.reversed() if self._lead else d).rel for d in errors), default=0.0))
+            if key not in excused and line.status != "explained":
+                found[key, phase] = self._examine(key, phase, compared, line)
+        for key in dict.fromkeys(key for key, _ in found):
+            forward, backward = found.get((key, "forward"), []), found.get((key, "backward"), [])
+            self._ledger.add(causes.with_backward(forward, backward))
 
-    def _examine(self, call: Call, phase: str, entries: list[Entry]) -> list[Finding]:
-        dtype = self._pair.precision(call.key, *(entry.tensor.dtype for entry in entries)) or "float32"
-        nominal, tolerance = Limit.nominal(dtype), self._pair.tolerance
-        results = {
-            e.slot: e.own_error
-            for e in entries
-            if e.own_error and not e.own_error.identical and e.role != "index"
-        }
-        asked = {slot: d for slot, d in results.items() if d.violates or not tolerance}
-        suspects = {
-            slot: d
-            for slot, d in asked.items()
-            if not (nominal if format_of(self._guided.entries[slot].tensor.dtype) else Limit()).admits(d)
-        }
-        if any(d.nonfinite for d in suspects.values()):
-            if self._nonfinite_seen and is_poisoned(self._leader, self._pair.store, call.key, phase):
+    def _compared(self, place: CallPhase) -> list[Entry]:
+        return [entry for entry in self._guided.made.get(place, []) if entry.own_error]
+
+    def _when(self, place: CallPhase) -> int:
+        entries = sorted(self._compared(place), key=lambda e: not (e.own_error and e.own_error.nonfinite))
+        return self._guided.places[entries[0].slot] if entries else 0
+
+    def _examine(self, key: CallKey, phase: Phase, entries: list[Entry], line: Line) -> list[Finding]:
+        tolerance = self._pair.tolerance
+        differing = {e.slot: e.own_error for e in entries if e.own_error and not e.own_error.identical}
+        asked = {s: d for s, d in differing.items() if s.role != "index" and (d.violates or not tolerance)}
+        dtypes = {slot: self._pair.result_precision(key, slot) for slot in asked}
+        least = {slot: Limit.nominal(dtypes[slot] if self._is_float(slot) else None) for slot in asked}
+        over = {slot: difference for slot, difference in asked.items() if not least[slot].admits(difference)}
+        if any(difference.nonfinite for difference in over.values()):
+            if self._nonfinite_seen and is_poisoned(self._leader, self._pair.store, key, phase):
+                line.explain()
                 return []
             self._nonfinite_seen = True
-        found = self._sized(call, phase, suspects, dtype) if suspects else []
-        if not found and tolerance and asked:
-            detail = f"the difference is rounding, but it breaks {tolerance}"
-            base = self._finding(call, phase, list(asked), nominal)
-            found = [replace(base, cause="tolerance", detail=detail, confirmed=True)]
-        flips = (e for e in entries if e.role == "index" and e.own_error and not e.own_error.identical)
-        return found or [tie for entry in flips if (tie := drift.tie(self._free, entry.slot))][:1]
-
-    def _sized(self, call: Call, phase: str, suspects: dict[Slot, Difference], dtype: str) -> list[Finding]:
-        """Hold the suspects against their noise floor, and explain those that are over it."""
-        values, nominal = self._values(suspects), Limit.nominal(dtype)
-        calls = [side.calls[call.key] for side in self._pair.sides]
-        if self._tf32_seen and (quick := self._tf32_only(calls, phase, values, nominal)):
-            return quick
-        # A 16-bit kernel that is fused rounds less than one that is not, so those are never alike.
-        alike = calls[0].dtype == calls[1].dtype == dtype == "float32"
-        kinks = has_kinks([*calls[0].ops, *calls[1].ops])
-        try:
-            reference = Reference(self._session, call.key, phase == "backward")
-            truth, limits, failure = (
-                reference.values,
-                reference.limits(suspects, dtype, kinks, alike),
-                "it is not replayable",
-            )
-        except ReplayError as error:
-            truth, limits, failure = {}, {}, str(error)
-        for slot, difference in suspects.items():
-            if slot not in limits:
-                limits[slot] = Limit(_UNSIZED * nominal.rel, _UNSIZED * nominal.worst)
-                if limits[slot].admits(difference):
-                    reason = (
-                        f"it differs by {difference.rel:.1e}, and float64 could not size that ({failure})"
-                    )
-                    self.verdict.unchecked.append(Unchecked(f"{call.layer or 'the model'}, {phase}", reason))
-            elif not format_of(self._guided.entries[slot].tensor.dtype) and limits[slot] == nominal:
-                limits[slot] = Limit()  # no rounding moves these integers
-        self.verdict.note_own(call.key, phase, 0.0, max(limit.rel for limit in limits.values()))
-        bad = [slot for slot, difference in suspects.items() if not limits[slot].admits(difference)]
-        if not bad:
-            return self._behind_the_noise(call, phase, suspects, nominal)
-        base = self._finding(call, phase, bad, limits[bad[0]])
-        if calls[0].training != calls[1].training:
-            return [
-                replace(
-                    base,
-                    phase="setup",
-                    cause="mode",
-                    setting="mode",
-                    detail=setup.mode_detail(calls[1]),
-                    confirmed=True,
-                )
+        calls = [side.calls[key] for side in self._pair.sides]
+        found: list[Finding] = []
+        if over:
+            values = [
+                {s: self._pair.store.get(side.entries[s].tensor) for s in over} for side in self._pair.sides
             ]
-        if not format_of(values[0][bad[0]].dtype) and any("pool" in op for op in call.ops):
-            return [replace(base, cause="tie", detail="pooling picks other indices among equal values")]
-        errors = [measure(truth[bad[0]], side[bad[0]]) for side in values] if bad[0] in truth else []
-        base.errors = (errors[0].rel, errors[1].rel) if errors else (None, None)
-        base.side = _wrong_side(errors, limits[bad[0]])
-        if base.side == self._lead and self._sound_where_recorded(bad):
-            detail = "each side agrees with its own float64, so the code differs"
-            return [replace(base, cause="code", side=None, detail=detail, confirmed=True)]
-        diagnoses = self._diagnoses(
-            base, calls, [{s: side[s] for s in bad} for side in values], truth, limits
-        )
-        found = causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
-        self._tf32_seen |= any(diagnosis.tf32 for diagnosis in diagnoses.values())
-        if base.side == self._lead and suspects[bad[0]].nonfinite:
-            self.verdict.unchecked.append(
-                Unchecked(f"what follows {call.layer or 'the model'}", "it ran on inf or NaN")
+            found = self._size_up(
+                Suspect(calls, phase, line, over, {s: dtypes[s] for s in over}, values, least)
             )
-        return found
+        else:
+            line.agree()
+        if not found and tolerance and asked:
+            base = self._finding(calls[0], phase, list(asked), least[next(iter(asked))])
+            detail = f"the difference is rounding, but it breaks {tolerance}"
+            found = [replace(base, cause="tolerance", detail=detail, confirmed=True)]
+        if found:
+            line.explain()  # the findings that are kept mark it as diverged
+        flips = (slot for slot in differing if slot.role == "index")
+        return found or [tie for slot in flips if (tie := drift.tie(self._free, slot))][:1]
 
-    def _sound_where_recorded(self, slots: list[Slot]) -> bool:
-        checks = [self._leader.entries[slot].check for slot in slots]
-        return all(check is not None and not check.failed for check in checks)
+    def _is_float(self, slot: Slot) -> bool:
+        return format_of(self._guided.entries[slot].tensor.dtype) is not None
 
-    def _diagnoses(
-        self,
-        base: Finding,
-        calls: list[Call],
-        values: list[dict[Slot, Array]],
-        truth: dict[Slot, Array],
-        limits: dict[Slot, Limit],
-    ) -> dict[int, Diagnosis]:
+    def _size_up(self, suspect: Suspect) -> list[Finding]:
+        """Hold the suspect results against their noise floor, and explain those that are over it."""
+        if self._tf32_seen and (quick := self._tf32_only(suspect)):
+            return quick
+        unsized = self._widen_limits(suspect)
+        suspect.line.note(0.0, max(suspect.limits[slot].rel for slot in suspect.differences))
+        bad = [slot for slot in suspect.differences if not self._is_rounding(suspect, slot)]
+        if not bad:
+            suspect.line.agree()
+            return self._behind_the_noise(suspect)
+        slight = all(suspect.differences[s].gap <= output_limit(suspect.dtypes[s]) for s in bad)
+        if unsized and slight:
+            error = max(suspect.differences[slot].rel for slot in bad)
+            suspect.line.leave(
+                f"it differs by {error:.1e}, and could not be run again to size that ({unsized})"
+            )
+            return []
+        return self._explain(suspect, bad)
+
+    def _widen_limits(self, suspect: Suspect) -> str | None:
+        """Raise the limits to what noise is seen to do. If it could not be tried, say why."""
+        follower, backward, calls = self._passes[1 - self._lead], suspect.phase == "backward", suspect.calls
+        try:
+            floor = NoiseFloor(follower, suspect.key, backward)
+            # A 16-bit kernel that is fused rounds less than one that is not, so those are never alike.
+            alike = calls[0].inner == calls[1].inner
+            limits = floor.limits(
+                suspect.differences, suspect.dtypes, has_kinks(calls[0].ops + calls[1].ops), alike
+            )
+            suspect.truth = floor.truth
+        except ReplayError:
+            try:
+                limits = limits_without_float64(follower, suspect.key, backward, suspect.dtypes)
+            except ReplayError as error:
+                return str(error)
+        for slot, limit in limits.items():
+            if self._is_float(slot) or limit != Limit.nominal(
+                suspect.dtypes[slot]
+            ):  # noise moved the integers
+                suspect.limits[slot] = limit
+        return None if limits.keys() == suspect.differences.keys() else "alone, it makes other results"
+
+    def _is_rounding(self, suspect: Suspect, slot: Slot) -> bool:
+        limit, difference = suspect.limits[slot], suspect.differences[slot]
+        if limit.admits(difference):
+            return True
+        # Rows that are all noise on both sides differ wholly from each other, but not from the truth.
+        if slot not in suspect.truth or not limit.admits(replace(difference, row=0.0)):
+            return False
+        return all(limit.admits(measure(suspect.truth[slot], side[slot])) for side in suspect.values)
+
+    def _explain(self, suspect: Suspect, bad: list[Slot]) -> list[Finding]:
+        calls, slot = suspect.calls, bad[0]
+        base = self._finding(calls[1 - self._lead], suspect.phase, bad, suspect.limits[slot])
+        if calls[0].training != calls[1].training:
+            return [replace(setup.as_mode(base, calls[1]), confirmed=True)]
+        if not self._is_float(slot) and any("pool" in op for op in calls[0].ops):
+            return [replace(base, cause="tie", detail="pooling picks other indices among equal values")]
+        if slot in suspect.truth:
+            errors = [measure(suspect.truth[slot], side[slot]) for side in suspect.values]
+            base.errors, base.side = (errors[0].rel, errors[1].rel), _wrong_side(errors, suspect.limits[slot])
+        checks = [self._leader.entries[slot].check for slot in bad]
+        if base.side == self._lead and all(check and not check.failed for check in checks):
+            return [replace(base, cause="code", side=None, detail=causes.OWN_FLOAT64, confirmed=True)]
+        diagnoses = self._diagnoses(suspect, bad, base.side)
+        self._tf32_seen |= any(diagnosis.tf32 for diagnosis in diagnoses.values())
+        if base.side == self._lead and suspect.differences[slot].nonfinite:
+            self._ledger.gaps.append(
+                Unchecked(f"what follows {base.layer or 'the model'}", "it ran on inf or NaN")
+            )
+        return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
+
+    def _diagnoses(self, suspect: Suspect, bad: list[Slot], wrong_side: int | None) -> dict[int, Diagnosis]:
         """The wrong side's account of itself. If that names no op, the other side's too."""
         found: dict[int, Diagnosis] = {}
-        for side in (1, 0) if base.side == 1 else (0, 1):
-            party = self._parties[side]
-            if party.session is None:
-                found.update((side, d) for d in calls[side].diagnoses if d.phase == base.phase)
+        for side in (1, 0) if wrong_side == 1 else (0, 1):
+            if self._passes[side].runner is None:
+                found.update((side, d) for d in suspect.calls[side].diagnoses if d.phase == suspect.phase)
             else:
-                symptom = Symptom(calls[side], base.phase, values[side], [values[1 - side]], limits)
-                if truth and not symptom.against(truth, values[side])[1]:
-                    symptom.right.append(truth)
-                found[side] = Doctor(party.session, party.info, symptom).diagnose()
-            if side == base.side and (d := found.get(side)) and (d.ops or d.tf32 or d.spread):
+                symptom = suspect.symptom(side, bad)
+                if suspect.truth and not symptom.against(suspect.truth, symptom.wrong).fine:
+                    symptom.right.append(suspect.truth)
+                found[side] = Experimenter(self._passes[side], symptom).diagnose()
+            if side == wrong_side and (d := found.get(side)) and (d.ops or d.tf32 or d.spread):
                 break
         return found
 
-    def _tf32_only(
-        self, calls: list[Call], phase: str, values: list[dict[Slot, Array]], nominal: Limit
-    ) -> list[Finding]:
-        for side, party in enumerate(self._parties):
-            if party.session and has_tf32(party.info):
-                symptom = Symptom(
-                    calls[side], phase, values[side], [values[1 - side]], dict.fromkeys(values[0], nominal)
+    def _tf32_only(self, suspect: Suspect) -> list[Finding]:
+        slots = list(suspect.differences)
+        for side, done in enumerate(self._passes):
+            if done.runner and (diagnosis := Experimenter(done, suspect.symptom(side, slots)).tf32_only()):
+                base = self._finding(
+                    suspect.calls[side], suspect.phase, slots, suspect.limits[slots[0]], False
                 )
-                if diagnosis := Doctor(party.session, party.info, symptom).tf32_only():
-                    base = self._finding(calls[side], phase, list(values[0]), nominal, detailed=False)
-                    return causes.explain(
-                        replace(base, side=side), self._pair, self._guided, {side: diagnosis}, self._infos
-                    )
+                return causes.explain(
+                    replace(base, side=side), self._pair, self._guided, {side: diagnosis}, self._infos
+                )
         return []
 
-    def _behind_the_noise(
-        self, call: Call, phase: str, suspects: dict[Slot, Difference], nominal: Limit
-    ) -> list[Finding]:
+    def _behind_the_noise(self, suspect: Suspect) -> list[Finding]:
         """A layer of many ops can have a floor so high that it hides one faulty op. Look at each."""
-        if (len(call.ops) < 2 and call.builtin) or max(map(nominal.load, suspects.values())) < 2:
+        call, slots = suspect.calls[1 - self._lead], list(suspect.differences)
+        least = {slot: Limit.nominal(suspect.dtypes[slot]) for slot in slots}
+        if (len(call.ops) < 2 and call.builtin) or all(
+            (least[s] * 2).admits_whole(suspect.differences[s]) for s in slots
+        ):
             return []
         diagnoses: dict[int, Diagnosis] = {}
-        for side, party in enumerate(self._parties):
+        for side, done in enumerate(self._passes):
             with suppress(ReplayError):
-                recorded = [d for d in self._pair.sides[side].calls[call.key].diagnoses if d.phase == phase]
-                account = party.session.inspect(call.key, phase == "backward") if party.session else recorded
-                diagnoses.update((side, d) for d in account[-1:] if d.ops)
+                recorded = [d for d in suspect.calls[side].diagnoses if d.phase == suspect.phase]
+                accounts = [done.inspect(call.key, suspect.phase == "backward")] if done.runner else recorded
+                diagnoses.update((side, account) for account in accounts if account.ops)
         if len(diagnoses) != 1:
             return []
-        ((side, diagnosis),) = diagnoses.items()
-        base = replace(self._finding(call, phase, list(suspects), nominal), side=side)
-        return causes.explain(base, self._pair, self._guided, {side: diagnosis}, self._infos)
+        base = replace(self._finding(call, suspect.phase, slots, least[slots[0]]), side=next(iter(diagnoses)))
+        return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
 
     def _finding(
-        self, call: Call, phase: str, slots: list[Slot], limit: Limit, detailed: bool = True
+        self, call: Call, phase: Phase, slots: list[Slot], limit: Limit, detailed: bool = True
     ) -> Finding:
         slot = slots[0]
-        finding = self._pair.finding(
-            call,
-            phase,
-            "kernel",
-            tensor=label(slot, call.key),
-            limit=limit,
-            slots=[tuple(s) for s in slots],
-            difference=self._guided.entries[slot].own_error,
-            order=self._guided.order(call, phase, None, slot),
-        )
+        finding = self._pair.finding(call, phase, "kernel", slot, limit=limit, slots=list(slots))
+        finding.difference = self._guided.entries[slot].own_error
+        finding.order = self._guided.order(self._guided.calls[call.key], phase, None, slot)
         if detailed:
-            a, b = (side[slot] for side in self._values([slot]))
+            a, b = (self._pair.store.get(side.entries[slot].tensor) for side in self._pair.sides)
             finding.difference = difference = measure(a, b, ulp=True)
-            if not difference.mismatched:
-                finding.pattern = pattern(a, b, difference, limit)
+            finding.pattern = None if difference.mismatched else pattern(a, b, difference, limit)
         return finding
 
 
 def _wrong_side(errors: list[Difference], limit: Limit) -> int | None:
-    if not errors:
-        return None
     loads = [limit.load(error) for error in errors]
     worse = int(loads[1] > loads[0])
     return worse if loads[worse] > 4 * loads[1 - worse] or loads[1 - worse] <= 1 < loads[worse] else None
-
-
-def sums(pair: Pair, guided: Index, leader: Index, outside_loss: bool) -> list[Finding]:
-    """Autograd's own additions: a total that differs by more than its parts do."""
-    parts: dict[int | None, list[Entry]] = {}
-    for entry in guided.recording.role("grad"):
-        parts.setdefault(entry.point, []).append(entry)
-    partial = {e.point for e in guided.recording.role("whole_grad")} | {
-        e.point for e in guided.recording.outputs()
-    }
-    used_inside = {e.point for e in leader.recording.role("whole_grad")}
-    partial |= {
-        e.point
-        for e in guided.recording.role(*TOTALS)
-        if (led := leader.entries.get(e.slot)) and led.point in used_inside
-    }
-    partial |= {
-        e.point for e in guided.recording.role("grad") if e.own_error is None or e.own_error.rel == np.inf
-    }
-    found = []
-    for total in guided.recording.role(*TOTALS):
-        differences = [part.own_error for part in parts.get(total.point, []) if part.own_error]
-        if (
-            not total.own_error
-            or not differences
-            or total.point in partial
-            or (outside_loss and total.role == "param_grad")
-        ):
-            continue
-        dtype = coarsest(
-            [
-                total.tensor.dtype,
-                *(pair.precision(guided.recording.calls[p.owner].key) for p in parts[total.point]),
-            ]
-        )
-        rounding = Limit.nominal(dtype).rel
-        if total.own_error.rel <= 4 * max(rounding, *(d.rel for d in differences)):
-            continue
-        norms = sum(pair.sketch(leader.entries[part.slot].tensor)[-2] for part in parts[total.point])
-        if (
-            total.own_error.nonfinite
-            or total.own_error.distance > 2 * sum(d.distance for d in differences) + rounding * norms
-        ):
-            call = guided.calls.get(CallKey(total.layer, total.call), guided.recording.calls[0])
-            cause = "overflow" if total.own_error.nonfinite else "kernel"
-            detail = "its parts agree, but autograd's sum of them does not"
-            found.append(
-                pair.finding(
-                    call,
-                    "backward",
-                    cause,
-                    tensor=label(total.slot, call.key),
-                    difference=total.own_error,
-                    detail=detail,
-                    order=-call.stop,
-                )
-            )
-    return found

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from divergence.numerics.formats import Array
-from divergence.numerics.limits import Limit, floors
+from divergence.numerics.limits import Limit, control_margin, floors
 from divergence.numerics.measure import Difference, measure
-from divergence.sides.opening import Session
+from divergence.sides.base import Pass
 from divergence.spec import Variant
 from divergence.terms import CallKey, Slot
 from divergence.trace.schema import is_kink
 
-_NUDGE = 2.0**-20
+Values = dict[Slot, Array]
 
 
 def has_kinks(ops: Iterable[str]) -> bool:
@@ -21,57 +22,76 @@ def has_kinks(ops: Iterable[str]) -> bool:
     return len(names) > 1 and any(map(is_kink, names))
 
 
-class Reference:
-    """Raises ReplayError if the call cannot be run on its own."""
+def _apart(a: Values, b: Values, slots: Iterable[Slot]) -> dict[Slot, Difference]:
+    return {slot: measure(a[slot], b[slot]) if slot in a and slot in b else Difference() for slot in slots}
 
-    def __init__(self, session: Session, key: CallKey, backward: bool) -> None:
-        self._session, self._key, self._backward = session, key, backward
-        self.values: dict[Slot, Array] = self._run(Variant(reference=True))
 
-    def _run(self, variant: Variant) -> dict[Slot, Array]:
-        return self._session.replay(self._key, variant, self._backward)
+class NoiseFloor:
+    """Raises ReplayError if the call cannot be run on its own in float64."""
 
-    def _shaken(self, dtype: str, amplitude: float = 1.0, seed: int = 0) -> dict[Slot, Array]:
-        return self._run(Variant(reference=True, noise=dtype, amplitude=amplitude, seed=seed))
+    def __init__(self, done: Pass, key: CallKey, backward: bool) -> None:
+        self._done, self._key, self._backward = done, key, backward
+        self.truth: Values = done.replay(key, backward, Variant(reference=True))
+
+    def noisy(self, dtype: str, amplitude: float = 1.0, seed: int = 0) -> Values:
+        variant = Variant(reference=True, noise=dtype, amplitude=amplitude, seed=seed)
+        return self._done.replay(self._key, self._backward, variant)
 
     def limits(
-        self, differences: dict[Slot, Difference], dtype: str, kinks: bool, alike: bool = False
+        self,
+        differences: Mapping[Slot, Difference],
+        dtypes: Mapping[Slot, str],
+        kinks: bool,
+        alike: bool = False,
     ) -> dict[Slot, Limit]:
-        """A multiple of each result's noise floor. `alike` says that both sides round to the same dtype."""
-        slots = [slot for slot in differences if slot in self.values]
-        if not slots:
-            return {}
+        """A multiple of each result's noise floor in its dtype. `alike` sides both round to float32."""
+        limits: dict[Slot, Limit] = {}
+        for dtype in sorted({dtypes[slot] for slot in differences if slot in self.truth}):
+            group = {s: d for s, d in differences.items() if s in self.truth and dtypes[s] == dtype}
+            limits.update(self._limits(group, dtype, kinks, alike and dtype == "float32"))
+        return limits
 
-        def apart(
-            a: dict[Slot, Array], b: dict[Slot, Array], multiple: int = floors(dtype)
-        ) -> dict[Slot, Limit]:
-            return {
-                s: Limit.of_floor(measure(a[s], b[s]), multiple) if s in a and s in b else Limit()
-                for s in slots
-            }
+    def _limits(
+        self, differences: dict[Slot, Difference], dtype: str, kinks: bool, alike: bool
+    ) -> dict[Slot, Limit]:
+        def floor(a: Values, b: Values) -> dict[Slot, Limit]:
+            return {slot: Limit.of_floor(d, dtype) for slot, d in _apart(a, b, differences).items()}
 
-        first = self._shaken(dtype)
-        limits = apart(self.values, first)
+        def over() -> list[Slot]:
+            return [slot for slot, difference in differences.items() if not limits[slot].admits(difference)]
+
+        first = self.noisy(dtype)
+        limits = floor(self.truth, first)
         # What both sides lose alike, such as scores that a mask of -1e9 swallows, cannot set them apart.
-        shared_loss = alike and any(limit.rel > 1 for limit in limits.values())
-        if kinks or shared_loss:  # and one jump in the noise would inflate the floor
-            second = self._shaken(dtype, seed=1)
-            calmer = apart(first if shared_loss else self.values, second)
-            limits = {slot: limits[slot] & calmer[slot] for slot in slots}
+        base = first if alike and any(limit.rel > 1 for limit in limits.values()) else self.truth
+        if kinks or base is first:  # and one jump in the noise would inflate the floor
+            calmer = floor(base, self.noisy(dtype, seed=1))
+            limits = {slot: limit & calmer[slot] for slot, limit in limits.items()}
         limits = {slot: limit | Limit.nominal(dtype) for slot, limit in limits.items()}
         # Louder noise and its mirror image between them trip every jump that real rounding could.
         loud = max(2.0, floors(dtype) / 16)
         for amplitude in (loud, -loud) if kinks else ():
-            if not all(limits[slot].admits(differences[slot]) for slot in slots):
-                jumps = apart(first if shared_loss else self.values, self._shaken(dtype, amplitude), 2)
-                limits = {slot: limits[slot] | jumps[slot] for slot in slots}
+            if over():
+                jumps = _apart(base, self.noisy(dtype, amplitude), differences)
+                limits = {slot: limit | Limit.of_noise(jumps[slot]) * 2 for slot, limit in limits.items()}
+        # A constant that is rounded makes every element lean one way, which noise would average out.
+        if leaning := [slot for slot in over() if differences[slot].lean > limits[slot].lean]:
+            for slot, rounded in _apart(self.truth, self.noisy(dtype, amplitude=0), leaning).items():
+                limits[slot] = replace(limits[slot], lean=limits[slot].lean + 1.5 * rounded.lean)
         return limits
 
-    def gain(self) -> float:
-        """How many times the call's own forward code magnifies a small error in its inputs."""
-        nudge = Variant(reference=True, noise="float32", amplitude=_NUDGE * 2**24, nudge=True)
-        moved = self._session.replay(self._key, nudge, False)
-        found = (
-            measure(self.values[slot], values).rel for slot, values in moved.items() if slot in self.values
-        )
-        return max(found, default=0.0) / (_NUDGE / 3**0.5)
+
+def limits_without_float64(
+    done: Pass, key: CallKey, backward: bool, dtypes: Mapping[Slot, str]
+) -> dict[Slot, Limit]:
+    """For a call that float64 cannot run: how far noise moves it on its own side. Raises ReplayError."""
+    plain, limits = done.replay(key, backward), {}
+    for dtype in sorted(set(dtypes.values())):
+        noisy = done.replay(key, backward, Variant(noise=dtype))
+        for slot, moved in _apart(
+            plain, noisy, (s for s in dtypes if dtypes[s] == dtype and s in plain)
+        ).items():
+            limits[slot] = Limit.nominal(dtype) | Limit.of_noise(moved) * control_margin(
+                plain[slot].data.size
+            )
+    return limits

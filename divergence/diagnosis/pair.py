@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from divergence.diagnosis import align
 from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.measure import IDENTICAL, Difference, measure
+from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
 from divergence.spec import Tolerance
-from divergence.terms import TOTALS, CallKey, Slot
+from divergence.terms import TOTALS, CallKey, Cause, Phase, Role, Slot, picking_op
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Entry, Recording, Store, Stored
+from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_result, state_name
 
 
 class Index:
@@ -25,13 +28,17 @@ class Index:
         self.calls = {call.key: call for call in recording.calls}
         self.entries = recording.slots()
         self.places = {entry.slot: place for place, entry in enumerate(recording.entries)}
-        self.made: dict[tuple[CallKey, str], list[Entry]] = {}
+        self.made: dict[tuple[CallKey, Phase], list[Entry]] = {}
         self.children: dict[CallKey, list[Call]] = {}
-        self._received: dict[tuple[CallKey, str], list[Entry]] = {}
+        self._received: dict[tuple[CallKey, Phase], list[Entry]] = {}
         for call in recording.calls[1:]:
             self.children.setdefault(recording.calls[call.parent].key, []).append(call)
+        self._at_point: dict[int | None, list[Entry]] = {}
+        self._state = {state_name(entry.layer, entry.path): entry for entry in recording.role("state")}
         for entry in recording.entries:
-            key = CallKey(entry.layer, entry.call)
+            key = entry.slot.call_key
+            if entry.role in ("input", "output") and entry.point is not None:
+                self._at_point.setdefault(entry.point, []).append(entry)
             if entry.is_own_work:
                 self.made.setdefault((recording.calls[entry.owner].key, entry.phase), []).append(entry)
             if entry.role in TOTALS and entry.owner >= 0:
@@ -42,7 +49,7 @@ class Index:
                 parent = recording.calls[self.calls[key].parent].key
                 self._received.setdefault((parent, "forward"), []).append(entry)
 
-    def operands(self, key: CallKey, phase: str, before: Slot | None = None) -> list[Entry]:
+    def operands(self, key: CallKey, phase: Phase, before: Slot | None = None) -> list[Entry]:
         """What a call's own code worked on: inputs, children's outputs and, in backward, gradients."""
         forward = self._received.get((key, "forward"), [])
         received = forward + self._received.get((key, "backward"), []) if phase == "backward" else forward
@@ -50,33 +57,66 @@ class Index:
             return received
         return [entry for entry in received if self.places[entry.slot] < self.places[before]]
 
-    def order(self, call: Call, phase: str, after: int | None, slot: Slot | None = None) -> float:
+    def state_of(self, call: Call) -> list[Entry]:
+        return [self._state[name] for name in call.uses if name in self._state]
+
+    def differentiated(self, gradient: Entry) -> Entry | None:
+        """What a `grad` entry is the gradient of: its call's input, or a child's input or output."""
+        key = gradient.slot.call_key
+        family = {key, *(child.key for child in self.children.get(key, []))}
+        return next((e for e in self._at_point.get(gradient.point, []) if e.slot.call_key in family), None)
+
+    def order(self, call: Call, phase: Phase, after: int | None, slot: Slot | None = None) -> float:
         """When something happened within its pass: by the children done before it, else by its tensor."""
         children = self.children.get(call.key, [])
         if after is None and phase == "forward" and slot in self.places:
             return self.places[slot]
         if after is None:  # backward: a gradient for a child's output was made after that child ran forward
-            words = slot.path.split() if slot else []
-            after = int(words[1]) + 1 if words[:1] == ["child"] and words[1].isdigit() else 0
+            source = self.differentiated(self.entries[slot]) if slot in self.entries else None
+            keys = [child.key for child in children]
+            after = keys.index(source.slot.call_key) + 1 if source and source.slot.call_key in keys else 0
         position = children[min(after, len(children)) - 1].stop - 0.5 if after and children else call.start
         return -position if phase == "backward" else position
 
+    def label(self, slot: Slot, owner: CallKey) -> str:
+        """A tensor of the call `owner`, in words."""
+        name = slot.path.partition(".")[2]
+        if slot.role == "grad":
+            source = self.differentiated(self.entries[slot])
+            if source is None:
+                return f"the gradient of {slot.path.lstrip('/')}"
+            if source.slot.call_key != owner:
+                return f"the gradient of {source.layer}'s {source.role}"
+            return f"the gradient of its {source.role}" + (
+                "" if source.path in ("", "0") else f" {source.path}"
+            )
+        if slot.is_written_state:
+            return f"the state {name} that it writes" + (
+                f" into {slot.layer}" if slot.call_key != owner else ""
+            )
+        if slot.role == "input" and slot.call_key != owner:
+            return f"what it passes to {slot.layer}"
+        if slot.role in ("index", "picked"):
+            return f"the {'indices' if slot.role == 'index' else 'values'} from {picking_op(slot)}"
+        if slot.is_effect:
+            return f"its argument {name}"
+        return f"its {slot.role.replace('_grad', ' gradient')} {slot.path}".strip()
 
-def label(slot: Slot, owner: CallKey) -> str:
-    """A tensor of the call `owner`, in words."""
-    path = slot.path
-    if slot.role == "grad":
-        if path.startswith("child "):
-            return "the gradient of a child's output"
-        name = path.replace(":", " ").lstrip("/").strip()
-        return f"the gradient of {'its input' if name == 'input 0' else name}"
-    if slot.role == "input" and slot[:2] != owner:
-        return f"what it passes to {slot.layer}"
-    if slot.role in ("index", "picked"):
-        return f"the {'indices' if slot.role == 'index' else 'values'} from {path.split()[0]}"
-    if slot.is_effect:
-        return f"its {'buffer' if path.startswith('@buffer') else 'argument'} {path.partition('.')[2]}"
-    return f"its {slot.role.replace('_grad', ' gradient')} {path}".strip()
+
+def result_name(slot: Slot) -> str:
+    """One of a step's results, in words."""
+    name = state_name(slot.layer, slot.path.partition(".")[2] if slot.is_effect else slot.path)
+    if slot.role in ("param_grad", "update"):
+        return f"the {'update' if slot.role == 'update' else 'gradient'} of {name}"
+    if slot.role == "state" or slot.is_written_state:
+        return name
+    what = f"{slot.role.removesuffix('_grad')} {name}".strip()
+    return f"the model's {what}" if slot.role == "output" else f"the gradient of {what}"
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    unique = list(dict.fromkeys(name or "the model" for name in names))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
 
 
 class Pair:
@@ -87,20 +127,14 @@ class Pair:
         self.store, self.step, self.tolerance = store, step, tolerance
         self.structure = align.structure(a, b)
         self.estimated = False
-        self._measured: dict[tuple[object, ...], Difference] = {}
-
-    def reindexed(self) -> Pair:
-        """The same pair, after entries were added to its recordings."""
-        pair = Pair(self.sides[0].recording, self.sides[1].recording, self.store, self.step, self.tolerance)
-        pair._measured = self._measured
-        return pair
+        self._measured: dict[tuple[object, ...], tuple[Difference | None, bool, bool]] = {}
 
     @cached_property
     def shared(self) -> list[Call]:
         """The calls that both sides made, as side 1 describes them."""
         return [call for call in self.sides[1].recording.calls if call.key in self.sides[0].calls]
 
-    def matched(self, *roles: str) -> Iterator[tuple[Entry, Entry]]:
+    def matched(self, *roles: Role) -> Iterator[tuple[Entry, Entry]]:
         for entry in self.sides[1].recording.entries:
             if (not roles or entry.role in roles) and (other := self.sides[0].entries.get(entry.slot)):
                 yield other, entry
@@ -111,59 +145,112 @@ class Pair:
         differing = (b for a, b in self.matched() if not same(a.tensor, b.tensor) and b.role != "whole_grad")
         return min(differing, key=lambda e: e.phase != "setup", default=None)
 
-    def difference(self, slot: Slot, ulp: bool = False) -> Difference | None:
+    def own_work(self, key: CallKey, phase: Phase) -> list[tuple[Entry, Entry]]:
+        """What a call's own code made on either side, where both sides have it."""
+        a, b = (side.entries for side in self.sides)
+        slots = dict.fromkeys(e.slot for side in self.sides[::-1] for e in side.made.get((key, phase), []))
+        return [(a[slot], b[slot]) for slot in slots if slot in a and slot in b]
+
+    def last_place(self, work: list[tuple[Entry, Entry]]) -> int:
+        return max((self.sides[1].places[b.slot] for _, b in work), default=0)
+
+    def difference(self, slot: Slot, ulp: bool = False, rows: bool = False) -> Difference | None:
         """Both sides running free; an estimate from sketches, or None if there is nothing to go by."""
         a, b = (side.entries.get(slot) for side in self.sides)
-        return self.between(a.tensor, b.tensor, ulp) if a and b else None
+        return self.between(a.tensor, b.tensor, ulp, rows) if a and b else None
 
-    def between(self, a: Stored, b: Stored, ulp: bool = False) -> Difference | None:
+    def between(self, a: Stored, b: Stored, ulp: bool = False, rows: bool = False) -> Difference | None:
+        """`rows` also asks for the worst element, the worst row and the lean."""
         if same(a, b):
             return IDENTICAL
         if a.shape != b.shape:
             return Difference(mismatched=True, violates=True)
-        key = a.checksum, a.dtype, b.checksum, b.dtype, a.shape
-        known = self._measured.get(key)
-        if known is not None and (known.ulp or not ulp or known.estimated):
-            return known
-        if a.ref and b.ref:
-            found = measure(
-                self.store.get(a), self.store.get(b), ulp=ulp, screen=np.inf, tolerance=self.tolerance
-            )
-        elif (a.ref or a.sketch) and (b.ref or b.sketch):
-            found = sketch.estimate(self.sketch(a), self.sketch(b))
-            self.estimated = True
-        else:
+        if not (a.ref or a.sketch) or not (b.ref or b.sketch):
             return None
-        self._measured[key] = found
-        return found
+        key = a.checksum, a.dtype, b.checksum, b.dtype, a.shape
+        known, had_ulp, had_rows = self._measured.get(key, (None, False, False))
+        if known is None or ulp > had_ulp or rows > had_rows:
+            ulp, rows = ulp or had_ulp, rows or had_rows
+            if a.ref and b.ref:
+                x, y = self.store.get(a), self.store.get(b)
+                known = measure(x, y, ulp=ulp, screen=0 if rows else math.inf, tolerance=self.tolerance)
+            else:
+                known = self._estimate(a, b)
+            self._measured[key] = known, ulp, rows
+        return known
 
-    def sketch(self, stored: Stored) -> np.ndarray:
+    def _estimate(self, a: Stored, b: Stored) -> Difference:
+        self.estimated = True
+        texts = [(t.sketch, t.bulk) if t.sketch else sketch.sketches(self.store.get(t)) for t in (a, b)]
+        wholes, bulks = (
+            [sketch.unpack(t.dtype, text) for t, text in zip((a, b), pair) if text] for pair in zip(*texts)
+        )
+        if (
+            len(bulks) == 2 and bulks[0].skipped == bulks[1].skipped
+        ):  # what stands beside the masks and sentinels
+            return replace(sketch.estimate(*wholes), row=sketch.estimate(*bulks).gap)
+        return sketch.estimate(*wholes)
+
+    def sketch(self, stored: Stored) -> sketch.Sketch:
         return sketch.unpack(stored.dtype, stored.sketch or sketch.sketch(self.store.get(stored)))
 
-    def inherited(self, key: CallKey, phase: str, before: Slot | None = None) -> float:
+    def finite_count(self, stored: Stored) -> int | None:
+        if stored.ref:
+            array = self.store.get(stored)
+            return array.flat().size - count_nonfinite(array)
+        return max(stored.size - self.sketch(stored).skipped, 0) if stored.sketch else None
+
+    def both_have_nan(self, slot: Slot) -> bool:
+        tensors = [side.entries[slot].tensor for side in self.sides]
+        return all(tensor.ref and has_nan(self.store.get(tensor)) for tensor in tensors)
+
+    def pooled(self, role: Role, slots: Collection[Slot] | None = None) -> float:
+        """One relative L2 distance for all the floating results of a role, or for these of them."""
+        distance = scale = 0.0
+        for a, b in self.matched(role):
+            wanted = is_result(b.slot) and (slots is None or b.slot in slots) and format_of(a.tensor.dtype)
+            if (
+                wanted
+                and (a.tensor.ref or a.tensor.sketch)
+                and (difference := self.between(a.tensor, b.tensor))
+            ):
+                if difference.rel == math.inf:
+                    return math.inf
+                norm = self.sketch(a.tensor).norm if difference.identical else difference.scale
+                distance, scale = math.hypot(distance, difference.distance), math.hypot(scale, norm)
+        return distance / scale if scale else 0.0
+
+    def inherited(self, key: CallKey, phase: Phase, before: Slot | None = None) -> float:
         """The largest free-running error among a call's operands, or those it had `before` a result."""
         found = (self.difference(entry.slot) for entry in self.sides[1].operands(key, phase, before))
         return max((d.rel for d in found if d), default=0.0)
 
-    def precision(self, key: CallKey, *dtypes: str) -> str | None:
-        """The dtype whose rounding a call may show. One that only one side uses inside is no excuse."""
-        a, b = (side.calls.get(key) for side in self.sides)
-        calls = [call for call in (a, b) if call]
-        inner = [f for call in calls if (f := format_of(call.inner))]
-        both = max(inner, key=lambda f: f.mantissa).name if len(inner) == len(calls) > 0 else None
-        return coarsest([*(call.dtype for call in calls), both, *dtypes])
+    def precision(self, key: CallKey) -> str | None:
+        """The dtype that a call computes in. What it is handed counts only if the sides differ in that."""
+        calls = [side.calls[key] for side in self.sides if key in side.calls]
+        handed = {call.dtype for call in calls}
+        return coarsest([*(call.inner or call.dtype for call in calls), *(handed if len(handed) > 1 else ())])
 
-    def finding(self, call: Call, phase: str, cause: str, **fields: object) -> Finding:
+    def result_precision(self, key: CallKey, slot: Slot) -> str:
+        """The dtype whose rounding one result of a call may show."""
+        return (
+            coarsest([self.precision(key), *(side.entries[slot].tensor.dtype for side in self.sides)])
+            or "float32"
+        )
+
+    @cached_property
+    def coarsest_precision(self) -> str | None:
+        return coarsest(self.precision(call.key) for call in self.shared)
+
+    def finding(
+        self, call: Call, phase: Phase, cause: Cause, slot: Slot | None = None, **fields: Any
+    ) -> Finding:
+        """A finding in `call`, about its tensor at `slot` if one is given."""
         fields.setdefault("order", call.start)
+        if slot is not None:
+            fields["tensor"] = self.sides[slot in self.sides[1].entries].label(slot, call.key)
         return Finding(
-            call.layer,
-            call.call,
-            phase,
-            cause,
-            self.step,
-            type=call.type,
-            source=call.source,
-            **fields,  # type: ignore[arg-type]
+            call.layer, call.call, phase, cause, self.step, type=call.type, source=call.source, **fields
         )
 
 
@@ -175,7 +262,7 @@ def same(a: Stored, b: Stored) -> bool:
     )
 
 
-def is_poisoned(index: Index, store: Store, key: CallKey, phase: str) -> bool:
+def is_poisoned(index: Index, store: Store, key: CallKey, phase: Phase) -> bool:
     """Whether a call was handed NaN or inf. In the forward pass, -inf is only a mask."""
     for entry in index.operands(key, phase):
         if entry.tensor.ref and format_of(entry.tensor.dtype):

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from divergence.diagnosis import causes
-from divergence.diagnosis.pair import Pair, label, same
-from divergence.diagnosis.verdict import Judgement
+from divergence.diagnosis.ledger import CallPhase, Ledger
+from divergence.diagnosis.pair import Pair, same
 from divergence.errors import ReplayError
 from divergence.numerics.measure import Difference
-from divergence.sides.opening import Session
-from divergence.terms import TOTALS, CallKey
+from divergence.sides.base import Pass
+from divergence.terms import TOTALS, CallKey, Phase
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Entry, Op
 
@@ -20,21 +20,32 @@ def _evidence(finding: Finding) -> tuple[object, ...]:
     return -finding.step, finding.cause == "random", finding.op is not None, finding.difference is not None
 
 
-class Origins:
+class RerunJudge:
     def __init__(self) -> None:
-        self._found: dict[tuple[CallKey, str], Finding] = {}
+        self._found: dict[CallPhase, Finding] = {}
         self.spread: Difference | None = None  # the widest, over outputs and parameter gradients
 
-    def judgement(self) -> Judgement:
-        own = {key: (f.difference.rel, 0.0) for key, f in self._found.items() if f.difference}
-        return Judgement(list(self._found.values()), own)
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._found.values())
+
+    def ledger(self, pair: Pair) -> Ledger:
+        """For two runs that part. Whatever differs and is no origin inherits from one."""
+        ledger = Ledger(pair)
+        ledger.add(self.findings)
+        for place, line in ledger.calls.items():
+            if (finding := self._found.get(place)) and finding.difference:
+                line.note(finding.difference.rel)
+        for line in [*ledger.calls.values(), *ledger.results.values()]:
+            line.explain()
+        return ledger
 
     def _add(self, pair: Pair, call: Call, entry: Entry, measured: bool, op: Op | None = None) -> None:
         finding = pair.finding(
             call,
             entry.phase,
             "random",
-            tensor=label(entry.slot, call.key),
+            entry.slot,
             confirmed=True,
             difference=pair.difference(entry.slot, ulp=True) if measured else None,
             detail="it draws from a generator that no global seed reaches",
@@ -66,7 +77,7 @@ class Origins:
             first = pair.first_difference or index.recording.entries[0]
             self._add(pair, index.calls.get(CallKey(first.layer, first.call), root), first, measured=False)
 
-    def from_guided(self, pair: Pair, session: Session) -> None:
+    def from_guided(self, pair: Pair, guided: Pass) -> None:
         recording = pair.sides[1].recording
         changed = [entry for entry in recording.entries if entry.own_error and not entry.own_error.identical]
         explained = {entry.point for entry in [*recording.outputs(), *changed] if entry.role not in TOTALS}
@@ -83,7 +94,7 @@ class Origins:
                 and (known.op or known.cause == "random")
             ):
                 continue
-            op = _varying_op(session, call, entry.phase) if entry.is_own_work else None
+            op = _varying_op(guided, call, entry.phase) if entry.is_own_work else None
             if op or entry.phase == "forward" or (call.key, "forward") not in self._found:
                 self._add(pair, call, entry, True, op)
 
@@ -96,7 +107,7 @@ class Origins:
         self.spread = max(differing, key=lambda d: d.rel, default=None)
 
 
-def _varying_op(session: Session, call: Call, phase: str) -> Op | None:
+def _varying_op(guided: Pass, call: Call, phase: Phase) -> Op | None:
     with suppress(ReplayError):
-        return next(iter(session.inspect(call.key, phase == "backward", rerun=True)[-1].ops), None)
+        return next(iter(guided.inspect(call.key, phase == "backward", rerun=True).ops), None)
     return None

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
 
-from divergence.diagnosis.experiments import Doctor, Symptom
-from divergence.diagnosis.noise_floor import Reference, has_kinks
-from divergence.diagnosis.pair import Index, is_poisoned
-from divergence.diagnosis.verdict import listed
+from divergence.diagnosis.experiments import Experimenter, Symptom
+from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
+from divergence.diagnosis.pair import Index, is_poisoned, listed
 from divergence.errors import ReplayError
-from divergence.numerics.formats import Array, coarsest
-from divergence.numerics.limits import Limit
+from divergence.numerics.formats import coarsest
+from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import measure
 from divergence.numerics.pattern import pattern
-from divergence.sides.opening import Session
-from divergence.terms import Slot
-from divergence.trace.schema import NESTED, Call, Check, Entry, Recording, SideInfo, Store
+from divergence.sides.base import Pass
+from divergence.terms import LAYER_PHASES, Phase
+from divergence.trace.schema import NESTED, Call, Check, Entry, Store, Unchecked
+
+
+def note_watching(done: Pass, side: str) -> None:
+    """Say in the recording if it is not what the side computes with nothing attached."""
+    assert done.runner is not None
+    if not (changed := done.runner.unwatched(done.number)).identical:
+        done.recording.notes.append(
+            f"Watching changes {side}'s results, by up to {changed.rel:.1e} against an unwatched run."
+        )
+    if changed.rel > output_limit(done.info.dtype):
+        done.recording.unchecked.append(
+            Unchecked(f"{side} as it runs unwatched", "watching changes its results", True)
+        )
 
 
 class SelfCheck:
-    """Fills in the recording's checks and diagnoses. It must be the session's last pass."""
+    """Fills in the checks and diagnoses of a free pass."""
 
-    def __init__(self, session: Session, info: SideInfo, recording: Recording, store: Store) -> None:
-        self._session, self._info, self._store, self._index = session, info, store, Index(recording)
+    def __init__(self, done: Pass, store: Store) -> None:
+        self._done, self._store, self._index = done, store, Index(done.recording)
         self._tf32_seen = False
 
     def run(self, skip_root: bool = False) -> None:
@@ -39,50 +50,42 @@ class SelfCheck:
             recording.notes.append(f"No float64 check for {listed(layers)}: {reason}.")
 
     def _check(self, call: Call) -> None:
-        made = {phase: self._index.made.get((call.key, phase), []) for phase in ("forward", "backward")}
+        made = {phase: self._index.made.get((call.key, phase), []) for phase in LAYER_PHASES}
         if not any(made.values()):
             return
         if NESTED in call.ops:
             raise ReplayError("its fast path skips padded positions, which float64 does not")
         if "_cudnn_rnn" in call.ops and call.training and call.arguments.get("dropout", "0.0") != "0.0":
             raise ReplayError("its dropout is hidden inside cuDNN")
-        reference = Reference(self._session, call.key, bool(made["backward"]))
-        entries = [
-            e for found in made.values() for e in found if e.slot in reference.values and e.role != "index"
-        ]
-        dtype = coarsest([call.dtype, call.inner]) or "float32"
-        nominal = Limit.nominal(dtype)
+        floor = NoiseFloor(self._done, call.key, bool(made["backward"]))
+        entries = [e for found in made.values() for e in found if e.slot in floor.truth and e.role != "index"]
+        dtypes = {e.slot: coarsest([call.inner or call.dtype, e.tensor.dtype]) or "float32" for e in entries}
+        least = {slot: Limit.nominal(dtype) for slot, dtype in dtypes.items()}
         errors = {
-            e.slot: measure(reference.values[e.slot], self._store.get(e.tensor), screen=nominal.worst)
+            e.slot: measure(floor.truth[e.slot], self._store.get(e.tensor), screen=least[e.slot].worst)
             for e in entries
         }
-        suspects = {slot: error for slot, error in errors.items() if not nominal.admits(error)}
-        limits = reference.limits(suspects, dtype, has_kinks(call.ops))
+        suspects = {slot: error for slot, error in errors.items() if not least[slot].admits(error)}
+        limits = {**least, **floor.limits(suspects, dtypes, has_kinks(call.ops))}
         for entry in entries:
-            entry.check = Check(errors[entry.slot], limits.get(entry.slot, nominal))
+            entry.check = Check(errors[entry.slot], limits[entry.slot])
         for phase in made:
             if failed := [e for e in entries if e.phase == phase and e.check and e.check.failed]:
-                self._diagnose(call, phase, failed, reference.values)
-        if not call.builtin and made["forward"]:
-            with suppress(ReplayError):
-                call.gain = reference.gain()
+                self._diagnose(call, phase, failed, floor.truth)
 
-    def _diagnose(self, call: Call, phase: str, failed: list[Entry], truth: dict[Slot, Array]) -> None:
+    def _diagnose(self, call: Call, phase: Phase, failed: list[Entry], truth: Values) -> None:
         wrong = {entry.slot: self._store.get(entry.tensor) for entry in failed}
         checks = {entry.slot: entry.check for entry in failed if entry.check}
         first, slot = failed[0], failed[0].slot
-        doctor = Doctor(
-            self._session,
-            self._info,
-            Symptom(call, phase, wrong, [truth], {s: c.limit for s, c in checks.items()}),
-        )
-        if self._tf32_seen and (quick := doctor.tf32_only()):
+        limits = {slot: check.limit for slot, check in checks.items()}
+        experimenter = Experimenter(self._done, Symptom(call, phase, wrong, [truth], limits))
+        if self._tf32_seen and (quick := experimenter.tf32_only()):
             call.diagnoses.append(quick)
             return
         inherited = any(c.error.nonfinite for c in checks.values()) and is_poisoned(
             self._index, self._store, call.key, phase
         )
-        diagnosis = None if inherited else doctor.diagnose()
+        diagnosis = None if inherited else experimenter.diagnose()
         if diagnosis is None or not (diagnosis.reproduced or diagnosis.spread):
             for entry in failed:
                 entry.check = None

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from divergence.diagnosis.align import Structure
 from divergence.diagnosis.lookalike import describe_batch, describe_weights
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.terms import CallKey
+from divergence.terms import LAYER_PHASES, CallKey, Cause
 from divergence.trace.result import Finding
-from divergence.trace.schema import COMPILED, Call, Entry, Recording, SideInfo, Stored, state_name
+from divergence.trace.schema import (
+    COMPILED,
+    READS_NUMBER,
+    Call,
+    Entry,
+    Recording,
+    SideInfo,
+    Stored,
+    state_name,
+)
 
-_FIRST = {"inputs": 0, "weights": 1, "mode": 2, "code": 3}
+_STAGES: tuple[Cause, ...] = ("inputs", "weights", "mode", "code")  # the order of set-up findings
 _STAGE = 1e9
 
 
@@ -22,24 +34,39 @@ _STAGE = 1e9
 class SetUp:
     findings: list[Finding] = field(default_factory=list)
     excused: set[CallKey] = field(default_factory=set)  # calls whose results a finding here explains
+    notes: list[str] = field(default_factory=list)
 
-    def add(self, pair: Pair, call: Call, cause: str, detail: str, **fields: object) -> None:
-        order = _FIRST[cause] * _STAGE + call.start
+    def add(self, pair: Pair, call: Call, cause: Cause, detail: str, **fields: Any) -> None:
+        order = _STAGES.index(cause) * _STAGE + call.start
         self.findings.append(
             pair.finding(call, "setup", cause, detail=detail, confirmed=True, order=order, **fields)
         )
 
 
-def check(pair: Pair, *, weights: bool, asked_for: tuple[str | None, str | None] = (None, None)) -> SetUp:
-    """Everything but the batch. `asked_for` has the dtype that each side cast its state to, if any."""
-    found = SetUp()
+def check(
+    pair: Pair, structure: Structure, infos: Sequence[SideInfo], *, weights: bool, shared_draws: bool
+) -> SetUp:
+    found = SetUp(inputs(pair))
     if weights:
-        _weights(pair, found, asked_for)
-    _modes(pair, found)
-    _structure(pair, found)
+        _weights(pair, structure, found, casts(infos))
+    _modes(pair, structure, found)
+    _structure(pair, structure, found)
     _arguments(pair, found)
-    _cut_gradients(pair, found)
+    if not found.findings and not structure.absorbed and not _flipped(pair):
+        _cut_gradients(pair, found)
+    _draws(pair, found, shared_draws)
+    _one_sided_writes(pair, structure, found)
+    _unasked_precision(pair, found, infos)
     return found
+
+
+def has_one_sided_parts(pair: Pair) -> bool:
+    """Whether a side has a tensor that the other lacks. Equal bits elsewhere then settle nothing."""
+    a, b = (
+        {slot for slot in side.entries if slot.role in ("output", "input", "grad", "draw")}
+        for side in pair.sides
+    )
+    return a != b
 
 
 def casts(sides: Sequence[SideInfo]) -> tuple[str | None, str | None]:
@@ -89,23 +116,26 @@ def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> li
     return found.findings
 
 
-def _weights(pair: Pair, found: SetUp, asked_for: tuple[str | None, str | None]) -> None:
+def _weights(
+    pair: Pair, structure: Structure, found: SetUp, asked_for: tuple[str | None, str | None]
+) -> None:
     states = [{(e.layer, e.path): e for e in side.recording.role("state")} for side in pair.sides]
     used = {name for side in pair.sides for call in side.recording.calls for name in call.uses}
-    lone_layers = {call.layer for _, call in pair.structure.extra}
+    lone_layers = {call.layer for _, call in structure.extra}
     differing: dict[str, list[tuple[Entry, str, Difference | None]]] = {}
     for key in {**states[0], **states[1]}:
         a, b = states[0].get(key), states[1].get(key)
         if a is None or b is None:
             inside = any(key[0] == layer or key[0].startswith(f"{layer}.") for layer in lone_layers)
-            if (entry := a or b) and state_name(*key) in used and not inside:
+            comparable = all(side.recording.holds_state for side in pair.sides) or "." not in key[1]
+            if (entry := a or b) and state_name(*key) in used and comparable and not inside:
                 differing.setdefault(key[0], []).append((entry, f"only side {int(a is None)} has it", None))
             continue
         difference = pair.between(a.tensor, b.tensor)
         if same(a.tensor, b.tensor) or (any(asked_for) and _is_cast(a.tensor, b.tensor, difference)):
             continue
         drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
-        sketches = (pair.sketch(a.tensor)[:-2], pair.sketch(b.tensor)[:-2]) if drawn else None
+        sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
         detail = describe_weights(a.tensor, b.tensor, sketches, difference or Difference())
         if _is_cast(a.tensor, b.tensor, difference):
             detail = f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
@@ -114,7 +144,7 @@ def _weights(pair: Pair, found: SetUp, asked_for: tuple[str | None, str | None])
     for layer, items in differing.items():
         names = {state_name(layer, entry.path) for entry, _, _ in items}
         readers = [c for side in pair.sides for c in side.recording.calls if names.intersection(c.uses)]
-        found.excused.update(pair.structure.absorbed.get(c.key, c.key) for c in readers)
+        found.excused.update(structure.absorbed.get(c.key, c.key) for c in readers)
         unread = Call(layer, 0, "", start=readers[0].start if readers else calls[0].stop)
         call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
         _, detail, difference = items[0]
@@ -128,30 +158,32 @@ def _mode_matters(pair: Pair, call: Call, drawing: set[CallKey]) -> bool:
     return call.key in drawing or arguments.get("track_running_stats") == "True" or hidden_dropout
 
 
-def _modes(pair: Pair, found: SetUp) -> None:
+def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:
     drawn = [
-        {
-            pair.structure.absorbed.get(key := CallKey(e.layer, e.call), key)
-            for e in side.recording.role("draw")
-        }
+        {structure.absorbed.get(key := CallKey(e.layer, e.call), key) for e in side.recording.role("draw")}
         for side in pair.sides
     ]
     for call in pair.shared:
         if pair.sides[0].calls[call.key].training != call.training and _mode_matters(
             pair, call, drawn[0] ^ drawn[1]
         ):
-            found.add(pair, call, "mode", mode_detail(call), setting="mode")
+            found.add(pair, call, "mode", _mode_detail(call), setting="mode")
             found.excused.add(call.key)
 
 
-def mode_detail(side_1: Call) -> str:
+def as_mode(finding: Finding, side_1: Call) -> Finding:
+    """A layer's results differ, and its sides are in different modes."""
+    return replace(finding, phase="setup", cause="mode", setting="mode", detail=_mode_detail(side_1))
+
+
+def _mode_detail(side_1: Call) -> str:
     side = int(side_1.training)
     return f"it is in train mode on side {side} and in eval mode on side {1 - side}"
 
 
-def _structure(pair: Pair, found: SetUp) -> None:
+def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
     flipped = _flipped(pair)
-    for side, call in pair.structure.extra:
+    for side, call in structure.extra:
         parent = pair.sides[side].recording.calls[call.parent]
         other = pair.sides[1 - side].calls[parent.key]
         if parent.training != other.training:
@@ -164,8 +196,8 @@ def _structure(pair: Pair, found: SetUp) -> None:
             )
         elif not flipped:  # otherwise the routing differs, and what made it differ is the finding
             found.add(pair, call, "code", f"this call of a {call.type} happens only on side {side}")
-    found.excused |= pair.structure.changed
-    for call in pair.structure.reordered:
+    found.excused |= structure.changed
+    for call in structure.reordered:
         children = pair.sides[1].children[call.key]
         given = [pair.difference(e.slot) for c in children for e in pair.sides[1].operands(c.key, "forward")]
         if any(d and d.rel > output_limit(pair.precision(call.key)) for d in given) and not flipped:
@@ -177,9 +209,8 @@ def _structure(pair: Pair, found: SetUp) -> None:
 def _cut_gradients(pair: Pair, found: SetUp) -> None:
     """A gradient that flows on one side only."""
     recordings = [side.recording for side in pair.sides]
-    if found.findings or pair.structure.absorbed or _flipped(pair) or not all(r.backward for r in recordings):
-        return
-    if len({recording.input_has_gradient for recording in recordings}) > 1:
+    a, b = (recording.inputs_with_gradients for recording in recordings)
+    if a != b or not all(recording.backward for recording in recordings):
         return
     for side, recording in enumerate(recordings):
         other = pair.sides[1 - side]
@@ -187,13 +218,15 @@ def _cut_gradients(pair: Pair, found: SetUp) -> None:
             key, tensor = CallKey(entry.layer, entry.call), entry.tensor
             if entry.slot in other.entries or key not in other.calls:
                 continue
+            source = pair.sides[side].differentiated(entry)
             if (
-                entry.path.startswith(("input:", "child "))
+                source
+                and not source.slot.is_written_state
                 and (tensor.ref or tensor.sketch)
-                and pair.sketch(tensor)[-2]
+                and pair.sketch(tensor).norm
             ):
                 call = pair.sides[side].calls[key]
-                blamed = recording.calls[max(call.parent, 0)] if entry.path.startswith("input:") else call
+                blamed = recording.calls[max(call.parent, 0)] if source.slot.call_key == key else call
                 detail = f"only side {side} sends a gradient back through {key.layer or 'the model'}"
                 found.add(
                     pair, blamed, "code", f"{detail}, as if the other detached or froze what is before it"
@@ -206,6 +239,18 @@ def _flipped(pair: Pair) -> bool:
     return any(not same(a.tensor, b.tensor) for a, b in pair.matched("index"))
 
 
+def _is_computed(pair: Pair, call: Call, name: str) -> bool:
+    """Whether a float that a layer is given or keeps came from a tensor, and differs only as tensors do."""
+    calls = pair.sides[1].recording.calls
+    if not any(READS_NUMBER in each.ops for each in calls):
+        return False
+    try:
+        a, b = (float(side.calls[call.key].arguments[name]) for side in pair.sides)
+    except ValueError:
+        return False
+    return math.isclose(a, b, rel_tol=output_limit(pair.coarsest_precision))
+
+
 def _arguments(pair: Pair, found: SetUp) -> None:
     blamed = set()
     for call in pair.shared:
@@ -213,11 +258,11 @@ def _arguments(pair: Pair, found: SetUp) -> None:
         changes = {
             name: (other.arguments[name], value)
             for name, value in call.arguments.items()
-            if other.arguments.get(name, value) != value
+            if other.arguments.get(name, value) != value and not _is_computed(pair, call, name)
         }
         if call.type != other.type and (call.builtin or other.builtin):
             changes = {"its class": (other.type, call.type)}
-        phases = ("forward", "backward")[: 1 + call.builtin]
+        phases = LAYER_PHASES[: 1 + call.builtin]
         made = [entry for phase in phases for entry in pair.sides[1].made.get((call.key, phase), [])]
         differences = (
             [d for entry in made if (d := pair.difference(entry.slot)) and not d.identical] if changes else []
@@ -237,9 +282,8 @@ def _arguments(pair: Pair, found: SetUp) -> None:
             blamed.add(call.layer)
 
 
-def draws(pair: Pair, excused: set[CallKey], shared: bool) -> list[Finding]:
+def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
     """Calls that drew different random numbers. Where draws are `shared`, only their count can differ."""
-    findings = []
     for call in pair.shared:
         a, b = (
             [e.tensor for e in side.operands(call.key, "forward") if e.role == "draw"] for side in pair.sides
@@ -253,9 +297,54 @@ def draws(pair: Pair, excused: set[CallKey], shared: bool) -> list[Finding]:
             detail = "the sides drew different random numbers"
         else:
             continue
-        if call.key not in excused:
-            findings.append(
+        if call.key not in found.excused:
+            found.findings.append(
                 pair.finding(call, "forward", "random", detail=detail, confirmed=True, setting="seed")
             )
-            excused.add(call.key)
-    return findings
+            found.excused.add(call.key)
+
+
+def _one_sided_writes(pair: Pair, structure: Structure, found: SetUp) -> None:
+    """State that a layer writes on one side only."""
+    if found.findings or _flipped(pair) or not all(side.recording.holds_state for side in pair.sides):
+        return
+    written = [
+        {
+            state_name(e.layer, e.path.partition(".")[2]): e
+            for e in side.recording.entries
+            if e.slot.is_written_state
+        }
+        for side in pair.sides
+    ]
+    for side, (mine, other) in enumerate((written, written[::-1])):
+        for name, entry in mine.items():
+            call = pair.sides[side].recording.calls[entry.owner]
+            if name not in other and call.key not in structure.absorbed and call.key not in found.excused:
+                detail = f"only side {side} writes the state {name}"
+                found.findings.append(pair.finding(call, "forward", "code", detail=detail, confirmed=True))
+                found.excused.add(call.key)
+
+
+def _unasked_precision(pair: Pair, found: SetUp, infos: Sequence[SideInfo]) -> None:
+    """A side that computes in a narrower dtype than its weights, its settings or the other side."""
+    for call in pair.shared:
+        inner = [side.calls[call.key].inner for side in pair.sides]
+        if None in inner or inner[0] == inner[1] or call.key in found.excused:
+            continue
+        side = inner.index(coarsest(inner))
+        promised = coarsest([inner[1 - side], *(info.dtype for info in infos)])
+        if coarsest([inner[side], promised]) == promised:
+            continue
+        for _, entry in pair.own_work(call.key, "forward"):
+            difference = pair.difference(entry.slot, ulp=True)
+            if difference and not Limit.nominal(promised).admits_whole(difference):
+                detail = f"on side {side} its own code computes in {inner[side]}, which nobody asked for"
+                finding = pair.finding(
+                    call, "forward", "precision", entry.slot, side=side, detail=detail, confirmed=True
+                )
+                found.findings.append(
+                    replace(
+                        finding, setting=inner[side], difference=difference, limit=Limit.nominal(promised)
+                    )
+                )
+                break

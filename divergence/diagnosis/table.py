@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
+from divergence.diagnosis.ledger import CallPhase, Ledger, Line
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.limits import Limit
-from divergence.terms import CallKey, Slot
+from divergence.terms import CallKey, Phase, RowStatus, Slot
 from divergence.trace.result import Finding, Row
 from divergence.trace.schema import Call
 
 
-def rows(
-    pair: Pair,
-    calls: list[Call],
-    own: dict[tuple[CallKey, str], tuple[float, float]],
-    findings: list[Finding],
-) -> list[Row]:
-    """Forward in the order in which calls end, then backward. `own` has each call's error and limit."""
+def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
+    """Forward in the order in which calls end, then backward."""
+    calls = ledger.selected
     index = pair.sides[1]
-    results: dict[tuple[CallKey, str], list[Slot]] = {
+    results: dict[CallPhase, list[Slot]] = {
         place: [entry.slot for entry in entries]
         for place, entries in index.made.items()
         if place[1] == "backward"
@@ -25,7 +22,9 @@ def rows(
     for entry in index.recording.role("output"):
         results.setdefault((CallKey(entry.layer, entry.call), "forward"), []).append(entry.slot)
     guilty = {(CallKey(f.layer, f.call), f.phase.replace("setup", "forward")) for f in findings}
-    places = [(call, "forward") for call in sorted(calls, key=lambda call: (call.stop, -call.start))]
+    places: list[tuple[Call, Phase]] = [
+        (call, "forward") for call in sorted(calls, key=lambda call: (call.stop, -call.start))
+    ]
     places += [(call, "backward") for call in reversed(calls) if (call.key, "backward") in results]
     table, tainted = [], any(finding.phase == "setup" for finding in findings)
     for call, phase in places:
@@ -34,16 +33,17 @@ def rows(
         )
         widest = max(filter(None, measured), key=lambda d: (d.rel, not d.identical), default=None)
         nominal = Limit.nominal(pair.precision(call.key)).rel
-        error, limit = own.get((call.key, phase), (None, 0.0))
-        limit = max(limit, nominal)
+        line = ledger.calls.get((call.key, phase), Line(call.layer))
+        error, limit = line.error, max(line.limit, nominal)
+        status: RowStatus
         tainted |= any(f.phase == "forward" and f.order < call.stop for f in findings)
         # A forward finding also accounts for what the same call then gets wrong going backward.
         if (call.key, phase) in guilty or ((call.key, "forward") in guilty and (error or 0) > limit):
             status, tainted = "diverged", True
-        elif widest is None:
+        elif widest is None or line.status == "unknown":
             status = "unchecked"
         elif widest.identical:
-            status = "identical"
+            status, error = "identical", error or 0.0
         else:
             status = "inherited" if tainted and widest.rel > nominal else "rounding"
         built_up, ulp = (widest.rel, widest.ulp) if widest else (None, None)

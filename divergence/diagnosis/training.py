@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit
-from divergence.terms import CallKey, Slot
-from divergence.trace.result import Finding
-from divergence.trace.schema import IMPLEMENTATION, Call
+from divergence.numerics.sketch import Sketch
+from divergence.terms import CallKey, Cause, Slot
+from divergence.trace.result import Curves, Finding
+from divergence.trace.schema import IMPLEMENTATION, Call, Entry
 
 _LOSS_GAIN = 1e4  # how much a loss may magnify an error in the outputs
 _ADAPTIVE_SLACK = 0.25  # Adam and its kin make full-sized steps out of gradients that are pure noise
 
 
-class Scripts:
+class ScriptLoops:
     """Follows two scripts' loops, step by step, for differences outside the model."""
 
     def __init__(self) -> None:
         self._first_loss: float | None = None
         self._gradient_gap = 0.0  # the widest so far: momentum and accumulation remember it
-        self._last: tuple[Pair, dict[Slot, list[np.ndarray]]] | None = None
+        self._last: tuple[Pair, dict[Slot, list[Sketch]]] | None = None
 
     def losses(self, pair: Pair, drifted: bool) -> list[Finding]:
         """The same outputs got another loss, or other gradients back."""
@@ -35,20 +37,17 @@ class Scripts:
         # Late in a training the loss can be all noise, so there it must move on the scale that it began on.
         size = abs((self._first_loss if drifted else a) or 0.0)
         moved = a is not None and b is not None and abs(a - b) > max(allowed, 1e-3) * max(size, abs(a))
-        returned = (pair.difference(e.slot._replace(role="output_grad")) for e in recording.outputs())
+        returned = (pair.difference(e.slot.with_role("output_grad")) for e in recording.outputs())
         gradient = next((d for d in returned if d and d.rel > allowed), None)
-        if gradient and (moved or not drifted):
-            cause, detail = (
-                "inputs",
-                "the outputs agree but their gradients do not, so the targets or loss differ",
-            )
-        elif moved:
+        cause: Cause = "inputs"
+        detail = "the outputs agree but their gradients do not, so the targets or loss differ"
+        if not (gradient and (moved or not drifted)):
+            if not moved:
+                return []
             cause, detail = (
                 "code",
                 f"the outputs agree, but the loss is {a:.6g} on side 0 and {b:.6g} on side 1",
             )
-        else:
-            return []
         return [
             pair.finding(
                 root,
@@ -63,7 +62,7 @@ class Scripts:
 
     def moves(self, pair: Pair) -> list[Finding]:
         """The weights moved differently in the step before, although the gradients agreed."""
-        trained = {e.slot._replace(role="state") for _, e in pair.matched("param_grad")}
+        trained = {e.slot.with_role("state") for _, e in pair.matched("param_grad")}
         trained |= set(self._last[1]) if self._last else set()
         weights = {
             b.slot: [pair.sketch(a.tensor), pair.sketch(b.tensor)]
@@ -74,7 +73,7 @@ class Scripts:
             and (a.tensor.dtype, a.tensor.shape) == (b.tensor.dtype, b.tensor.shape)
         }
         last, gradient_gap = self._last, self._gradient_gap
-        self._last, self._gradient_gap = (pair, weights), max(gradient_gap, _pooled(pair, "param_grad"))
+        self._last, self._gradient_gap = (pair, weights), max(gradient_gap, pair.pooled("param_grad"))
         if (
             last is None
             or gradient_gap > 1e-2
@@ -82,12 +81,13 @@ class Scripts:
         ):
             return []
         a, b = (
-            np.concatenate([(weights[s][side] - last[1][s][side])[:-2] for s in slots]) for side in (0, 1)
+            np.concatenate([weights[s][side].projections - last[1][s][side].projections for s in slots])
+            for side in (0, 1)
         )
         before, root = last[0], last[0].shared[0]
         f = format_of(before.precision(root.key))
         rounding = (
-            4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[slot][0][-2] for slot in slots))
+            4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[slot][0].norm for slot in slots))
         )
         linear = all(side.recording.optimizer.get("type", "SGD") == "SGD" for side in before.sides)
         slack = 1e-3 + 10 * gradient_gap if linear or not gradient_gap else _ADAPTIVE_SLACK
@@ -99,18 +99,6 @@ class Scripts:
             "look at clipping, zero_grad, accumulation and when the optimizer steps"
         )
         return [before.finding(root, "optimizer", "code", detail=detail)]
-
-
-def _pooled(pair: Pair, role: str) -> float:
-    """One relative L2 distance for all the floating tensors of a role."""
-    distance = scale = 0.0
-    for a, b in pair.matched(role):
-        if format_of(a.tensor.dtype) and (difference := pair.between(a.tensor, b.tensor)):
-            if difference.rel == math.inf:
-                return math.inf
-            norm = pair.sketch(a.tensor)[-2] if difference.identical else difference.scale
-            distance, scale = math.hypot(distance, difference.distance), math.hypot(scale, norm)
-    return distance / scale if scale else 0.0
 
 
 def updates(pair: Pair) -> list[Finding]:
@@ -138,32 +126,48 @@ def updates(pair: Pair) -> list[Finding]:
         ):
             continue
         side = max(failed, key=lambda s: errors[s])
-        check = failed[side]
-        detail = (
-            f"{options[side].get('type')}'s step is not what float64 makes of the same weights and gradients"
-        )
-        detail += "".join(f"; side {side} has {name}={options[side].get(name)}" for name in switched)
-        found[b.layer] = pair.finding(
-            index.calls.get(CallKey(b.layer, 0), Call(b.layer, 0, "")),
-            "optimizer",
-            "overflow" if check.error.nonfinite else "kernel",
-            side=side,
-            confirmed=True,
-            detail=detail,
-            tensor=f"the update of {b.path}",
-            difference=check.error,
-            limit=check.limit,
-            against_float64=True,
-            errors=tuple(errors),
-            order=index.places[b.slot],
-            setting="optimizer",
-        )
+        found[b.layer] = finding = wrong_update(pair, side, (a, b)[side])
+        finding.errors = errors[0], errors[1]
+        finding.detail += "".join(f"; side {side} has {name}={options[side].get(name)}" for name in switched)
     return list(found.values())
+
+
+def wrong_update(pair: Pair, side: int, update: Entry) -> Finding:
+    index, check = pair.sides[side], update.check
+    assert check is not None
+    call = index.calls.get(CallKey(update.layer, 0), Call(update.layer, 0, ""))
+    finding = pair.finding(call, "optimizer", "overflow" if check.error.nonfinite else "kernel", side=side)
+    name = index.recording.optimizer.get("type", "the optimizer")
+    finding.detail = f"{name}'s step is not what float64 makes of the same weights and gradients"
+    finding.tensor, finding.difference, finding.limit = (
+        f"the update of {update.path}",
+        check.error,
+        check.limit,
+    )
+    return replace(
+        finding, confirmed=True, against_float64=True, setting="optimizer", order=index.places[update.slot]
+    )
 
 
 def gap(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else abs(a - b)
 
 
-def weight_gap(pair: Pair) -> float:
-    return _pooled(pair, "state")
+def extend_curves(curves: Curves, pair: Pair) -> None:
+    """The losses of a step, and how far apart the weights that it trains were when it began."""
+    recordings = [side.recording for side in pair.sides]
+    trained = {b.slot.with_role("state") for _, b in pair.matched("param_grad")}
+    curves.steps.append(pair.step)
+    for losses, recording in zip(curves.losses, recordings):
+        losses.append(recording.loss)
+    curves.loss_gap.append(gap(recordings[0].loss, recordings[1].loss))
+    curves.weight_gap.append(pair.pooled("state", trained or None))
+    controlled = next((recording for recording in recordings if recording.control_loss is not None), None)
+    if controlled and len(curves.control_loss_gap) == len(curves.steps) - 1:
+        weights = [e for e in controlled.role("state") if e.slot in trained and e.control]
+        norms = [pair.sketch(entry.tensor).norm for entry in weights]
+        moved = math.hypot(
+            *(norm * entry.control.rel for norm, entry in zip(norms, weights) if entry.control)
+        )
+        curves.control_loss_gap.append(gap(controlled.loss, controlled.control_loss))
+        curves.control_weight_gap.append(moved / (math.hypot(*norms) or 1.0))

@@ -1,155 +1,218 @@
-"""Judges two traces that both ran free, from the float64 checks that each one carries."""
+"""Judges two passes that both ran free, by the float64 checks and rounding controls that they carry."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from divergence.diagnosis import causes, setup
-from divergence.diagnosis.pair import Pair, label
-from divergence.diagnosis.verdict import Judgement
-from divergence.numerics.limits import Limit
-from divergence.numerics.measure import IDENTICAL
-from divergence.terms import CallKey, Slot
+from divergence.diagnosis.ledger import CallPhase, Ledger, Line
+from divergence.diagnosis.pair import Pair, listed, same
+from divergence.numerics.limits import Limit, control_margin, control_noise
+from divergence.numerics.measure import Difference
+from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import COMPILED, Call, Check, SideInfo, Unchecked, is_jump, is_kink
+from divergence.trace.schema import COMPILED, Call, SideInfo, Unchecked, is_jump, is_kink
 
-_MARGIN = 32  # over a layer's measured gain; an inherited error can lie along its most sensitive direction
+# An inherited error can lie along a layer's most sensitive direction, where the control's noise does not.
+_SENSITIVE = {"forward": 32.0, "backward": 1024.0}
 _UNKNOWN_GAIN = 100.0
+_SLIGHT = 0.01  # an unexplained jump up to this is listed, but left to the last guard
 
 
-def judge(pair: Pair, excused: set[CallKey], sides: list[SideInfo], drift: float) -> Judgement:
-    """`drift` is how far the weights have parted over earlier steps, which every layer inherits."""
-    verdict = Judgement()
-    unchecked = []
-    for call in pair.shared:
-        calls = [side.calls[call.key] for side in pair.sides]
-        found: dict[str, list[Finding]] = {"forward": [], "backward": []}
-        for phase in found:
-            slots = dict.fromkeys(e.slot for side in pair.sides for e in side.made.get((call.key, phase), []))
-            checks = {
-                slot: [e.check if (e := side.entries.get(slot)) else None for side in pair.sides]
-                for slot in slots
-            }
-            if known := [check for both in checks.values() for check in both if check]:
-                verdict.note_own(
-                    call.key, phase, max(c.error.rel for c in known), max(c.limit.rel for c in known)
-                )
-            found[phase] = _from_checks(pair, call, phase, checks, sides, verdict)
-            if not found[phase] and call.key not in excused:
-                jumps = (_from_jump(pair, call, phase, slot, drift, verdict) for slot in slots)
-                found[phase] = next(filter(None, jumps), [])
-        verdict.findings += causes.with_backward(found["forward"], found["backward"])
-        made = pair.sides[1].made.get((call.key, "forward"), [])
-        differs = any(not (d := pair.difference(entry.slot)) or not d.identical for entry in made)
-        if differs and not all(c.checked for c in calls) and any(c.checked for c in pair.shared):
-            unchecked.append(call.layer or "the model")
-    if pair.first_difference and any(COMPILED in side.recording.calls[0].ops for side in pair.sides):
-        reason = "the sides differ, and only its layers could say why; record it uncompiled"
-        verdict.unchecked.append(Unchecked("the compiled model", reason, essential=True))
-    if unchecked:
-        reason = "they differ a little, and a trace has no float64 check for them"
-        verdict.unchecked.append(Unchecked(", ".join(dict.fromkeys(unchecked)), reason))
-    return verdict
+class UnguidedJudge:
+    """A light step has no checks and no control, so it is held to those of the last step that had them."""
 
+    def __init__(self, infos: list[SideInfo]) -> None:
+        self._infos = infos
+        self._controls: dict[Slot, Limit] = {}
+        self._limits: dict[Slot, Limit] = {}
 
-def _from_checks(
-    pair: Pair,
-    call: Call,
-    phase: str,
-    checks: dict[Slot, list[Check | None]],
-    sides: list[SideInfo],
-    verdict: Judgement,
-) -> list[Finding]:
-    for slot, both in checks.items():
-        failed = {side: check for side, check in enumerate(both) if check and check.failed}
-        free = pair.difference(slot) if failed else None
-        if free is None:
-            continue
-        side = max(failed, key=lambda s: failed[s].error.rel)
-        error = failed[side].error
-        alike = len(failed) == 2 and failed[1 - side].error.rel * 2 >= error.rel
-        if free.gap < min(error.rel, 1.0) / 4 or (
-            alike and free.rel <= 4 * pair.inherited(call.key, phase, slot)
-        ):
-            verdict.shared_faults.append(call.layer or "the model")
-            continue
-        diagnoses = {
-            s: diagnosis
-            for s in (failed if alike else [side])
-            for diagnosis in pair.sides[s].calls[call.key].diagnoses
-            if diagnosis.phase == phase
-        }
-        index = pair.sides[side]
-        base = pair.finding(
-            call,
-            phase,
-            "kernel",
-            side=None if alike else side,
-            tensor=label(slot, call.key),
-            difference=error,
-            limit=failed[side].limit,
-            against_float64=True,
-            errors=tuple(check.error.rel if check else None for check in both),
-            pattern=diagnoses[side].pattern if side in diagnoses else None,
-            order=index.order(index.calls[call.key], phase, None, slot),
-        )
-        return causes.explain(base, pair, index, diagnoses, sides)
-    return []
-
-
-def _from_jump(
-    pair: Pair, call: Call, phase: str, slot: Slot, drift: float, verdict: Judgement
-) -> list[Finding]:
-    """Each side agrees with its own float64, yet a result is further apart than the inputs explain."""
-    calls = [side.calls[call.key] for side in pair.sides]
-    difference, nominal = pair.difference(slot), Limit.nominal(pair.precision(call.key) or "float32").rel
-    if difference is None or slot.role == "index" or difference.rel <= nominal:
-        return []
-    forward = {e.slot: pair.difference(e.slot) for e in pair.sides[1].made.get((call.key, "forward"), [])}
-    inherited = max(pair.inherited(call.key, phase, slot), drift)
-    ops = [op for each in calls for op in each.ops]
-    if any(s.role == "index" and d != IDENTICAL for s, d in forward.items()):
-        return []  # an index that flips makes any error possible
-    if phase == "backward":
-        inherited = max([inherited, *(d.rel for d in forward.values() if d)])
-        if inherited and (any(map(is_kink, ops)) or not slot.path.startswith(("input:", "child "))):
-            return []  # so does a ReLU mask, or the cancellation in a parameter's gradient
-    checks = [e.check for side in pair.sides if (e := side.entries.get(slot)) and e.check]
-    gains = [c.gain for c in calls if c.gain is not None]
-    gain = max([1.0, *gains]) * (_MARGIN if phase == "backward" else 1) if gains else _UNKNOWN_GAIN
-    allowed = 2 * max([nominal, *(check.limit.rel for check in checks)]) + _MARGIN * gain * inherited
-    if difference.rel <= allowed:
-        return []
-    unexplained = inherited and (drift or not gains or any(map(is_jump, ops)))
-    if unexplained or not checks:
-        if not verdict.unsettled or not drift or difference.rel > 0.01:
-            reason = f"its error jumps from {inherited:.1e} to {difference.rel:.1e}, for no known reason"
-            verdict.unchecked.append(
-                Unchecked(
-                    f"{call.layer or 'the model'} at step {pair.step}",
-                    reason,
-                    difference.rel > max(0.01, 8 * nominal),
-                )
+    def run(
+        self, pair: Pair, ledger: Ledger, excused: set[CallKey], drifted: bool, after_finding: bool
+    ) -> None:
+        self._remember(pair)
+        found: dict[CallPhase, list[Finding]] = {}
+        shared_faults: list[str] = []
+        work = {place: pair.own_work(*place) for place in ledger.calls if place[0] in pair.sides[0].calls}
+        after_finding |= bool(ledger.findings)
+        # In the order of the results, so that a fault is met before what inherits it.
+        for (key, phase), entries in sorted(work.items(), key=lambda item: pair.last_place(item[1])):
+            if not entries:
+                continue
+            line, slots, call = (
+                ledger.calls[key, phase],
+                [b.slot for _, b in entries],
+                pair.sides[1].calls[key],
             )
-        verdict.unsettled = True
-    if unexplained:
+            for check in (e.check for both in entries for e in both if e.check):
+                line.note(check.error.rel, check.limit.rel)
+            found[key, phase] = self._from_checks(pair, call, phase, slots, shared_faults)
+            if found[key, phase]:
+                line.explain()  # the findings that are kept mark it as diverged
+            elif key not in excused and line.status == "unknown":
+                found[key, phase] = self._from_growth(pair, call, phase, slots, line, drifted, after_finding)
+            after_finding |= bool(found[key, phase])
+        for key in dict.fromkeys(key for key, _ in found):
+            ledger.add(
+                causes.with_backward(found.get((key, "forward"), []), found.get((key, "backward"), []))
+            )
+        if shared_faults:
+            ledger.notes.append(
+                f"Both sides are far from float64 in the same way in {listed(shared_faults)}."
+            )
+        if pair.first_difference:
+            ledger.gaps += _gaps(pair)
+
+    def _remember(self, pair: Pair) -> None:
+        for a, b in pair.matched():
+            if controls := [entry.control for entry in (a, b) if entry.control]:
+                self._controls[b.slot] = controls[0] | controls[-1]
+            if checks := [entry.check for entry in (a, b) if entry.check]:
+                self._limits[b.slot] = checks[0].limit | checks[-1].limit
+
+    def _from_checks(
+        self, pair: Pair, call: Call, phase: Phase, slots: list[Slot], shared_faults: list[str]
+    ) -> list[Finding]:
+        """A side is far from its own float64, and the sides disagree there."""
+        for slot in slots:
+            checks = [side.entries[slot].check for side in pair.sides]
+            failed = {side: check for side, check in enumerate(checks) if check and check.failed}
+            free = pair.difference(slot, rows=True) if failed else None
+            if free is None:
+                continue
+            side = max(failed, key=lambda s: failed[s].limit.load(failed[s].error))
+            error = failed[side].error
+            alike = len(failed) == 2 and failed[1 - side].error.rel * 2 >= error.rel
+            if free.gap < min(error.rel, 1.0) / 4 or (
+                alike and free.rel <= 4 * pair.inherited(call.key, phase, slot)
+            ):
+                shared_faults.append(call.layer)
+                continue
+            accounts = {s: pair.sides[s].calls[call.key].diagnoses for s in (failed if alike else [side])}
+            diagnoses = {s: d for s, found in accounts.items() for d in found if d.phase == phase}
+            base = causes.from_check(pair, side, call, slot, diagnoses.get(side))
+            base.side = None if alike else side
+            errors = [check.error.rel if check else None for check in checks]
+            base.errors = errors[0], errors[1]
+            return causes.explain(base, pair, pair.sides[side], diagnoses, self._infos)
         return []
-    base = pair.finding(
-        call,
-        phase,
-        "kernel",
-        tensor=label(slot, call.key),
-        difference=pair.difference(slot, ulp=True),
-        limit=Limit(allowed, float("inf")),
-        order=pair.sides[1].order(call, phase, None, slot),
-        detail="its results differ on the same inputs by more than rounding explains",
+
+    def _from_growth(
+        self,
+        pair: Pair,
+        call: Call,
+        phase: Phase,
+        slots: list[Slot],
+        line: Line,
+        drifted: bool,
+        after_finding: bool,
+    ) -> list[Finding]:
+        """Each side agrees with its own float64, yet a result is further apart than its operands explain."""
+        if any(
+            b.role == "index" and not same(a.tensor, b.tensor) for a, b in pair.own_work(call.key, "forward")
+        ):
+            line.leave("an index flipped in it, which makes any error possible", essential=False)
+            return []
+        calls = [side.calls[call.key] for side in pair.sides]
+        for slot in slots:
+            difference = pair.difference(slot, rows=True)
+            if difference is None:
+                line.leave("a trace holds only its checksum")
+                return []
+            allowed = self._allowed(pair, calls, phase, slot, difference, drifted, after_finding)
+            if allowed.admits(difference):
+                continue
+            inherited = pair.inherited(call.key, phase, slot)
+            jumps = any(is_jump(op) for each in calls for op in each.ops)
+            if drifted or (inherited and jumps):
+                slight = difference.rel <= max(_SLIGHT, 8 * Limit.nominal(pair.precision(call.key)).rel)
+                # Where a result can jump, the last guard says whether it mattered.
+                reason = f"its error jumps at step {pair.step}, for no known reason"
+                line.leave(reason, essential=not slight and not jumps and not after_finding)
+                return []
+            finding = pair.finding(call, phase, "kernel", slot, limit=allowed, detail=causes.UNEXPLAINED)
+            finding.difference = pair.difference(slot, ulp=True, rows=True)
+            finding.order = pair.sides[1].order(call, phase, None, slot)
+            line.explain()
+            if calls[0].training != calls[1].training:
+                return [setup.as_mode(finding, calls[1])]
+            checked = all(side.entries[slot].check for side in pair.sides)
+            return [replace(finding, cause="code", detail=causes.OWN_FLOAT64) if checked else finding]
+        line.agree()
+        return []
+
+    def _allowed(
+        self,
+        pair: Pair,
+        calls: list[Call],
+        phase: Phase,
+        slot: Slot,
+        difference: Difference,
+        drifted: bool,
+        after_finding: bool,
+    ) -> Limit:
+        """The call's own rounding, and its control in proportion to how far apart its operands are."""
+        dtype = pair.result_precision(calls[0].key, slot)
+        own = Limit.nominal(dtype) | self._limits.get(slot, Limit())
+        own = replace(own * 2, lean=own.lean)
+        if own.admits(difference):
+            return own
+        scale = self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=not after_finding)
+        if not scale:
+            return own
+        kinked = phase == "backward" and any(is_kink(op) for call in calls for op in call.ops)
+        control, margin = self._controls.get(slot), control_margin(pair.sides[1].entries[slot].tensor.size)
+        is_current = any(side.entries[slot].control for side in pair.sides)
+        if control is None:
+            gain = (
+                max(1.0, *(call.gain or 0.0 for call in calls))
+                if any(c.gain for c in calls)
+                else _UNKNOWN_GAIN
+            )
+            flips = min(10 * math.sqrt(control_noise(dtype)), 0.08) if kinked else 0.0
+            control = own * (gain / 4) | Limit(flips)
+        systematic = (
+            _SENSITIVE[phase] if drifted and not is_current else 32.0 if after_finding or drifted else margin
+        )
+        within_noise = margin if kinked else min(margin, _SENSITIVE[phase] * scale)
+        allowed = own | (control | own * (1 / 8)) * (
+            max(systematic * scale, within_noise) * (2 if difference.estimated else 1)
+        )
+        # A kink that flipped leaves a few elements wholly wrong, here or further on.
+        concentrated = kinked or self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=False) > 1
+        return replace(allowed, worst=math.inf, row=math.inf, lean=math.inf) if concentrated else allowed
+
+    def _operand_scale(
+        self, pair: Pair, call: Call, phase: Phase, slot: Slot, dtype: str, whole_only: bool
+    ) -> float:
+        """How far apart the call's operands and state are, in units of how far the control moved them."""
+        index, scale = pair.sides[1], 0.0
+        operands = index.operands(call.key, phase, slot) + index.state_of(call)
+        operands += index.made.get((call.key, "forward"), []) if phase == "backward" else []
+        for entry in operands:
+            if (difference := pair.difference(entry.slot, rows=True)) and not difference.identical:
+                control = self._controls.get(entry.slot, Limit()) | Limit.nominal(dtype) * (1 / 4)
+                scale = max(scale, difference.gap / control.rel if whole_only else control.load(difference))
+        return scale
+
+
+def _gaps(pair: Pair) -> list[Unchecked]:
+    """What this method cannot see in two passes that differ."""
+    if any(COMPILED in side.recording.calls[0].ops for side in pair.sides):
+        reason = "the sides differ, and only its layers could say why; record it uncompiled"
+        return [Unchecked("the compiled model", reason, essential=True)]
+    checked = {call.key for call in pair.shared if all(side.calls[call.key].checked for side in pair.sides)}
+    if not checked:
+        return [Unchecked("small faults at the light steps", "only a full step has a float64 check")]
+    layers = [
+        call.layer
+        for call in pair.shared
+        if call.key not in checked
+        and not all(same(a.tensor, b.tensor) for a, b in pair.own_work(call.key, "forward"))
+    ]
+    return (
+        [Unchecked(f"small faults in {listed(layers)}", "a trace has no float64 check for them")]
+        if layers
+        else []
     )
-    if calls[0].training != calls[1].training:
-        return [
-            replace(base, phase="setup", cause="mode", setting="mode", detail=setup.mode_detail(calls[1]))
-        ]
-    if checks and all(each.checked for each in calls):
-        return [
-            replace(base, cause="code", detail="each side agrees with its own float64, so the code differs")
-        ]
-    return [base]

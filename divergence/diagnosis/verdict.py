@@ -1,41 +1,20 @@
-"""Gathers the steps of a comparison into one `Result`."""
+"""Reads the verdict, the coverage and the unchecked list from the ledgers of a comparison's steps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from divergence.diagnosis import drift, table
-from divergence.diagnosis.pair import Pair
-from divergence.numerics.measure import has_nan
+from divergence.diagnosis import drift, table, training
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.pair import Pair, listed
+from divergence.numerics.formats import coarsest, format_of
+from divergence.numerics.limits import Limit, output_limit
 from divergence.spec import Tolerance
-from divergence.terms import PHASES, CallKey
-from divergence.trace.result import Finding, Place, Result
-from divergence.trace.schema import Call, Entry, Header, Unchecked
+from divergence.terms import PHASES
+from divergence.trace.result import Curves, Finding, Place, Result
+from divergence.trace.schema import Header, Unchecked
 
-
-@dataclass
-class Judgement:
-    """What one step showed about each layer's own code."""
-
-    findings: list[Finding] = field(default_factory=list)
-    own: dict[tuple[CallKey, str], tuple[float, float]] = field(default_factory=dict)  # error and limit
-    unchecked: list[Unchecked] = field(default_factory=list)
-    shared_faults: list[str] = field(default_factory=list)  # wrong against float64, alike on both sides
-    unsettled: bool = False
-
-    def note_own(self, key: CallKey, phase: str, error: float, limit: float) -> None:
-        before = self.own.get((key, phase), (0.0, 0.0))
-        self.own[key, phase] = max(before[0], error), max(before[1], limit)
-
-
-def listed(names: list[str], most: int = 3) -> str:
-    unique = list(dict.fromkeys(name or "the model" for name in names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
-
-
-def selected(pair: Pair, header: Header) -> list[Call]:
-    """The calls to judge. Under --layers, the model's own code holds all that was left out."""
-    return [call for call in pair.shared if call.parent >= 0 or not header.layers]
+_MOST_UNCHECKED = 40  # a long training could add one at every step
 
 
 class Summary:
@@ -43,7 +22,11 @@ class Summary:
         self, header: Header, allow: tuple[str, ...] = (), tolerance: Tolerance | None = None
     ) -> None:
         self.result = Result(header, tolerance=str(tolerance) if tolerance else None)
-        self._allow = allow
+        self.tolerance, self._allow = tolerance, allow
+        self.curves = Curves()
+        self.unsettled_step: int | None = (
+            None  # the first at which a call that both sides made stayed unknown
+        )
         self._identical = True
         self._compared = self._calls = 0
         self._shown: tuple[bool, bool] | None = None
@@ -52,98 +35,59 @@ class Summary:
         self.result.notes += [note for note in dict.fromkeys(notes) if note not in self.result.notes]
 
     def skip(self, *items: Unchecked) -> None:
-        self.result.unchecked += [item for item in dict.fromkeys(items) if item not in self.result.unchecked]
+        for item in items:
+            alike = [known for known in self.result.unchecked if known.essential == item.essential]
+            if item not in alike and len(alike) < _MOST_UNCHECKED:
+                self.result.unchecked.append(item)
 
-    def known(self) -> set[tuple[CallKey, str]]:
-        return {(CallKey(f.layer, f.call), f.phase) for f in self.result.findings if f.setting != "tf32"}
-
-    def add(self, pair: Pair, judgement: Judgement, rank: int = 0) -> list[Finding]:
+    def add(self, pair: Pair, ledger: Ledger, rank: int = 0) -> list[Finding]:
         """Take in one step, and give the findings that are new in it."""
-        result, calls = self.result, selected(pair, self.result.header)
-        first = pair.first_difference
-        differs = first is not None or bool(pair.structure.extra)
-        outputs = (
-            drift.effects(pair)
-            if self._shown is None or judgement.findings or (differs and self._identical)
-            else []
-        )
-        found = judgement.findings
-        if not found and not result.findings and differs and (pair.step == 0 or pair.tolerance):
-            found = drift.unexplained(pair, outputs, {call.key for call in calls})
-        seen = {(f.layer, f.call, f.phase, f.cause) for f in result.findings}
-        new = [replace(f, rank=rank) for f in found if (f.layer, f.call, f.phase, f.cause) not in seen]
+        result, first = self.result, pair.first_difference
+        seen = {(f.layer, f.call, f.phase, f.cause) for f in result.findings if f.rank == rank}
+        new = [
+            replace(f, rank=rank) for f in ledger.findings if (f.layer, f.call, f.phase, f.cause) not in seen
+        ]
         result.findings += new
         if first is not None and result.first_bits is None:
             owner = pair.sides[1].recording.calls[first.owner].layer if first.is_own_work else first.layer
             result.first_bits = Place(pair.step, first.phase, owner)
+        differs = first is not None or bool(pair.structure.extra)
         self._identical &= not differs
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
-            result.rows, result.outputs = table.rows(pair, calls, judgement.own, new), outputs
-        lone = [
-            c
-            for side in (0, 1)
-            for c in pair.sides[side].recording.calls
-            if c.key not in pair.sides[1 - side].calls
-        ]
-        missing = [call for call in lone if call.key not in pair.structure.absorbed]
-        self._compared, self._calls = self._compared + len(calls), self._calls + len(calls) + len(missing)
-        result.calls = max(result.calls, len(calls) + len(missing))
+            result.rows, result.outputs = table.rows(pair, ledger, new), drift.effects(pair)
+            self.note(*_blind_spots(pair, ledger) if differs and not self.tolerance else ())
+        compared, calls = ledger.coverage()
+        self._compared, self._calls = self._compared + compared, self._calls + calls
+        result.calls = max(result.calls, calls)
         result.estimated |= pair.estimated and any(
             e.tensor.ref is None for s in pair.sides for e in s.recording.outputs()
         )
-        self._gaps(pair, missing)
-        self.skip(*judgement.unchecked)
-        if judgement.shared_faults:
-            self.note(
-                f"Both sides are far from float64 in the same way in {listed(judgement.shared_faults)}."
-            )
+        if self.unsettled_step is None and compared < len(ledger.selected):
+            self.unsettled_step = pair.step
+        if not rank and pair.step not in self.curves.steps:
+            training.extend_curves(self.curves, pair)
+        self._take_gaps(pair, ledger, has_findings=bool(seen or new))
         return new
 
-    def _gaps(self, pair: Pair, missing: list[Call]) -> None:
-        header, recordings = self.result.header, [side.recording for side in pair.sides]
-        for recording in recordings:
-            self.skip(*recording.unchecked)
-            self.note(*recording.notes)
-        if missing:
-            self.skip(Unchecked(listed([call.layer for call in missing]), "only one side made these calls"))
+    def _take_gaps(self, pair: Pair, ledger: Ledger, has_findings: bool) -> None:
+        self.skip(*ledger.unchecked(has_findings))
+        self.note(*ledger.notes)
+        for side in pair.sides:
+            self.skip(*side.recording.unchecked)
+            self.note(*side.recording.notes)
         if absorbed := [key.layer for key in pair.structure.absorbed]:
-            self.skip(
-                Unchecked(
-                    listed(absorbed),
-                    "one side runs these inside a fused kernel; they were compared as part of their parent",
-                )
-            )
-        outputs = [{entry.slot for entry in recording.outputs()} for recording in recordings]
-        if not outputs[0] or outputs[0] != outputs[1]:
-            reason = (
-                "the sides return different structures" if any(outputs) else "the model returns no tensor"
-            )
-            self.skip(Unchecked("the model's outputs", reason, essential=True))
-        if pair.step == 0 and (
-            spoiled := [e.path or "output" for e in recordings[1].outputs() if _nan_on_both(pair, e)]
-        ):
-            self.note(f"Both sides give NaN in the model's {listed(spoiled)}; those elements count as equal.")
-        ran = [any(e.role == "grad" for e in recording.entries) for recording in recordings]
-        if header.backward and not all(ran):
-            reason = (
-                f"side {ran.index(False)} has none"
-                if any(ran)
-                else "nothing has a gradient; pass --no-backward"
-            )
-            self.skip(Unchecked("the backward pass", reason, essential=True))
-        elif not header.backward and not any(
-            item.what == "the backward pass" for item in self.result.unchecked
-        ):
-            self.skip(Unchecked("the backward pass", "it was not run"))
-        elif header.backward and not pair.structure.extra and not pair.structure.reordered:
-            slots = [{e.slot for e in recording.role("param_grad")} for recording in recordings]
-            if lone := sorted(slots[0] ^ slots[1]):
-                names = listed([f"{slot.layer}.{slot.path}" for slot in lone])
-                self.skip(
-                    Unchecked(f"the gradients of {names}", "only one side computed them", essential=True)
-                )
+            reason = "one side runs these inside a fused kernel; they were compared as part of their parent"
+            self.skip(Unchecked(listed(absorbed), reason))
+
+    def finish(self) -> Result:
+        result, header = self.result, self.result.header
+        result.findings = fold(in_order(result.findings))
+        for finding in result.findings:
+            finding.allowed = finding.cause in self._allow
+        result.coverage = self._compared / self._calls if self._calls else 0.0
+        result.curves = self.curves if header.training or len(self.curves.steps) > 1 else None
         if header.layers:
             self.skip(Unchecked(f"everything outside --layers {' '.join(header.layers)}", "it was left out"))
         if header.depth is not None:
@@ -152,18 +96,8 @@ class Summary:
                     f"layers below --depth {header.depth}", "they were compared as part of their parents"
                 )
             )
-
-    def finish(self) -> Result:
-        result = self.result
-        ordered = sorted(result.findings, key=lambda f: (f.step, PHASES.index(f.phase), f.order, f.rank))
-        result.findings = fold(ordered)
-        for finding in result.findings:
-            finding.allowed = finding.cause in self._allow
-        result.coverage = self._compared / self._calls if self._calls else 0.0
         if not self._compared:
-            self.skip(
-                Unchecked("every layer", "the sides have no selected layer call in common", essential=True)
-            )
+            self.skip(Unchecked("every layer", "no selected layer call could be compared", essential=True))
         if result.findings:
             result.verdict = "diverged"
         elif not any(item.essential for item in result.unchecked):
@@ -171,21 +105,39 @@ class Summary:
         return result
 
 
-def _nan_on_both(pair: Pair, entry: Entry) -> bool:
-    both = [other.tensor for side in pair.sides if (other := side.entries.get(entry.slot))]
-    return len(both) == 2 and all(t.ref and has_nan(pair.store.get(t)) for t in both)
+def _blind_spots(pair: Pair, ledger: Ledger) -> list[str]:
+    """Where a fault could have passed for rounding in this very comparison."""
+    notes, dtype = [], coarsest([pair.coarsest_precision, "float32"])
+    if (f := format_of(dtype)) and f.mantissa < 23:
+        limit = Limit.nominal(dtype)
+        notes.append(
+            f"In {dtype}, a fault under {limit.rel:.1%} ({limit.lean:.2%} if it leans one way) is not found."
+        )
+    noisy = [
+        line.what
+        for line in ledger.calls.values()
+        if line.status == "agreed" and line.limit > output_limit(dtype)
+    ]
+    if noisy:
+        notes.append(
+            f"Rounding is so large in some results of {listed(noisy)} that a fault there could hide in it."
+        )
+    if pair.estimated and any(e.tensor.ref is None for side in pair.sides for e in side.recording.outputs()):
+        notes.append("Sketches cannot show a few wrong elements among many; full traces can.")
+    return notes
+
+
+def in_order(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda f: (f.step, PHASES.index(f.phase), f.order, f.rank))
 
 
 def fold(findings: list[Finding]) -> list[Finding]:
-    """Make one finding of all those that one setting explains. The first keeps its place."""
+    """Make one finding of all those of a rank that one setting explains. The first keeps its place."""
     kept: list[Finding] = []
     heads: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
-        head = (
-            heads.setdefault((finding.setting, finding.cause, finding.side), finding)
-            if finding.setting
-            else finding
-        )
+        kind = finding.setting, finding.cause, finding.side, finding.rank
+        head = heads.setdefault(kind, finding) if finding.setting else finding
         if head is finding:
             kept.append(finding)
             finding.layers = finding.layers or [finding.layer]

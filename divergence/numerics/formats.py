@@ -9,6 +9,9 @@ from functools import cache
 
 import numpy as np
 
+# A value of this size that both sides share is a mask or a sentinel. It must not set the scale of the rest.
+MASK = 9984.0  # 10,000 in bfloat16
+
 
 @dataclass(frozen=True)
 class Format:
@@ -41,6 +44,7 @@ FORMATS = {
     for f in (
         Format("float64", 52, -1022, 1.7976931348623157e308),
         Format("float32", 23, -126, 3.4028234663852886e38),
+        Format("tf32", 10, -126, 3.4011621342146535e38),  # an arithmetic; no tensor has this type
         Format("float16", 10, -14, 65504.0),
         Format("bfloat16", 7, -126, 3.3895313892515355e38),
         Format("float8_e4m3fn", 3, -6, 448.0),
@@ -50,7 +54,7 @@ FORMATS = {
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 RAW = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}  # kept as bit patterns
 _EXACT = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
-DTYPES = frozenset((*FORMATS, *_PARTS, *_EXACT))
+DTYPES = frozenset((*FORMATS, *_PARTS, *_EXACT)) - {"tf32"}
 
 
 def format_of(dtype: str | None) -> Format | None:

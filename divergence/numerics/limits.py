@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
-from divergence.numerics.formats import format_of
+from divergence.numerics.formats import FORMATS, format_of
 from divergence.numerics.measure import Difference
 
 _WORST_ELEMENT = 4  # the worst element may stray this many times further than the L2 error
@@ -13,14 +13,21 @@ _WORST_ELEMENT = 4  # the worst element may stray this many times further than t
 
 def floors(dtype: str) -> int:
     """How many noise floors a healthy kernel may be off. 16-bit kernels accumulate in float32."""
-    f = format_of(dtype)
-    return 256 if f and f.mantissa >= 23 else 8
+    return 8 if _is_short(dtype) else 256
+
+
+def _is_short(dtype: str) -> bool:
+    return (format_of(dtype) or FORMATS["float32"]).mantissa < 23
 
 
 @dataclass(frozen=True)
 class Limit:
+    """A bound for each of a `Difference`'s figures of the same name."""
+
     rel: float = 0.0
     worst: float = 0.0
+    row: float = 0.0
+    lean: float = 0.0
 
     @classmethod
     def nominal(cls, dtype: str | None) -> Limit:
@@ -29,30 +36,59 @@ class Limit:
         if f is None:
             return cls()
         rel = floors(f.name) * f.unit / 2
-        return cls(rel, _WORST_ELEMENT * 2 * rel)
+        # A constant that is rounded leans by up to one unit. Tensor cores may truncate, which leans too.
+        lean = f.unit if _is_short(f.name) and f.name != "tf32" else rel
+        return cls(rel, _WORST_ELEMENT * 2 * rel, 2 * rel, lean)
 
     @classmethod
-    def of_floor(cls, floor: Difference, multiple: float) -> Limit:
-        rel = floor.distance / (floor.scale or floor.other_scale or 1.0)
-        return cls(multiple * rel, multiple * _WORST_ELEMENT * floor.worst)
+    def of_noise(cls, noise: Difference) -> Limit:
+        """As far as this noise went, whichever way it goes next time."""
+        rel = noise.distance / (noise.scale or noise.other_scale or 1.0)
+        return cls(rel, _WORST_ELEMENT * noise.worst, 2 * noise.row, max(rel, noise.row))
+
+    @classmethod
+    def of_floor(cls, floor: Difference, dtype: str) -> Limit:
+        limit = cls.of_noise(floor) * floors(dtype)
+        return replace(limit, lean=limit.rel / 16 + 2 * floor.lean) if _is_short(dtype) else limit
 
     def __or__(self, other: Limit) -> Limit:
-        return Limit(max(self.rel, other.rel), max(self.worst, other.worst))
+        return Limit(*map(max, astuple(self), astuple(other)))
 
     def __and__(self, other: Limit) -> Limit:
-        return Limit(min(self.rel, other.rel), min(self.worst, other.worst))
+        return Limit(*map(min, astuple(self), astuple(other)))
+
+    def __mul__(self, factor: float) -> Limit:
+        return Limit(self.rel * factor, self.worst * factor, self.row * factor, self.lean * factor)
 
     def load(self, difference: Difference) -> float:
         """The share of this limit that a difference takes up; above 1 it is not rounding."""
-        pairs = (difference.gap, self.rel), (difference.worst, self.worst)
-        return max(error / limit if limit else math.inf if error else 0.0 for error, limit in pairs)
+        errors = difference.gap, difference.worst, difference.row, difference.lean
+        return max(map(_share, errors, (self.rel, self.worst, self.row, self.lean)))
 
     def admits(self, difference: Difference) -> bool:
         return self.load(difference) <= 1
 
+    def admits_whole(self, difference: Difference) -> bool:
+        """Leaves out the rows and the lean."""
+        return self.admits(replace(difference, row=0.0, lean=0.0))
+
+
+def control_noise(dtype: str | None) -> float:
+    """The most by which the rounding control moves each result of an op: several times what kernels do."""
+    return Limit.nominal(dtype or "float32").rel / 2
+
+
+def control_margin(size: int) -> float:
+    """How many times further than its control a tensor may move. Few elements make a noisy sample."""
+    return max(4.0, 10 ** (4 / max(size, 1)))
+
+
+def _share(error: float, limit: float) -> float:
+    if not error:
+        return 0.0
+    return error / limit if limit and math.isfinite(error) else math.inf
+
 
 def output_limit(dtype: str | None) -> float:
     """Outputs further apart than the square root of epsilon have lost half of their digits."""
-    f = format_of(dtype) or format_of("float32")
-    assert f is not None
-    return math.sqrt(2 * f.unit)
+    return math.sqrt(2 * (format_of(dtype) or FORMATS["float32"]).unit)

@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from divergence.numerics.formats import Array, coarsest, format_of
+from divergence.numerics.formats import MASK, Array, coarsest, format_of
+from divergence.numerics.rows import row_and_lean, typical_size
 from divergence.numerics.ulp import CHUNK, Ulp, distances, ulp_summary
 from divergence.spec import Tolerance
-
-# Equal values below this are attention masks, which must not set the scale of what stands beside them.
-_MASK = -9999.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Difference:
     scale: float = 0.0  # L2 norm of a
     other_scale: float = 0.0  # L2 norm of b
     worst: float = 0.0  # largest |b - a| / (|a| + RMS of a); an upper bound when under `screen`
+    row: float = 0.0  # the worst row's relative error, which huge values cannot hide; 0 when under `screen`
+    lean: float = 0.0  # how far b is a multiple of a other than 1; 0 when under `screen`
     nonfinite: int = 0  # elements that disagree about inf or NaN
     mismatched: bool = False  # the shapes or kinds differ, so there are no figures
     estimated: bool = False  # from sketches
@@ -60,15 +60,24 @@ def same_bits(a: Array, b: Array) -> bool:
     return all((x[i : i + CHUNK] == y[i : i + CHUNK]).all() for i in range(0, x.size, CHUNK))
 
 
+def count_nonfinite(array: Array) -> int:
+    chunks = (array.numbers(i, i + CHUNK, np.float64) for i in range(0, array.flat().size, CHUNK))
+    return sum(int(np.count_nonzero(~np.isfinite(chunk))) for chunk in chunks)
+
+
 def has_nan(array: Array) -> bool:
     chunks = (array.numbers(i, i + CHUNK, np.float32) for i in range(0, array.flat().size, CHUNK))
     with np.errstate(over="ignore"):
         return format_of(array.dtype) is not None and any(np.isnan(chunk.min()) for chunk in chunks)
 
 
-def _pairs(a: Array, b: Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _work_type(a: Array, b: Array) -> type[np.floating]:
     formats = format_of(a.dtype), format_of(b.dtype)
-    work = np.float32 if all(f and f.mantissa <= 23 for f in formats) else np.float64
+    return np.float32 if all(f and f.mantissa <= 23 for f in formats) else np.float64
+
+
+def _pairs(a: Array, b: Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    work = _work_type(a, b)
     for start in range(0, a.flat().size, CHUNK):
         yield a.numbers(start, start + CHUNK, work), b.numbers(start, start + CHUNK, work)
 
@@ -78,7 +87,7 @@ def _comparable(a: Array, b: Array, x: np.ndarray, y: np.ndarray) -> tuple[np.nd
     x, y = x.astype(np.float64), y.astype(np.float64)
     # `finfo(dtype).min` and -inf mean the same in a mask, whatever the dtype.
     lowest = [-f.max / 2 if (f := format_of(array.dtype)) else -math.inf for array in (a, b)]
-    masked = ((x == y) & (x <= _MASK)) | ((x <= lowest[0]) & (y <= lowest[1]) & (a.dtype != b.dtype))
+    masked = ((x == y) & (x <= -MASK)) | ((x <= lowest[0]) & (y <= lowest[1]) & (a.dtype != b.dtype))
     finite = np.isfinite(x) & np.isfinite(y)
     agreed = masked | (x == y) | (np.isnan(x) & np.isnan(y))
     keep = finite & ~masked
@@ -101,7 +110,7 @@ def _squares(x: np.ndarray) -> float:
 def measure(
     a: Array, b: Array, *, ulp: bool = False, screen: float = 0.0, tolerance: Tolerance | None = None
 ) -> Difference:
-    """Measure b against a. `worst` takes a second pass, spent only if it may exceed `screen`."""
+    """Measure b against a. `worst` and the rows take more passes, spent only if they may exceed `screen`."""
     if a.shape != b.shape or a.flat().size != b.flat().size:
         return Difference(mismatched=True, violates=True)
     if same_bits(a, b):
@@ -114,7 +123,7 @@ def measure(
             xx, yy, dd = _squares(x), _squares(y), _squares(d)
             top = max(float(d.max()), -float(d.min()))
             plain = 1e-24 < xx < 1e30 and yy < 1e30 and (top == 0 or 1e-15 < top < 1e15)
-            if plain and (xx < _MASK**2 or x.min() > _MASK):
+            if plain and (xx < MASK**2 or x.min() > -MASK):
                 norms = math.sqrt(dd), math.sqrt(xx), math.sqrt(yy)
             else:
                 x, y, disagreed = _comparable(a, b, x, y)
@@ -126,6 +135,9 @@ def measure(
         worst = peak / rms if rms else 0.0
         if worst > screen:
             worst = max(_worst(a, b, x, y, rms) for x, y in _pairs(a, b))
+        typical = typical_size(a, b) if peak and screen < math.inf else 0.0
+        uneven = typical and peak > typical * screen / 8
+        row, lean = row_and_lean(a, b, typical, _work_type(a, b)) if uneven else (0.0, 0.0)
         violates = tolerance is not None and (nonfinite > 0 or _violates(a, b, tolerance))
     if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
         distance = worst = 1.0  # integers too large for float64 to tell apart
@@ -134,6 +146,8 @@ def measure(
         scale=scale,
         other_scale=other,
         worst=worst,
+        row=row,
+        lean=lean,
         nonfinite=nonfinite,
         violates=violates,
         ulp=ulp_summary(a, b) if ulp else None,
@@ -142,7 +156,7 @@ def measure(
 
 def _worst(a: Array, b: Array, x: np.ndarray, y: np.ndarray, rms: float) -> float:
     worst = float((np.abs(y - x) / (np.abs(x) + rms)).max())
-    if math.isfinite(worst) and x.min() > _MASK:
+    if math.isfinite(worst) and x.min() > -MASK:
         return worst
     x, y, _ = _comparable(a, b, x, y)
     return float((np.abs(y - x) / (np.abs(x) + rms)).max(initial=0.0))

@@ -10,6 +10,7 @@ import numpy as np
 from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
+from divergence.numerics.rows import typical_size
 from divergence.numerics.ulp import CHUNK
 
 _CELLS = 48
@@ -45,6 +46,8 @@ def pattern(a: Array, b: Array, difference: Difference, limit: Limit) -> Pattern
     threshold = limit.rel if difference.nonfinite else min(limit.rel, difference.worst / 4)
     shape, total = a.shape or (1,), a.data.size
     rms = scale / math.sqrt(total) or 1e-300
+    if limit.admits_whole(difference):  # only rows show it, so huge values must not set the scale
+        threshold, rms = min(limit.rel, difference.row / 2), typical_size(a, b) or rms
     split = max(1, len(shape) - 2) if len(shape) > 3 else len(shape) - 1
     columns = math.prod(shape[split:])
     rows = total // columns
@@ -70,8 +73,8 @@ def pattern(a: Array, b: Array, difference: Difference, limit: Limit) -> Pattern
 
 
 def _element(a: Array, b: Array, position: int, shape: tuple[int, ...]) -> Element:
-    x, y = (Array(t.dtype, t.data.reshape(-1)[position : position + 1]).values()[0] for t in (a, b))
-    part = np.imag if abs(np.imag(x) - np.imag(y)) > abs(float(np.real(x)) - float(np.real(y))) else np.real
+    x, y = (complex(Array(t.dtype, t.data.reshape(-1)[position : position + 1]).values()[0]) for t in (a, b))
+    part = np.imag if abs(x.imag - y.imag) > abs(x.real - y.real) else np.real
     return Element(tuple(map(int, np.unravel_index(position, shape))), (float(part(x)), float(part(y))))
 
 

@@ -11,15 +11,23 @@ import math
 import zlib
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from divergence.numerics.formats import FORMATS, Array, decode, format_of
+from divergence.numerics.formats import FORMATS, MASK, Array, decode, format_of
 from divergence.numerics.measure import Difference
 
 _WIDTH, _LEFT, _RIGHT, _BLOCK = 256, 6, 6, 256
 SIZE = _LEFT * _RIGHT
-_MASK = -1e30
+_LOWEST = -1e30  # stands for -inf in a mask
+_GAP = 4  # octaves without a value, which set sentinels apart from the rest
+
+
+class Sketch(NamedTuple):
+    projections: np.ndarray
+    norm: float
+    skipped: int  # inf, NaN and masks
 
 
 def checksum(array: Array) -> str:
@@ -52,10 +60,10 @@ def _left(block: int) -> np.ndarray:
     return _signs(stream(f"sketch rows {block}"), _LEFT, _BLOCK)
 
 
-def sketch(array: Array) -> str:
+def sketch(array: Array, ceiling: float = math.inf) -> str:
     """Seeded projections whose differences have, on average, the L2 norm of the tensors' difference.
 
-    The last two numbers are the tensor's own norm and its count of inf, NaN and mask values.
+    It leaves out, and counts, inf, NaN and the lowest floats, and any magnitude from `ceiling` up.
     """
     total, squares, skipped = np.zeros((_LEFT, _WIDTH)), 0.0, 0
     size, step = array.flat().size, _BLOCK * _WIDTH
@@ -64,8 +72,8 @@ def sketch(array: Array) -> str:
         for block, start in enumerate(range(0, size, step)):
             x = array.numbers(start, start + step, np.float64)
             part = float(np.einsum("i,i", x, x))
-            if not part < _MASK**2:
-                keep = np.isfinite(x) & (x > _MASK)
+            if not part < min(-_LOWEST, ceiling) ** 2:
+                keep = (np.abs(x) < ceiling) & (x > _LOWEST)
                 x, skipped = np.where(keep, x, 0.0), skipped + int((~keep).sum())
                 part = float(np.einsum("i,i", x, x))
             squares += part
@@ -81,21 +89,37 @@ def _packing(dtype: str) -> str:
     return "<f8" if dtype in ("float64", "complex128", "int64", "uint64") else "<f4"
 
 
-def unpack(dtype: str, text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), _packing(dtype)).astype(np.float64)
+def unpack(dtype: str, text: str) -> Sketch:
+    numbers = np.frombuffer(base64.b64decode(text), _packing(dtype)).astype(np.float64)
+    *_, norm, skipped = numbers.tolist()
+    return Sketch(numbers[:-2], norm, int(skipped))
 
 
-def estimate(a: np.ndarray, b: np.ndarray) -> Difference:
-    """The difference between two tensors of one shape, from their unpacked sketches."""
-    if a.shape != b.shape:
+def sketches(array: Array) -> tuple[str, str | None]:
+    """The tensor's sketch and, if masks or sentinels tower over the rest, a second one without them."""
+    whole = sketch(array)
+    if not unpack(array.dtype, whole).norm >= MASK:
+        return whole, None
+    octaves: set[int] = set()
+    for start in range(0, array.flat().size, _BLOCK * _WIDTH):
+        x = array.numbers(start, start + _BLOCK * _WIDTH, np.float64)
+        octaves.update(np.unique(np.frexp(x[np.isfinite(x) & (x != 0)])[1]).tolist())
+    gaps = (2.0 ** (high - 1) for low, high in pairwise(sorted(octaves)) if high - low > _GAP)
+    ceiling = next((edge for edge in gaps if 2 * edge > MASK), None)
+    return whole, None if ceiling is None else sketch(array, ceiling)
+
+
+def estimate(a: Sketch, b: Sketch) -> Difference:
+    """The difference between two tensors of one shape."""
+    if a.projections.shape != b.projections.shape:
         return Difference(mismatched=True, estimated=True)
     with np.errstate(all="ignore"):
-        distance = float(np.nan_to_num(np.linalg.norm(b[:-2] - a[:-2])))
+        distance = float(np.nan_to_num(np.linalg.norm(b.projections - a.projections)))
     return Difference(
         distance=distance,
-        scale=float(a[-2]),
-        other_scale=float(b[-2]),
-        nonfinite=int(abs(a[-1] - b[-1])),
+        scale=a.norm,
+        other_scale=b.norm,
+        nonfinite=abs(a.skipped - b.skipped),
         estimated=True,
     )
 

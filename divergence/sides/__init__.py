@@ -1,1 +1,1 @@
-"""Starts sides, in this process or in another. Only this package imports `runtime`."""
+"""The things that are compared: running models, here or in another process, and traces."""

@@ -5,31 +5,18 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from divergence.errors import ReplayError
+from divergence.sides.base import Runner
 from divergence.sides.channel import Child, ChildGone
-from divergence.sides.opening import Session, require_torch
+from divergence.sides.opening import require_torch
+from divergence.sides.remote import RemoteRunner
 from divergence.spec import Watchlist
 from divergence.trace.schema import Store
 
 Receive = Callable[..., None]  # gets ("side", info, model) and ("step", number, recording)
-Finish = Callable[[Session | None], None]  # gets a session that can replay the full step, if there is one
-
-
-class _Served:
-    def __init__(self, child: Child) -> None:
-        self._child = child
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, method)
-
-    def _call(self, method: str, *args: Any) -> Any:
-        try:
-            return self._child.call(method, *args)
-        except ChildGone as gone:
-            raise ReplayError(f"the script's process {gone}") from None
+Finish = Callable[[Runner | None], None]  # gets a runner that holds the full step as pass 0, if there is one
 
 
 def run_script(
@@ -52,7 +39,8 @@ def run_script(
             while (message := child.receive())[0] != "done":
                 receive(*message)
             replayable = message[1]
-        finish(cast(Session, _Served(child)) if replayable else None)
+        runner = RemoteRunner(child, lambda ending: ReplayError(f"the script's process {ending}"))
+        finish(runner if replayable else None)
         child.send(None)
         status = child.process.wait()
     return 128 - status if status < 0 else status
@@ -72,4 +60,4 @@ def run_block(
     except BaseException:
         finish(None)
         raise
-    finish(observer.session())
+    finish(observer.runner())

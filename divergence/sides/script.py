@@ -85,10 +85,10 @@ def main() -> None:
         status = _run(words, as_module)
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
     sys.stdout.flush()
-    session = observers[0].session() if observers and status != 130 else None
-    parent.send("done", session is not None)
+    runner = observers[0].runner() if observers and status != 130 else None
+    parent.send("done", runner is not None)
     with open(os.devnull, "w") as silence:  # the script has had its say; replaying its layers adds nothing
         sys.stdout, stdout = silence, sys.stdout
-        parent.serve(lambda method: getattr(session, method))
+        parent.serve(lambda method: getattr(runner, method))
         sys.stdout = stdout
     sys.exit(status)

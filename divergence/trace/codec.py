@@ -85,9 +85,9 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         items = [_reader(argument) for argument in arguments]
         return lambda value: tuple(read(v) for read, v in zip(items, _expect(list, value), strict=True))
     if dataclasses.is_dataclass(hint):
-        hints = get_type_hints(hint)
-        fields = {stored: (name, _reader(hints[name])) for name, stored, _ in _fields(hint)}
         build: Any = hint
+        hints = get_type_hints(build)
+        fields = {stored: (name, _reader(hints[name])) for name, stored, _ in _fields(build)}
         # Unknown fields are skipped, so that a release can add one without a new format version.
         return lambda value: build(
             **{fields[k][0]: fields[k][1](v) for k, v in _expect(dict, value).items() if k in fields}

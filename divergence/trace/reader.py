@@ -179,7 +179,7 @@ class Trace:
     def tensor(
         self,
         layer: str,
-        role: str = "output",
+        role: Role = "output",
         path: str | None = None,
         *,
         call: int = 0,
@@ -218,5 +218,6 @@ def _validate(recording: Recording) -> None:
         strides = tensor.shape if tensor.strides is None else tensor.strides
         if len(strides) != len(tensor.shape) or min((*tensor.shape, *strides, tensor.offset)) < 0:
             raise ValueError("an entry has an impossible shape")
-        if tensor.sketch is not None and sketch.unpack(tensor.dtype, tensor.sketch).size < 2:
-            raise ValueError("a sketch is too short")
+        for text in (tensor.sketch, tensor.bulk):
+            if text is not None:
+                sketch.unpack(tensor.dtype, text)

@@ -16,10 +16,11 @@ from divergence.terms import OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
 from divergence.trace.codec import stored_as
 
 FORMAT = "divergence"
-VERSION = 1
+VERSION = 2
 
 COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled module ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
+READS_NUMBER = "_local_scalar_dense"  # in `Call.ops`, the sign of `.item()` or `float(tensor)`
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
 # Optimizer options with no say in the result.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -50,6 +51,7 @@ class Stored:
     offset: int = 0
     ref: str | None = None
     sketch: str | None = None
+    bulk: str | None = None  # a second sketch, without the masks or sentinels that tower over the rest
     sha256: str | None = None
     fits: str | None = None  # a narrower format that holds every value
 
@@ -90,6 +92,8 @@ class Entry:
     point: int | None = None  # entries with one point share one gradient
     own_error: Difference | None = stored_as("own")  # guided recordings: against the leading side
     check: Check | None = None
+    control: Limit | None = None  # how far rounding noise in the whole pass moved it
+    requires_grad: bool = False  # a tensor of the batch that asks for a gradient
 
     @property
     def slot(self) -> Slot:
@@ -174,7 +178,7 @@ class Call:
     inner: str | None = None  # the coarsest that its own ops produced
     source: str | None = None
     checked: bool = False  # its results carry float64 checks
-    gain: float | None = None  # how much its own forward code magnifies a small error
+    gain: float | None = None  # format 1, in place of controls: how much it magnifies a small error
     diagnoses: list[Diagnosis] = field(default_factory=list)
 
     @property
@@ -200,10 +204,12 @@ class Recording:
     structure: Any = None  # the batch as JSON, with its tensors as paths of `batch` entries
     backward: bool = False
     loss: float | None = None
+    control_loss: float | None = None  # that of the rounding control
     optimizer: dict[str, str] = field(default_factory=dict)
     used_indices: list[int] = field(default_factory=list)  # `index` entries that the model went on to use
     unchecked: list[Unchecked] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
 
     def slots(self) -> dict[Slot, Entry]:
         return {entry.slot: entry for entry in self.entries}
@@ -212,12 +218,23 @@ class Recording:
         return [entry for entry in self.entries if entry.role in roles]
 
     @property
-    def input_has_gradient(self) -> bool:
-        return any(e.point is not None for e in self.role("input") if (e.layer, e.call) == ("", 0))
+    def inputs_with_gradients(self) -> set[str]:
+        return {e.path for e in self.role("input") if (e.layer, e.call) == ("", 0) and e.point is not None}
+
+    def results(self) -> list[Entry]:
+        """What the step as a whole comes to. The rest is how it got there."""
+        return [entry for entry in self.entries if is_result(entry.slot)]
 
     def outputs(self) -> list[Entry]:
         """What the model returned."""
         return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not e.slot.is_effect]
+
+
+def is_result(slot: Slot) -> bool:
+    """The model's outputs and their gradients, its inputs' and parameters' gradients, and its state."""
+    if slot.role in ("output", "output_grad", "input_grad") and slot.call_key == ("", 0):
+        return slot.role == "output" or not slot.is_effect
+    return slot.role in ("param_grad", "state", "update") or (slot.role == "output" and slot.is_written_state)
 
 
 def state_name(layer: str, path: str) -> str:
@@ -230,6 +247,15 @@ class SideInfo:
     environment: dict[str, str] = field(default_factory=dict)  # versions and hardware
     settings: dict[str, str] = field(default_factory=dict)  # numeric settings in effect
     dtype: str | None = None  # the coarsest that the side computes in
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.settings.get("tf32", "off") != "off"
+
+    @property
+    def noise_dtype(self) -> str | None:
+        """The arithmetic whose rounding the side shows."""
+        return "tf32" if self.has_tf32 and self.dtype == "float32" else self.dtype
 
 
 @dataclass

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import h5py
 import numpy as np
@@ -25,6 +25,7 @@ from divergence.trace.files import partial_name, unused_name, write_failure
 from divergence.trace.result import Result
 from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Store, Stored
 
+Form = Literal["full", "sketch", "checksum"]
 _SCRATCH = "scratch:"
 _BORROWED = "borrowed:"
 
@@ -163,23 +164,23 @@ class Writer:
         with self._writing():
             self._scratch = tempfile.TemporaryFile(dir=self.path.parent, buffering=0)  # noqa: SIM115
 
-    def keep(self, stored: Stored, role: Role, key: Key, how: str = "full") -> Stored:
-        """The form of a tensor that may be written down: "full", "sketch" or "checksum"."""
+    def keep(self, stored: Stored, role: Role, key: Key, how: Form = "full") -> Stored:
+        """The tensor in a form that may be written down."""
         if stored.ref is None or stored.ref in self._offsets:
             return stored
         if how == "full":
             return replace(stored, ref=self._write(stored, self.get(stored), role, key))
-        drawn = stored.sketch or sketch.sketch(self.get(stored)) if how == "sketch" else None
-        return replace(stored, ref=None, sketch=drawn)
+        drawn, bulk = sketch.sketches(self.get(stored)) if how == "sketch" else (None, None)
+        return replace(stored, ref=None, sketch=drawn, bulk=bulk)
 
-    def add(self, key: Key, recording: Recording, how: str = "full", whole: tuple[str, ...] = ()) -> None:
+    def add(self, key: Key, recording: Recording, how: Form = "full", whole: tuple[Role, ...] = ()) -> None:
         """Write a recording's index. Roles in `whole` stay in full however the rest is kept."""
         done: dict[tuple[Stored, str], Stored] = {}
         entries = []
         for entry in recording.entries:
             # Weights are only ever kept for findings, and an update is as large as the weights.
             light = how == "full" and entry.role in ("state", "update")
-            form = "full" if entry.role in whole else "sketch" if light else how
+            form: Form = "full" if entry.role in whole else "sketch" if light else how
             if (entry.tensor, form) not in done:
                 done[entry.tensor, form] = self.keep(entry.tensor, entry.role, key, form)
             entries.append(replace(entry, tensor=done[entry.tensor, form]))

@@ -1,1 +1,1 @@
-"""Runs sides to find things out: each command's procedure, and the tests that prove a cause."""
+"""Chooses the sides and the steps for each command, and stores what they leave."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from divergence.sides.opening import Session
+from divergence.sides.base import Runner
 from divergence.spec import Job, Tolerance
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Key, Recording, SideInfo, Stored
@@ -20,7 +20,7 @@ class Context:
     tolerance: Tolerance | None = None
     progress: Callable[[str], None] = lambda _: None
 
-    def header(self, command: str, job: Job, first: Session, sides: list[SideInfo]) -> Header:
+    def header(self, command: str, job: Job, first: Runner, sides: list[SideInfo]) -> Header:
         model, batch, notes = first.about()
         return Header(
             command,
@@ -36,22 +36,21 @@ class Context:
             notes=list(notes),
         )
 
-    def require_space(self, session: Session, given: Recording, copies: float) -> None:
+    def require_space(self, runner: Runner, source: Recording, copies: float) -> None:
         """Refuse early if `copies` recordings of one pass will not fit on the disk."""
-        if copies * session.size(given, measure=False) > self.writer.free_space():
-            self.writer.require_space(int(copies * session.size(given, measure=True)))
+        if copies * runner.size(source, measure=False) > self.writer.free_space():
+            self.writer.require_space(int(copies * runner.size(source, measure=True)))
 
     def publish(self, result: Result) -> Result:
         result.path = str(self.writer.publish(result.header, result))
         return result
 
-
-def keep_evidence(writer: Writer, findings: list[Finding], key: Key) -> None:
-    """Move what the findings refer to out of the scratch file."""
-    for finding in findings:
+    def keep_evidence(self, findings: list[Finding], key: Key) -> None:
+        """Move what the findings refer to out of the scratch file."""
 
         def keep(stored: Stored) -> Stored:
-            return writer.keep(stored, "input", key)
+            return self.writer.keep(stored, "input", key)
 
-        finding.op = finding.op and finding.op.with_operands(keep)
-        finding.operands = {name: keep(stored) for name, stored in finding.operands.items()}
+        for finding in findings:
+            finding.op = finding.op and finding.op.with_operands(keep)
+            finding.operands = {name: keep(stored) for name, stored in finding.operands.items()}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from divergence.diagnosis import single_trace as lone
 from divergence.diagnosis.self_check import SelfCheck
-from divergence.sides.opening import Session
+from divergence.diagnosis.single_trace import TraceSummary
+from divergence.sides.base import Pass, Runner
+from divergence.sides.live import add_control
 from divergence.spec import Watchlist
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Key, Recording
@@ -38,7 +39,7 @@ class Collector:
             rank=rank,
             world_size=size,
         )
-        self._report = lone.Report(self._header)
+        self._summary = TraceSummary(self._header)
         self._full: Recording | None = None
         self._steps: set[int] = set()
         self.result: Result | None = None
@@ -63,20 +64,20 @@ class Collector:
             full,
             step == self._wanted.full,
         )
-        self._report.add(step, recording, self._context.writer)
+        self._summary.add(step, recording, self._context.writer)
 
-    def finish(self, session: Session | None) -> None:
+    def finish(self, runner: Runner | None) -> None:
         if not self._steps:
             return
         if self._full is not None:
-            if session is not None:
+            if runner is not None:
                 self._context.progress("Checking each layer against float64")
-                SelfCheck(session, self._header.sides[0], self._full, self._context.writer).run(
-                    bool(self._wanted.layers)
-                )
+                done = Pass(self._full, self._header.sides[0], runner)
+                SelfCheck(done, self._context.writer).run(skip_root=bool(self._wanted.layers))
+                add_control(done, self._wanted.full, everywhere=True)
             self._store(self._wanted.full, self._full, not self._light)
         if len(self._steps) < self._wanted.steps:
             self._header.notes.append(
                 f"The code stopped after {len(self._steps)} of {self._wanted.steps} steps."
             )
-        self.result = self._report.finish(self._context.writer.publish(self._header))
+        self.result = self._summary.finish(self._context.writer.publish(self._header))

@@ -8,17 +8,17 @@ from functools import reduce
 from statistics import median
 
 from divergence.errors import DivergenceError
-from divergence.sides.opening import Session, Sides
+from divergence.sides.base import Runner
+from divergence.sides.opening import Runners
 from divergence.spec import SideSpec
 from divergence.trace.result import Repeats
 from divergence.trace.schema import Experiment
-from divergence.workloads.compare import open_like
 from divergence.workloads.context import Context
 
 _TIMINGS = 7
 
 
-def _candidates(sides: Sides, main: Session, side: SideSpec, varies_here: bool) -> list[str]:
+def _candidates(runners: Runners, main: Runner, side: SideSpec, varies_here: bool) -> list[str]:
     """The mildest first."""
     now = main.info().settings
     kernels = ["benchmark=off", "cudnn_deterministic=on"] if side.device_type == "cuda" else []
@@ -26,7 +26,7 @@ def _candidates(sides: Sides, main: Session, side: SideSpec, varies_here: bool) 
     if side.device_type in ("cpu", "cuda"):
         other = "onednn=off" if now["onednn"] == "on" else "onednn=on"
         kernels += ["threads=1", other] if side.device_type == "cpu" else ["cudnn=off"]
-    hashing = ["hashseed=0"] if sides.can_start_processes and not side.get("hashseed") else []
+    hashing = ["hashseed=0"] if runners.can_start_processes and not side.get("hashseed") else []
     ordered = kernels + hashing if varies_here else hashing + kernels
     return [word for word in ordered if now.get(word.split("=")[0]) != word.split("=")[1]]
 
@@ -37,8 +37,8 @@ def _with(side: SideSpec, words: list[str]) -> SideSpec:
 
 def find(
     context: Context,
-    sides: Sides,
-    main: Session,
+    runners: Runners,
+    main: Runner,
     side: SideSpec,
     repeats: Repeats,
     identical: Callable[[SideSpec, bool], bool],
@@ -61,7 +61,7 @@ def find(
                 tried[name] = Experiment(name, note=str(error).splitlines()[0][:200])
         return tried[name].fixed
 
-    candidates = _candidates(sides, main, side, varies_here)
+    candidates = _candidates(runners, main, side, varies_here)
     remedy = next(([word] for word in candidates if works([word])), None)
     together = [word for word in candidates if remedy is None and not tried[word].note]
     if len(together) > 1 and works(together):
@@ -69,8 +69,8 @@ def find(
         for word in reversed(together):
             rest = [other for other in remedy if other != word]
             remedy = rest if rest and works(rest) else remedy
-    lacking = tuple(main.lacking_determinism(main.given(0)))
-    slowdown = _slowdown(sides, main, _with(side, remedy)) if remedy else None
+    lacking = tuple(main.lacking_determinism(main.batch(0)))
+    slowdown = _slowdown(runners, main, _with(side, remedy)) if remedy else None
     return replace(
         repeats,
         remedy=tuple(remedy) if remedy else None,
@@ -80,7 +80,7 @@ def find(
     )
 
 
-def _slowdown(sides: Sides, main: Session, side: SideSpec) -> float:
-    sessions, given = (main, open_like(sides, main, side)), main.given(0)
-    rounds = [[session.seconds(given) for session in sessions] for _ in range(_TIMINGS + 1)]
+def _slowdown(runners: Runners, main: Runner, side: SideSpec) -> float:
+    both, batch = (main, runners.open(side, like=main)), main.batch(0)
+    rounds = [[runner.seconds(batch) for runner in both] for _ in range(_TIMINGS + 1)]
     return median(after / before for before, after in rounds[1:])  # the first round warms up

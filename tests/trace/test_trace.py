@@ -88,7 +88,9 @@ def test_format_version_1_still_means_the_same():
         slot = "a", 0, "output", ""
         tensor, drawn = (trace.recording(trace.keys[0]).slots()[slot].tensor for trace in (full, light))
         again = sketch.unpack("float32", sketch.sketch(full.get(tensor)))
-        np.testing.assert_allclose(again, sketch.unpack("float32", drawn.sketch), rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(
+            again.projections, sketch.unpack("float32", drawn.sketch).projections, rtol=1e-5, atol=1e-6
+        )
     assert divergence.diff(FIXTURES / "v1-trace.h5", FIXTURES / "v1-light.h5").verdict == "identical"
     model = zoo.fixture()[0]
     assert divergence.compare(model, against=FIXTURES / "v1-trace.h5").verdict in ("identical", "rounding")

@@ -1,1 +1,1 @@
-"""Runs models. No other package imports torch, and this one needs only torch and NumPy."""
+"""Runs torch models. No other package imports torch, and this one needs only torch and NumPy."""

@@ -14,7 +14,7 @@ from divergence.sides.torch.capture.sinks import Guide
 from divergence.sides.torch.subject import Subject, onto
 from divergence.sides.torch.trees import Batch
 from divergence.spec import SideSpec, Training
-from divergence.terms import Slot
+from divergence.terms import Role, Slot
 from divergence.trace.schema import Entry, Recording, Store
 
 
@@ -37,7 +37,8 @@ def to_recording(batch: Batch | None, targets: torch.Tensor | None, store: Store
             raise DivergenceError(
                 f"The batch's tensor {path} is nested or of an unknown dtype. Pass dense tensors."
             )
-        recording.entries.append(Entry("", 0, "batch", path, tensors.save(store, tensor, "batch")))
+        stored = tensors.save(store, tensor, "batch")
+        recording.entries.append(Entry("", 0, "batch", path, stored, requires_grad=tensor.requires_grad))
     if targets is not None:
         recording.entries.append(Entry("", 0, "target", "", tensors.save(store, targets, "target")))
     try:
@@ -47,25 +48,33 @@ def to_recording(batch: Batch | None, targets: torch.Tensor | None, store: Store
     return recording
 
 
+def _wanting_gradients(source: Recording) -> set[str]:
+    """The inputs that had a gradient in a recorded pass. Before any: the first, and those that ask for one.
+
+    Others get none, because a mask that needed one would change the attention kernel.
+    """
+    if source.calls:
+        return source.inputs_with_gradients
+    batch = source.role("batch")
+    return {e.path for e in batch[:1] if "mask" not in e.path} | {e.path for e in batch if e.requires_grad}
+
+
 def from_recording(
     source: Guide, subject: Subject, side: SideSpec, backward: bool
 ) -> tuple[Batch, torch.Tensor | None, list[torch.Tensor]]:
-    """The source's batch and targets on this side, and the input whose gradient is wanted.
-
-    Only a first, floating input needs a gradient. A mask that needed one would change the attention kernel.
-    """
+    """The source's batch and targets on this side, and the leaves that give its inputs gradients."""
     structure = source.recording.structure
     skeleton = subject.batch if structure is None else trees.from_json(structure)
     if skeleton is None:
         raise DivergenceError(
             "The trace's batch is an object that cannot be stored. Pass the same one with --input."
         )
-    own = dict(trees.split(subject.batch or ((), {}), trees.map_batch)[1])
-    backward &= source.recording.input_has_gradient or not source.recording.calls  # as a trace had it
-    seen: list[str] = []
+    own = trees.split(subject.batch or ((), {}), trees.map_batch)[1]
+    sparse = {path: t.layout for path, t in own if getattr(t, "layout", torch.strided) != torch.strided}
+    wanted = _wanting_gradients(source.recording) if backward else set()
     leaves: list[torch.Tensor] = []
 
-    def fill(path: str, _: object, role: str = "batch") -> torch.Tensor:
+    def fill(path: str, _: object, role: Role = "batch") -> torch.Tensor:
         entry = source.entries.get(Slot("", 0, role, path))
         if entry is None:
             raise DivergenceError(
@@ -73,22 +82,15 @@ def from_recording(
             )
         values = tensors.from_array(source.store.get(entry.tensor))
         tensor = tensors.laid_out(values, entry.tensor, values.dtype, values.device)
-        if path in own and own[path].layout != torch.strided:
-            tensor = tensor.to_sparse(layout=own[path].layout)
+        if path in sparse:
+            tensor = tensor.to_sparse(layout=sparse[path])
         if role == "target" or path.endswith("batch_sizes"):  # a packed sequence keeps these on the CPU
             return tensor.to(side.device) if role == "target" else tensor
         tensor = onto(tensor, side)
-        if (
-            backward
-            and not seen
-            and tensors.is_float(tensor)
-            and tensors.is_dense(tensor)
-            and "mask" not in path
-        ):
+        if path in wanted and tensors.is_float(tensor) and tensors.is_dense(tensor):
             leaves.append(torch.zeros((), requires_grad=True))
             with torch.enable_grad():
-                tensor = tensors.differentiable(leaves[0], tensor)
-        seen.append(path)
+                tensor = tensors.differentiable(leaves[-1], tensor)
         return tensor
 
     batch = trees.map_batch(skeleton, fill)

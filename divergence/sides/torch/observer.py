@@ -23,9 +23,10 @@ from divergence.sides.torch import environment, internals, settings, tensors, tr
 from divergence.sides.torch.capture.boundaries import select
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.sinks import Guide, Recorder
-from divergence.sides.torch.runner import Session
+from divergence.sides.torch.runner import TorchRunner
 from divergence.sides.torch.subject import Placement, Subject, convert, fingerprints
 from divergence.spec import Job, SideSpec, Watchlist
+from divergence.terms import Role
 from divergence.trace.schema import COMPILED, Recording, Store, Stored, Unchecked
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -34,8 +35,9 @@ _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 class _Sketcher:
     """A store that keeps nothing but sketches."""
 
-    def put(self, array: Array, role: str) -> Stored:
-        return Stored(array.dtype, array.shape, sketch.checksum(array), sketch=sketch.sketch(array))
+    def put(self, array: Array, role: Role) -> Stored:
+        whole, bulk = sketch.sketches(array)
+        return Stored(array.dtype, array.shape, sketch.checksum(array), sketch=whole, bulk=bulk)
 
     def get(self, stored: Stored) -> Array:
         raise NotImplementedError("a sketch cannot be read back")
@@ -56,7 +58,7 @@ class Observer:
         self._update: updates.Update | None = None
         self._state: Placement = {}
         self._others: set[str] = set()
-        self._replayable: Callable[[], Session] | None = None
+        self._replayable: Callable[[], TorchRunner] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -119,9 +121,10 @@ class Observer:
     def _record(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         wanted, step = self._wanted, self._calls - 1
         self._step, backward = step, torch.is_grad_enabled()
-        full, compiled = step == wanted.full, internals.compiled_original(model) is not None
+        original = internals.compiled_original(model)
+        full, compiled = step == wanted.full, original is not None
         with internals.unwatched(), torch.inference_mode(False):
-            subject = Subject(internals.compiled_original(model) if compiled else model)
+            subject = Subject(model if original is None else original)
             self._state = state = {c: t for c, t in subject.state().items() if not nn.parameter.is_lazy(t)}
             held = [*state.values(), *(t for _, t in trees.split((args, kwargs))[1])]
             side = SideSpec(str(held[0].device) if held else "cpu")
@@ -130,11 +133,13 @@ class Observer:
                 info, kind = environment.describe(side, dtype), side.device_type
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                     info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
+                info = replace(info, dtype=coarsest([dtype, info.settings["autocast"]]))
                 self._send("side", info, type(subject.model).__name__)
             marks = fingerprints(state)
             store = self._store if full else _Sketcher()
             capture = self._capture = Capture(
                 Recorder(store, Guide(Recording(), store)),
+                subject,
                 state,
                 torch.device(side.device),
                 backward=backward,
@@ -147,7 +152,7 @@ class Observer:
                 capture.skip("the compiled model's layers", "recording them would change what is compiled")
             elif full:  # the checks wait until the user's code is done, so they cannot disturb it
                 copy, flags = convert(state, lambda t: t.to("cpu", copy=True)), settings.read_flags()
-                self._replayable = lambda: self._session(subject, side, copy, capture, flags)
+                self._replayable = lambda: self._runner(subject, side, copy, capture, flags)
         try:
             with capture.watching(layers, ops=not compiled):
                 result = internals.call_uncompiled(model, *args, **kwargs)
@@ -167,17 +172,19 @@ class Observer:
         self._publish(partial=True)
         return result
 
-    def _session(
+    def _runner(
         self, subject: Subject, side: SideSpec, state: Placement, capture: Capture, flags: dict[str, Any]
-    ) -> Session:
-        session = Session(
-            subject, side, Job(train=None, backward=False, share_draws=False), self._store, state
-        )
-        session.resume(capture, flags)
-        return session
+    ) -> TorchRunner:
+        plan, wanted = capture.plans[0], self._wanted
+        subject.batch = plan.arguments
+        side = side.changed("autocast", plan.autocast) if plan.autocast else side
+        job = Job(None, plan.grad, None, wanted.layers, wanted.depth, share_draws=False)
+        runner = TorchRunner(subject, side, job, self._store, state)
+        runner.resume(wanted.full, capture, flags)
+        return runner
 
-    def session(self) -> Session | None:
-        """A session that can replay the full step, once the user's code is done."""
+    def runner(self) -> TorchRunner | None:
+        """A runner that holds the full step as its pass 0, once the user's code is done."""
         return self._replayable() if self._replayable else None
 
     def _backward(self, real: Callable[..., Any]) -> Callable[..., Any]:
@@ -280,7 +287,7 @@ def _inside_forward_of(module: nn.Module) -> str | None:
 
 def _describe_batch(capture: Capture) -> None:
     recording = capture.recording
-    inputs = [entry for entry in recording.role("input") if (entry.layer, entry.call) == ("", 0)]
+    inputs = [entry for entry in recording.role("input") if entry.owner < 0]
     recording.entries += [replace(entry, role="batch", alias_of=None, point=None) for entry in inputs]
     with suppress(TypeError, IndexError):
         recording.structure = trees.to_json(capture.plans[0].arguments)

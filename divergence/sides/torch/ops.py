@@ -19,6 +19,7 @@ PRODUCTS = {
     "mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "addmm_": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2),
     "_addmm_activation": (1, 2),
 }  # fmt: skip
+MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros", "zeros_like", "ones_like")
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}
 _NO_VALUES = re.compile(
     r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream|_cudnn_rnn_flatten_weight"
@@ -43,6 +44,12 @@ class Facts:
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         bound = self.bind(args, kwargs) if self.writes else {}
         return list(tensors_in([bound[name] for name in self.writes]))
+
+    def written_undeclared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Batch norm's schemas do not say that it updates its running statistics."""
+        bound = self.bind(args, kwargs) if "batch_norm" in self.name and "backward" not in self.name else {}
+        statistics = [bound.get("running_mean"), bound.get("running_var")] if bound.get("training") else []
+        return list(tensors_in(statistics))
 
 
 @cache
@@ -75,7 +82,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: map_values(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_values(item, change) for item in value)

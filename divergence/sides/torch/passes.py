@@ -13,12 +13,14 @@ from torch.autograd.graph import get_gradient_edge
 
 from divergence.errors import DivergenceError
 from divergence.sides.torch import batches, environment, internals, settings, tensors, trees
+from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture.boundaries import select
 from divergence.sides.torch.capture.capture import Capture, Sink
 from divergence.sides.torch.capture.sinks import Guide
 from divergence.sides.torch.device_parity import device_parity
 from divergence.sides.torch.replay.arithmetic import EmulateTf32
-from divergence.sides.torch.subject import Placement, Snapshot, Subject, for_pass, install
+from divergence.sides.torch.replay.rounding_noise import RoundingNoise
+from divergence.sides.torch.subject import Placement, Subject, for_pass, install
 from divergence.sides.torch.training import make_loss
 from divergence.spec import Job, SideSpec
 
@@ -45,7 +47,6 @@ class Passes:
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
         self.modes: dict[str, bool] = {}
-        self.step = 0
 
     @contextmanager
     def explained(self, outcome: Outcome | None = None) -> Iterator[None]:
@@ -60,7 +61,15 @@ class Passes:
             ) from error
 
     def run(
-        self, sink: Sink | None, source: Guide, placement: Placement, *, backward: bool, keep: bool = False
+        self,
+        step: int,
+        sink: Sink | None,
+        source: Guide,
+        placement: Placement,
+        *,
+        backward: bool,
+        keep: bool = False,
+        noise: RoundingNoise | None = None,
     ) -> Outcome:
         """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`."""
         subject, job, side, outcome = self._subject, self._job, self._side, Outcome()
@@ -68,22 +77,24 @@ class Passes:
         state = for_pass(placement)
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
-            self._prepare(stack, state)
+            self._prepare(stack, state, step)
             (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
             capture = None
             if sink is not None:  # only now: installing a cuDNN RNN moves its weights
                 capture = outcome.capture = Capture(
                     sink,
+                    subject,
                     state,
                     self._device,
                     backward=backward,
                     keep_parameter_grads=keep,
-                    draw_key=str(self.step) if job.share_draws else None,
+                    draw_key=str(step) if job.share_draws else None,
                 )
                 stack.callback(capture.close)
                 capture.mark_parameters(self._layers if job.layers else None)
             if side.get("tf32") == "emulate":
                 stack.enter_context(EmulateTf32())
+            stack.enter_context(noise or nullcontext())
             training = any(layer.training for layer in subject.layers.values())
             zeroed = (capture.dropout_zeroed if capture else lambda: None) if job.share_draws else None
             with (
@@ -105,11 +116,11 @@ class Passes:
         outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
         return outcome
 
-    def _prepare(self, stack: ExitStack, state: Placement) -> None:
+    def _prepare(self, stack: ExitStack, state: Placement, step: int) -> None:
         subject = self._subject
         stack.enter_context(subject.borrowed(subject.layers.values(), state))
         stack.enter_context(settings.applied(self._side, self.flags))
-        stack.enter_context(settings.seeded(self._device, self.step))
+        stack.enter_context(settings.seeded(self._device, step))
         stack.enter_context(subject.anatomy.scope(self._device))
         stack.enter_context(torch.set_grad_enabled(self._job.backward))
         # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant

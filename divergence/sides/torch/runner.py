@@ -1,13 +1,15 @@
-"""One side of a comparison. Its methods take and give plain data, so it can live in another process."""
+"""The `Runner` of a torch model. sides/base.py says what each method is for."""
 
 from __future__ import annotations
 
 import re
 import time
+import traceback
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,29 +18,30 @@ from torch import nn
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
+from divergence.sides.base import Numbered
 from divergence.sides.torch import batches, environment, settings, tensors, trees, updates
-from divergence.sides.torch.capture import draws
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.capture.sinks import Follower, Guide, Recorder, Repairer
+from divergence.sides.torch.capture.sinks import Control, Follower, Guide, Recorder, Repairer
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
+from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, cast, convert, fingerprints, onto, with_values
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Tolerance, Variant
-from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Diagnosis, Entry, Recording, SideInfo, Store
+from divergence.terms import CallKey, Phase, Slot
+from divergence.trace.schema import COLLECTIVE, Diagnosis, Entry, Recording, SideInfo, Store
 
 
-class Session:
+class TorchRunner:
     def __init__(
         self, subject: Subject, side: SideSpec, job: Job, store: Store, state: Placement | None = None
     ) -> None:
         self._subject, self._side, self._job, self._store = subject, side, job, store
         self._passes = Passes(subject, side, job)
-        self._master = subject.state() if state is None else state
-        self._stage: Stage | None = None
-        self._recorded = Outcome()
+        self._loaded = subject.state() if state is None else state
+        self._kept: dict[int, tuple[Stage, Outcome]] = {}  # this step's passes, by number
+        self._count = 0
 
     # What the side starts from
 
@@ -46,9 +49,13 @@ class Session:
     def _placement(self) -> Placement:
         private = self._job.training is not None  # an optimizer is about to write to it
         with self._passes.explained():
-            placement = convert(self._master, lambda t: onto(t.clone() if private else t, self._side))
+            placement = convert(self._loaded, lambda t: onto(t.clone() if private else t, self._side))
         parameters = [t for t in placement.values() if isinstance(t, nn.Parameter) and tensors.is_float(t)]
-        if self._job.backward and not any(p.requires_grad for p in parameters):
+        if (
+            self._job.backward
+            and self._job.train is not None
+            and not any(p.requires_grad for p in parameters)
+        ):
             for parameter in parameters:  # saved frozen; its backward pass is still wanted
                 parameter.requires_grad_()
         return placement
@@ -59,7 +66,7 @@ class Session:
 
     def info(self) -> SideInfo:
         batch = [t for _, t in trees.split(self._subject.batch)[1]]
-        parameters = [t for t in self._master.values() if isinstance(t, nn.Parameter)]
+        parameters = [t for t in self._loaded.values() if isinstance(t, nn.Parameter)]
         own = coarsest(tensors.dtype_name(t.dtype) for t in parameters or batch)
         with settings.applied(self._side, self._passes.flags):
             return environment.describe(
@@ -67,77 +74,57 @@ class Session:
             )
 
     def about(self) -> tuple[str, str, list[str]]:
-        """The model and the batch in words, and what was changed on loading them."""
         _ = self._batches  # reading them adds to the description
         return self._subject.description, self._subject.batch_description, self._subject.notes
 
-    def given(self, step: int) -> Recording:
-        """This side's own batch and targets for a step, before any cast."""
+    def batch(self, step: int) -> Recording:
         return batches.to_recording(*self._batches[step % len(self._batches)], self._store)
 
     @cached_property
     def _batches(self) -> list[tuple[trees.Batch | None, torch.Tensor | None]]:
         return batches.sequence(self._subject, self._job.training)
 
-    def weights(
-        self, names: Collection[str] | None = None, cast: bool = True, trained: bool = False
-    ) -> list[Entry]:
-        """The state in full: as this side holds it now or, without `cast`, as it was loaded."""
-        state = self._placement if cast else self._master
-        chosen = (
-            (cell, t)
-            for cell, t in state.items()
-            if (names is None or cell.name in names) and (t.requires_grad or not trained)
-        )
+    def weights(self, names: Collection[str] | None = None, as_loaded: bool = False) -> list[Entry]:
         return [
-            Entry(cell.layer, 0, "state", cell.path, tensors.save(self._store, t, "state"))
-            for cell, t in chosen
+            Entry(cell.layer, 0, "state", cell.path, tensors.save(self._store, tensor, "state"))
+            for cell, tensor in (self._loaded if as_loaded else self._placement).items()
+            if names is None or cell.name in names
         ]
 
     def fingerprints(self) -> list[Entry]:
-        """The state as hashes and sketches."""
         return fingerprints(self._placement)
 
     def adopt(self, weights: list[Entry]) -> None:
-        """Take another side's state in place of the one that was loaded here."""
-        self._master = with_values(self._master, weights, self._store)
+        self._loaded = with_values(self._loaded, weights, self._store)
         self.reset()
 
-    def set_modes(self, training: dict[str, bool]) -> None:
-        """Put these layers in train or eval mode, as a trace had them."""
-        self._passes.modes = training
-
-    def train_only(self, trained: Collection[tuple[str, str]]) -> None:
-        """Freeze every parameter but these, by layer and name, as a script had done."""
+    def imitate(self, recording: Recording, freeze: bool) -> None:
+        self._passes.modes = {call.layer: call.training for call in recording.calls}
+        trained = {(entry.layer, entry.path) for entry in recording.role("param_grad")}
         kept = {id(t) for cell, t in self._placement.items() if (cell.layer, cell.path) in trained}
-        for tensor in self._placement.values():
-            if kept and id(tensor) not in kept:
-                tensor.requires_grad_(False)
+        for tensor in self._placement.values() if freeze and kept else ():
+            tensor.requires_grad_(id(tensor) in kept and tensors.is_float(tensor))
 
     def reset(self) -> None:
-        """Go back to before the first training step."""
-        self._passes.attributes, self._stage = [], None
+        self._passes.attributes, self._kept = [], {}
         for name in ("_placement", "_optimizer"):
             vars(self).pop(name, None)
 
     def overflowed(self) -> list[tuple[str, str]]:
-        """The state that the side's cast turned into inf, as layer and name. In a buffer, -inf is a mask."""
-
-        def infinities(tensor: torch.Tensor) -> int:
+        def infinities(tensor: torch.Tensor) -> int:  # in a buffer, -inf is a mask
             return int((tensor.isinf() if isinstance(tensor, nn.Parameter) else tensor.isposinf()).sum())
 
         return [
             (cell.layer, cell.path)
             for cell, tensor in self._placement.items()
-            if tensor.dtype == torch.float16 != self._master[cell].dtype
+            if tensor.dtype == torch.float16 != self._loaded[cell].dtype
             and tensors.is_dense(tensor)
-            and infinities(tensor) > infinities(self._master[cell])
+            and infinities(tensor) > infinities(self._loaded[cell])
         ]
 
     # Whole passes
 
     def size(self, source: Recording, measure: bool) -> int:
-        """The bytes of one recording: a generous guess from the weights and batch, or from a forward pass."""
         state = {id(t): t for t in self._placement.values() if t.requires_grad or not measure}
         weights = sum(t.numel() * t.element_size() for t in state.values())
         if not measure:
@@ -146,88 +133,111 @@ class Session:
                 t.size * (10_000 if format_of(t.dtype) else weights // 25) for t in batch
             )
         guide = Guide(source, self._store)
-        capture = self._passes.run(Recorder(None, guide), guide, self._leaves(), backward=False).capture
+        capture = self._passes.run(0, Recorder(None, guide), guide, self._leaves(), backward=False).capture
         assert capture is not None
         made = [entry.tensor for entry in capture.recording.entries if entry.alias_of is None]
         activations = sum(t.size * storage_of(t.dtype).itemsize for t in made)
-        return (
-            2 * activations + weights
-            if self._job.backward and not self._job.layers
-            else (1 + self._job.backward) * activations
-        )
+        if self._job.backward and not self._job.layers:
+            return 2 * activations + weights
+        return (1 + self._job.backward) * activations
 
-    def record(self, step: int, source: Recording, store: bool = True) -> Recording:
-        """Run free on the source's batch, upstream gradient and draws."""
-        self._passes.step, guide, training = step, Guide(source, self._store), self._job.training is not None
-        sink = Recorder(self._store if store else None, guide)
-        self._recorded = self._passes.run(
-            sink, guide, self._placement, backward=self._job.backward, keep=training
+    def _keep(self, step: int, outcome: Outcome, placement: Placement, values: Recording | None) -> Numbered:
+        """Number a pass. Its calls are replayed on `values`, by default its own."""
+        assert outcome.capture is not None
+        outcome.outputs, recording = [], outcome.capture.recording
+        guide, flags = Guide(values or recording, self._store), self._passes.flags
+        stage = Stage(
+            self._subject, self._side, flags, placement, outcome.capture, guide, self._job.share_draws, step
         )
-        capture, self._recorded.outputs = self._recorded.capture, []
-        assert capture is not None
-        recording = capture.recording
-        recording.entries += [replace(e, owner=-1, alias_of=None) for e in source.role("batch", "target")]
+        self._kept[self._count] = stage, outcome
+        self._count += 1
+        return self._count - 1, recording
+
+    def record(self, step: int, source: Recording) -> Numbered:
+        self._kept.clear()
+        guide, training = Guide(source, self._store), self._job.training is not None
+        sink = Recorder(self._store, guide)
+        outcome = self._passes.run(
+            step, sink, guide, self._placement, backward=self._job.backward, keep=training
+        )
+        assert outcome.capture is not None
+        recording = outcome.capture.recording
+        recording.entries += [
+            replace(e, owner=-1, alias_of=None, control=None) for e in source.role("batch", "target")
+        ]
         recording.structure = source.structure
-        self._set_stage(capture, self._placement, recording)
-        return recording
+        return self._keep(step, outcome, self._placement, None)
+
+    def resume(self, step: int, capture: Capture, flags: dict[str, Any]) -> None:
+        """Take a pass that someone else ran as pass 0."""
+        self._passes.flags, self._passes.attributes = (
+            flags,
+            [plan.attributes for plan in reversed(capture.plans)],
+        )
+        self._passes.modes = {
+            name: capture.modes.get(id(m), m.training) for name, m in self._subject.layers.items()
+        }
+        self._keep(step, Outcome(capture), self._placement, None)
+
+    def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
+        if any(COLLECTIVE in call.ops for call in free.calls):
+            raise ReplayError("it talks to other ranks")
+        guide, noise, training = (
+            Guide(free, self._store),
+            RoundingNoise(dtype, step),
+            self._job.training is not None,
+        )
+        if training:
+            self._kept.clear()
+        placement = self._placement if training else convert(self._placement, torch.clone)
+        for tensor in {id(t): t for t in placement.values()}.values():
+            noise.jitter(tensor)
+        sink = Control(guide, noise.jitter, everywhere)
+        try:
+            outcome = self._passes.run(
+                step, sink, guide, placement, backward=free.backward, keep=training, noise=noise
+            )
+        except DivergenceError as error:
+            _raise_if_ours(error.__cause__)
+            raise ReplayError(summary(error.__cause__ or error)) from None
+        return self._keep(step, outcome, placement, free)
 
     def follow(
-        self,
-        step: int,
-        leader: Recording,
-        tolerance: Tolerance | None = None,
-        through: str | None = None,
-        weights: list[Entry] | None = None,
-    ) -> Recording:
-        """Run guided by the leader, on its `weights` or on this side's own, rounded `through` its dtype."""
-        self._passes.step, guide, placement = step, Guide(leader, self._store), self._placement
+        self, step: int, leader: Recording, tolerance: Tolerance | None, through: str | None
+    ) -> Numbered:
+        guide, weights = Guide(leader, self._store), [e for e in leader.role("state") if e.tensor.ref]
         if weights:
-            placement = with_values(placement, weights, self._store)
+            placement = with_values(self._placement, weights, self._store)
         else:  # new leaves either way, so that the gradients of a recorded training step survive
-            placement = convert(placement, lambda t: cast(t, through).to(t.dtype))
-        capture = self._passes.run(
-            Follower(guide, tolerance), guide, placement, backward=self._job.backward and leader.backward
-        ).capture
-        assert capture is not None
-        self._set_stage(capture, placement, leader)
-        return capture.recording
+            placement = convert(self._placement, lambda t: cast(t, through).to(t.dtype))
+        backward = self._job.backward and leader.backward
+        outcome = self._passes.run(step, Follower(guide, tolerance), guide, placement, backward=backward)
+        return self._keep(step, outcome, placement, leader)
 
-    def _set_stage(self, capture: Capture, placement: Placement, values: Recording) -> None:
-        guide = Guide(values, self._store)
-        self._stage = Stage(
-            self._subject, self._side, self._passes.flags, placement, capture, guide, self._job.share_draws
-        )
+    def unwatched(self, number: int) -> Difference:
+        """Watching only reads gradients, so the backward pass is repeated only if the graphs differ.
 
-    def resume(self, capture: Capture, flags: dict[str, Any]) -> None:
-        """Make a pass that someone else ran the one to replay from."""
-        self._passes.flags = flags
-        self._set_stage(capture, self._placement, capture.recording)
-
-    def unwatched(self) -> Difference:
-        """Run the last recorded pass again with nothing attached, and give the widest difference.
-
-        Watching only reads gradients, so the backward pass is repeated only if the graphs differ.
         If the results differ, a second run tells what the side varies by on its own; only more counts.
         """
-        assert self._stage is not None
-        guide = self._stage.guide
-        graph, first = self._plain(guide, backward=False)
-        backward = self._job.backward and graph != self._recorded.graph
-        first = self._plain(guide, True)[1] if backward else first
-        watched = _widest(measure(a, b) for slot, b in first.items() if (a := guide.values(slot)) is not None)
+        stage, outcome = self._kept[number]
+        graph, first = self._plain(stage, backward=False)
+        backward = self._job.backward and graph != outcome.graph
+        first = self._plain(stage, True)[1] if backward else first
+        watched = _widest(
+            measure(a, b) for slot, b in first.items() if (a := stage.guide.values(slot)) is not None
+        )
         if watched.identical:
             return watched
-        second = self._plain(guide, backward)[1]
+        second = self._plain(stage, backward)[1]
         spread = _widest(measure(a, second[slot]) for slot, a in first.items() if slot in second)
         return watched if watched.rel > 4 * spread.rel else IDENTICAL
 
-    def _plain(self, guide: Guide, backward: bool) -> tuple[list[str], dict[Slot, Array]]:
-        assert self._stage is not None
+    def _plain(self, stage: Stage, backward: bool) -> tuple[list[str], dict[Slot, Array]]:
         # Shared draws, and parameters that must be restored, cannot do without the layer boundaries.
-        drew = self._job.share_draws and bool(guide.recording.role("draw"))
-        sink = Recorder(None, guide) if drew or self._stage.capture.watch.wrote else None
+        drew = self._job.share_draws and bool(stage.guide.recording.role("draw"))
+        sink = Recorder(None, stage.guide) if drew or stage.capture.written_parameters else None
         placement = self._leaves()
-        outcome = self._passes.run(sink, guide, placement, backward=backward, keep=True)
+        outcome = self._passes.run(stage.step, sink, stage.guide, placement, backward=backward, keep=True)
         found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outcome.outputs}
         for cell, tensor in placement.items():
             if tensor.grad is not None:
@@ -235,20 +245,15 @@ class Session:
         return outcome.graph, found
 
     def seconds(self, source: Recording) -> float:
-        """The wall time of one unwatched pass."""
+        placement, guide = convert(self._placement, torch.clone), Guide(source, self._store)
         start = time.perf_counter()
-        placement = self._leaves()
-        outputs = self._passes.run(
-            None, Guide(source, self._store), placement, backward=self._job.backward
-        ).outputs
-        for tensor in [t for _, t in outputs[:1]] + [
-            t.grad for t in placement.values() if t.grad is not None
-        ][:1]:
+        outputs = self._passes.run(0, None, guide, placement, backward=self._job.backward).outputs
+        gradients = [t.grad for t in placement.values() if t.grad is not None]
+        for tensor in [t for _, t in outputs[:1]] + gradients[:1]:
             tensor.cpu()  # waits for the device
         return time.perf_counter() - start
 
     def lacking_determinism(self, source: Recording) -> list[str]:
-        """The ops that torch says have no deterministic version on this side."""
         before, self._passes.flags = self._passes.flags, {**self._passes.flags, "deterministic": 1}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -259,33 +264,27 @@ class Session:
         found = (re.match(r"(.+?) does not have a deterministic impl", str(w.message)) for w in caught)
         return sorted({match[1] for match in found if match})
 
-    def repair(self, slots: Collection[Slot], backward: bool) -> list[Entry]:
-        """Run free with the guided pass's error at `slots` taken out; measure outputs and gradients."""
-        assert self._stage is not None
-        sink = Repairer(self._stage.guide, self._stage.capture.recording, slots)
-        self._passes.run(sink, self._stage.guide, self._leaves(), backward=backward)
+    def repair(self, number: int, slots: Collection[Slot], backward: bool) -> list[Entry]:
+        stage = self._kept[number][0]
+        sink = Repairer(stage.guide, stage.capture.recording, slots)
+        self._passes.run(stage.step, sink, stage.guide, self._leaves(), backward=backward)
         return sink.results
 
     # Single calls
 
-    def absorb(self, calls: Collection[CallKey]) -> None:
-        """Count these calls as their parents' own code: the other side runs them inside a fused kernel."""
-        assert self._stage is not None
-        self._stage.absorbed = frozenset(calls)
-
     def _replayed(
-        self, key: CallKey, variant: Variant, backward: bool, inspector: Inspector | None = None
+        self, number: int, key: CallKey, variant: Variant, backward: bool, inspector: Inspector | None = None
     ) -> Replay:
-        assert self._stage is not None
-        if key not in self._stage.positions:
+        stage = self._kept[number][0]
+        if key not in stage.positions:
             raise ReplayError("this side did not make that call")
-        position = self._stage.positions[key]
+        position = stage.positions[key]
         attempts = [(True, True), *[(True, False)] * variant.reference]
-        if self._stage.capture.plans[position].end > position + 1:
+        if stage.capture.plans[position].end > position + 1:
             attempts.append((False, False))
         failure = ""
         for stub, dense in attempts:
-            replay = Replay(self._stage, key, variant, stub, dense)
+            replay = Replay(stage, key, variant, stub, dense)
             try:
                 replay.run(backward, inspector.on if inspector else None)
             except ReplayError as error:
@@ -293,27 +292,22 @@ class Session:
             except DivergenceError:
                 raise
             except Exception as error:
+                _raise_if_ours(error)
                 failure = failure or summary(error)
             else:
                 return replay
         raise ReplayError(failure)
 
-    def replay(self, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
-        """What one call's own code makes, run again on the leading side's values."""
-        return self._replayed(key, variant, backward).results
+    def replay(self, number: int, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
+        return self._replayed(number, key, variant, backward).results
 
-    def inspect(
-        self, key: CallKey, backward: bool, rerun: bool = False, variant: Variant | None = None
-    ) -> list[Diagnosis]:
-        """Test each op of one call against float64 or, with `rerun`, against itself."""
+    def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
         inspector = Inspector(self._store, rerun)
-        self._replayed(key, variant or Variant(), backward, inspector)
-        return [
-            Diagnosis(
-                phase, tuple(op for op in inspector.wrong if op.phase == phase), inspector.suspect(phase)
-            )
-            for phase in ("forward", "backward")[: 1 + backward]
-        ]
+        self._replayed(number, key, variant, backward, inspector)
+        phase: Phase = "backward" if backward else "forward"
+        return Diagnosis(
+            phase, tuple(op for op in inspector.wrong if op.phase == phase), inspector.suspect(phase)
+        )
 
     # Training
 
@@ -323,20 +317,14 @@ class Session:
         parameters = {id(t): t for t in self._placement.values() if t.requires_grad}
         return make_optimizer(self._job.training, list(parameters.values()))
 
-    def nudge(self) -> None:
-        """Move every weight by one ULP, up or down."""
-        for cell, tensor in self._placement.items():
-            if tensor.requires_grad and tensor.is_floating_point():
-                towards = torch.where(draws.uniform(cell.name, tensor.shape) < 0.5, -torch.inf, torch.inf)
-                values = tensor.detach().cpu()
-                tensors.overwrite(tensor, torch.nextafter(values, towards.to(values.dtype)))
-
-    def update(self, check: bool = True) -> tuple[dict[str, str], list[Entry]]:
-        """Take the optimizer step for the last recorded pass. Gives its options and checked updates."""
+    def update(self, number: int, check: bool) -> tuple[dict[str, str], list[Entry]]:
         assert self._job.training is not None
-        self._passes.attributes, state = self._recorded.attributes, self._recorded.state
-        buffers = {cell: t for cell, t in state.items() if isinstance(t, torch.Tensor)}
-        self._placement.update({c: t.detach() for c, t in buffers.items() if not isinstance(t, nn.Parameter)})
+        stage, outcome = self._kept[number]
+        # The next step starts from all that this pass left behind, as in the user's own loop.
+        self._passes.attributes = outcome.attributes
+        vars(self)["_placement"] = {c: t if t.is_leaf else t.detach() for c, t in outcome.state.items()}
+        for parameter, values in stage.capture.written_parameters:
+            parameter.data = values
         with self._passes.explained(), settings.applied(self._side, self._passes.flags):
             if self._job.training.clip:
                 nn.utils.clip_grad_norm_(self._optimizer.param_groups[0]["params"], self._job.training.clip)
@@ -345,5 +333,14 @@ class Session:
             return updates.options(self._optimizer), update.entries(self._store)
 
 
-def _widest(differences: Any) -> Difference:
+def _raise_if_ours(error: BaseException | None) -> None:
+    """A mistake in our own code is a crash. It must never pass for a layer that cannot be run again."""
+    if isinstance(error, NameError | AttributeError | KeyError | AssertionError | ImportError):
+        file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        is_model = file.parent.name == "loaders"  # saved graphs are run by code there
+        if file.is_relative_to(Path(__file__).parents[2]) and not is_model:
+            raise error
+
+
+def _widest(differences: Iterable[Difference]) -> Difference:
     return max((d for d in differences if not d.identical), key=lambda d: d.rel, default=IDENTICAL)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from divergence.numerics import sketch
-from divergence.sides.torch import internals
+from divergence.sides.torch import attributes, internals
+from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.tensors import (
     from_array,
     is_dense,
@@ -25,18 +26,15 @@ from divergence.sides.torch.trees import Batch
 from divergence.spec import SideSpec
 from divergence.trace.schema import Entry, Store, Stored, state_name
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
-_DERIVED = ("_flat_weights",)  # an RNN's list of its own parameters
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Cell:
     """One place that holds a parameter, buffer or plain tensor attribute."""
 
     layer: str
     path: str
-    holder: Any  # a dict or list
-    key: Any
+    holder: Any = field(compare=False)  # such as a dict or list
+    key: Any = field(compare=False)
 
     @property
     def name(self) -> str:
@@ -56,35 +54,11 @@ class Anatomy:
         return dict(model.named_modules())
 
     def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
-        for key, value in vars(layer).items():
-            if isinstance(value, torch.Tensor):
-                yield Cell(name, key, vars(layer), key)
-            elif isinstance(value, dict | list) and key not in _BOOKKEEPING and key not in _DERIVED:
-                prefix = "" if key in ("_parameters", "_buffers") else f"{key}."
-                for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    if isinstance(item, torch.Tensor):
-                        yield Cell(name, f"{prefix}{inner}", value, inner)
+        return (Cell(name, *place) for place in attributes.places(layer, torch.Tensor))
 
     def scope(self, device: torch.device) -> AbstractContextManager[Any]:
         """Entered whenever any of the model's code runs on `device`."""
         return nullcontext()
-
-
-class Snapshot:
-    """A module's attributes at one moment, with the contents of its lists and dicts."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._contents = [
-            (value, value.copy())
-            for key, value in self._attributes.items()
-            if type(value) in (list, dict) and key not in _BOOKKEEPING
-        ]
-
-    def restore(self) -> None:
-        for container, contents in [(vars(self._module), self._attributes), *self._contents]:
-            container.clear()
-            container.extend(contents) if isinstance(container, list) else container.update(contents)
 
 
 Placement = dict[Cell, torch.Tensor]
@@ -102,20 +76,26 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.layers = self.anatomy.layers(self.model)
-        self.own_cells = {
-            name: [cell for cell in self.anatomy.cells(name, layer) if is_readable(cell.get())]
-            for name, layer in self.layers.items()
-        }
+        self.own_cells = {name: self.cells_of(name) for name in self.layers}
         self.cells = {cell.name: cell for cells in self.own_cells.values() for cell in cells}
+        self.families: dict[str, list[str]] = {}  # each layer, and those inside it
+        for name in self.layers:
+            parts = name.split(".")
+            for outer in {".".join(parts[:end]) for end in range(len(parts) + 1)}:
+                self.families.setdefault(outer, []).append(name)
+
+    def cells_of(self, layer: str) -> list[Cell]:
+        """Where a layer holds tensors right now. A pass may add such places."""
+        return [cell for cell in self.anatomy.cells(layer, self.layers[layer]) if is_readable(cell.get())]
 
     def state(self) -> Placement:
-        return {cell: cell.get() for cell in self.cells.values()}
+        return {cell: cell.get() for layer in self.layers for cell in self.cells_of(layer)}
 
     @contextmanager
     def borrowed(self, modules: Iterable[nn.Module], cells: Iterable[Cell]) -> Iterator[None]:
         """Undo, at the end, whatever happens to these modules' attributes and these cells."""
         snapshots = [Snapshot(module) for module in modules]
-        held = [(cell, cell.get()) for cell in cells]
+        held = [(own, own.get()) for cell in cells if (own := self.cells.get(cell.name))]
         try:
             yield
         finally:
@@ -153,7 +133,7 @@ def with_values(placement: Placement, weights: list[Entry], store: Store) -> Pla
     sources = {id(tensor): stored.get((cell.layer, cell.path)) for cell, tensor in placement.items()}
 
     def change(tensor: torch.Tensor) -> torch.Tensor:
-        if (source := sources[id(tensor)]) is None or not is_dense(tensor):
+        if (source := sources[id(tensor)]) is None or not is_dense(tensor) or source.shape != tensor.shape:
             return tensor
         return laid_out(from_array(store.get(source)), layout_of(tensor), tensor.dtype, tensor.device)
 

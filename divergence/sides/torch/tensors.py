@@ -12,6 +12,7 @@ import torch
 
 from divergence.numerics.formats import DTYPES, RAW, Array
 from divergence.sides.torch import internals
+from divergence.terms import Role
 from divergence.trace.schema import Store, Stored
 
 _MAX_PADDING = 1 << 28  # elements of a strided tensor's span that may belong to no element
@@ -82,7 +83,7 @@ def layout_of(tensor: torch.Tensor) -> Stored:
     return with_layout(Stored(name, tuple(tensor.shape)), tensor)
 
 
-def save(store: Store, tensor: torch.Tensor, role: str) -> Stored:
+def save(store: Store, tensor: torch.Tensor, role: Role) -> Stored:
     return with_layout(store.put(to_array(tensor), role), tensor)
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import enum
 import re
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
+
+from divergence.terms import EFFECT
 
 _PLAIN = (type(None), bool, int, float, str)
 _OPAQUE = (
@@ -20,6 +21,7 @@ _OPAQUE = (
     types.FunctionType, types.MethodType, types.ModuleType,
 )  # fmt: skip
 _DEPTH = 12
+_FEW = 8
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 Leaves = list[tuple[str, torch.Tensor]]
@@ -29,28 +31,52 @@ class Hole:
     """Stands where a tensor was."""
 
 
+Visit = Callable[[str, Any], Any]
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, whether it keeps them in `__dict__` or in `__slots__`."""
+    slots = (
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
+    )
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
+
+
 def _join(path: str, key: object) -> str:
     name = str(key) if isinstance(key, (*_PLAIN, tuple)) else type(key).__name__
-    return f"{path}.{name}" if path else name
+    return f"{path}.{name}" if path else f"\\{name}" if name.startswith(EFFECT) else name
 
 
-def _map(value: Any, leaf: Callable[[str, Any], Any], path: str, parents: tuple[int, ...]) -> Any:
-    if type(value) in _PLAIN:
-        return value
+def _is_whole(value: Any) -> bool:
+    """Whether a value counts as one piece: an array, a long list of numbers, or something with no parts."""
+    if type(value) in (list, tuple):
+        return len(value) > _FEW and all(type(item) in (int, float, bool) for item in value)
+    return isinstance(value, _OPAQUE) or hasattr(type(value), "__array__") or hasattr(type(value), "tobytes")
+
+
+def _map(value: Any, leaf: Visit, other: Visit, path: str, parents: tuple[int, ...]) -> Any:
     if isinstance(value, torch.Tensor | Hole):
         return leaf(path, value)
-    if isinstance(value, _OPAQUE) or id(value) in parents or len(parents) > _DEPTH:
+    if id(value) in parents or len(parents) > _DEPTH:
         return value
+    if type(value) in _PLAIN or _is_whole(value):
+        other(path, value)
+        return list(value) if type(value) is list else value
     inside = (*parents, id(value))
 
     def child(key: object, item: Any) -> Any:
-        return _map(item, leaf, _join(path, key), inside)
+        return _map(item, leaf, other, _join(path, key), inside)
 
     kind = type(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(kind, [child(name, item) for name, item in zip(value._fields, value)])
-    if isinstance(value, tuple | list):
-        return kind([child(position, item) for position, item in enumerate(value)])
+    if isinstance(value, tuple | list | deque):
+        items = [child(position, item) for position, item in enumerate(value)]
+        return deque(items, value.maxlen) if isinstance(value, deque) else kind(items)
     if isinstance(value, dict):
         # Without running the class's own code, which may insist on real tensors.
         base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
@@ -62,11 +88,9 @@ def _map(value: Any, leaf: Callable[[str, Any], Any], path: str, parents: tuple[
         if isinstance(value, defaultdict):
             built.default_factory = value.default_factory
         return built
-    if hasattr(value, "__dict__"):
-        fields = dict(vars(value))
-    elif dataclasses.is_dataclass(value):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    else:
+    if not (fields := fields_of(value)):
+        if not hasattr(value, "__dict__"):
+            other(path, value)
         return value
     changed = {name: new for name, item in fields.items() if (new := child(name, item)) is not item}
     try:
@@ -78,17 +102,22 @@ def _map(value: Any, leaf: Callable[[str, Any], Any], path: str, parents: tuple[
     return built
 
 
-def map_leaves(value: Any, leaf: Callable[[str, Any], Any]) -> Any:
-    """A copy of `value` with `leaf(path, tensor)` in place of each tensor or hole."""
-    return _map(value, leaf, "", ())
+def _ignore(path: str, value: Any) -> None:
+    pass
 
 
-def map_batch(batch: Batch, leaf: Callable[[str, Any], Any]) -> Batch:
+def map_leaves(value: Any, leaf: Visit, other: Visit = _ignore) -> Any:
+    """A copy of `value` with `leaf(path, tensor)` in place of each tensor or hole. `other` sees the rest."""
+    return _map(value, leaf, other, "", ())
+
+
+def map_batch(batch: Batch, leaf: Visit, other: Visit = _ignore) -> Batch:
     """`map_leaves` for a call's arguments, whose paths start with a position or a keyword."""
-    return map_leaves(batch[0], leaf), map_leaves(batch[1], leaf)
+    positional = tuple(_map(item, leaf, other, str(n), ()) for n, item in enumerate(batch[0]))
+    return positional, map_leaves(batch[1], leaf, other)
 
 
-def split(value: Any, walk: Callable[..., Any] = map_leaves) -> tuple[Any, Leaves]:
+def split(value: Any, walk: Callable[..., Any] = map_leaves, other: Visit = _ignore) -> tuple[Any, Leaves]:
     """A skeleton with holes, and the tensors that fill them."""
     leaves: Leaves = []
 
@@ -96,7 +125,7 @@ def split(value: Any, walk: Callable[..., Any] = map_leaves) -> tuple[Any, Leave
         leaves.append((path, tensor))
         return Hole()
 
-    return walk(value, cut), leaves
+    return walk(value, cut, other), leaves
 
 
 def to_json(skeleton: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -102,4 +103,4 @@ def _check(old: torch.Tensor, update: np.ndarray, expected: np.ndarray, rounding
         unexplained = update - np.clip(update - expected, -slack, slack)
     error = measure(Array.of(expected), Array.of(unexplained))
     rel = max(2 * Limit.nominal(f.name).rel, _FLOAT32_SLACK if f.mantissa == 23 else 1e-9)
-    return Check(replace(error, identical=False), Limit(rel, 16 * rel))
+    return Check(replace(error, identical=False), Limit(rel, 16 * rel, math.inf, math.inf))

@@ -17,17 +17,19 @@ from torch import nn
 
 from divergence.errors import DivergenceError
 from divergence.sides.torch import internals
+from divergence.sides.torch.capture.values import names_a_side
 from divergence.sides.torch.trees import Batch
 
 # Called as around(name, layer, run, batch); `run(*args, **kwargs)` runs the layer itself.
 Around = Callable[[str, nn.Module, Callable[..., Any], Batch], Any]
 _CHOICE = re.compile(r"act|approx|mode$|type|pad|norm|pool|reduction|impl|nonlinear|style|method")
-_DEVICE_WORD = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 
 
 @contextmanager
-def intercepted(layers: Mapping[str, nn.Module], around: Around) -> Iterator[None]:
-    """Route this thread's `layer(x)` and `layer.forward(x)` through `around`.
+def intercepted(
+    layers: Mapping[str, nn.Module], around: Around, elsewhere: Callable[[str], None]
+) -> Iterator[None]:
+    """Route this thread's `layer(x)` and `layer.forward(x)` through `around`; name others' to `elsewhere`.
 
     The classes are patched, not the instances, so the model can still be copied and pickled.
     """
@@ -38,7 +40,10 @@ def intercepted(layers: Mapping[str, nn.Module], around: Around) -> Iterator[Non
     def wrap(method: Callable[..., Any], direct: bool) -> Callable[..., Any]:
         @functools.wraps(method)
         def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or id(module) not in names or threading.get_ident() != thread:
+            if torch.compiler.is_compiling() or id(module) not in names:
+                return method(module, *args, **kwargs)
+            if threading.get_ident() != thread:
+                elsewhere(names[id(module)])
                 return method(module, *args, **kwargs)
             if direct and running and running[-1] is module:
                 return method(module, *args, **kwargs)
@@ -83,7 +88,7 @@ def _word(value: Any, is_choice: bool) -> str | None:
     if value is None or isinstance(value, bool | int | float):
         return repr(value)
     if isinstance(value, str):
-        if not re.fullmatch(r"\w{1,24}", value) or _DEVICE_WORD.fullmatch(value):
+        if not re.fullmatch(r"\w{1,24}", value) or names_a_side(value):
             return None
         # Any text but a choice such as "tanh" may be private, and a short digest shows a change as well.
         return repr(value) if is_choice else f"text {hashlib.sha256(value.encode()).hexdigest()[:4]}"

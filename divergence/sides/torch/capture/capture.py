@@ -15,14 +15,17 @@ from torch.autograd.graph import GradientEdge
 
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.torch import internals, tensors, trees
-from divergence.sides.torch.capture import sources
+from divergence.sides.torch.attributes import Snapshot
+from divergence.sides.torch.capture import sources, values
 from divergence.sides.torch.capture.boundaries import intercepted, plain_arguments
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
-from divergence.sides.torch.subject import Placement, Snapshot
+from divergence.sides.torch.capture.writes import Writes
+from divergence.sides.torch.ops import map_values
+from divergence.sides.torch.subject import Placement, Subject
 from divergence.sides.torch.trees import Batch, Leaves
-from divergence.terms import Slot
-from divergence.trace.schema import Call, Entry, Recording, Unchecked, state_name
+from divergence.terms import ADDED_ARGUMENT, CHANGED_ARGUMENT, WRITTEN_BUFFER, WRITTEN_STATE, Role, Slot
+from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, Unchecked
 
 _HIDDEN_DROPOUT = (
     "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
@@ -53,6 +56,7 @@ class Capture:
     def __init__(
         self,
         sink: Sink,
+        subject: Subject,
         state: Placement,
         device: torch.device,
         *,
@@ -60,18 +64,22 @@ class Capture:
         draw_key: str | None,
         keep_parameter_grads: bool = False,
     ) -> None:
-        self.recording = Recording()
+        self.recording = Recording(holds_state=True)
         self.plans: list[Plan] = []
         self.traits: dict[int, tuple[torch.device, bool]] = {}  # a forward entry's device and requires_grad
         self.modes: dict[int, bool] = {}  # whether each module, by id, was in train mode
         self.counts: Counter[str] = Counter()
         self.children: list[int] = []  # how many of each call's children have ended
         self.stack: list[int] = []
+        self.written_parameters: list[tuple[torch.Tensor, torch.Tensor]] = []  # with their values, now undone
         self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
         self.gradients = Gradients(self.recording.calls, self._emit_gradient, keep_parameter_grads)
+        self.writes = Writes(subject, state)
         self.watch = Watch(self, state, draw_key)
         self._sink, self._state, self._device, self._backward = sink, state, device, backward
+        self._families = subject.families
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, int]] = {}
+        self._plain: dict[int, tuple[Any, torch.Tensor]] = {}  # the numbers and text that calls returned
 
     def mark_parameters(self, layers: Mapping[str, nn.Module] | None = None) -> None:
         for cell, tensor in self._state.items():
@@ -82,7 +90,10 @@ class Capture:
     def watching(
         self, layers: Mapping[str, nn.Module], around: Any = None, ops: bool = True
     ) -> Iterator[None]:
-        with intercepted(layers, around or self.around), self.watch if ops else nullcontext():
+        def elsewhere(name: str) -> None:
+            self.skip(name, "it runs on another thread; it was compared as part of its caller")
+
+        with intercepted(layers, around or self.around, elsewhere), self.watch if ops else nullcontext():
             yield
 
     def skip(self, what: str, reason: str, essential: bool = False) -> None:
@@ -98,7 +109,7 @@ class Capture:
             skeleton, inputs = trees.split(batch, trees.map_batch)
             opaque = bool(self.stack) and any(t.is_nested or not tensors.is_readable(t) for _, t in inputs)
             position = -1 if opaque else self._enter(name, layer, batch, skeleton, inputs)
-            versions = {path: (tensor, internals.version(tensor)) for path, tensor in inputs}
+            versions = {path: (tensor, self.writes.version(tensor)) for path, tensor in inputs}
         if opaque:
             self.skip(
                 name, "its inputs are nested or transformed tensors; it was compared as part of its parent"
@@ -107,7 +118,7 @@ class Capture:
         try:
             result = run(*batch[0], **batch[1])
             with internals.unwatched():
-                self._exit(position, layer, batch, versions, result)
+                result = self._exit(position, layer, batch, versions, result)
         except Exception:
             self.failed = self.failed or (name, [tuple(t.shape) for _, t in inputs if not t.is_nested])
             raise
@@ -143,6 +154,10 @@ class Capture:
         self.children.append(0)
         self.plans.append(Plan(layer, Snapshot(layer), skeleton, torch.is_grad_enabled(), autocast))
         self._cross(position, "input", inputs, parent)
+        if parent < 0:
+            self.writes.since_last_look(self._families[name])
+        else:  # what its caller wrote into it
+            self._cross_state(position, "input", [name], parent)
         self.stack.append(position)
         self.gradients.now_running(position)
         return position
@@ -154,24 +169,61 @@ class Capture:
         batch: Batch,
         versions: dict[str, tuple[torch.Tensor, int | None]],
         result: Any,
-    ) -> None:
+    ) -> Any:
         call, plan = self.recording.calls[position], self.plans[position]
-        plan.result, outputs = trees.split(result)
-        # What it did to its arguments and buffers is its work too: in-place changes, a cache that grew.
+        others: list[tuple[str, Any]] = []
+        plan.result, outputs = trees.split(result, other=lambda *found: others.append(found))
+        # What it did to its arguments is its work too: in-place changes, a cache that grew.
         for path, tensor in trees.split(batch, trees.map_batch)[1]:
             before = versions.get(path)
             if before is None or before[0] is not tensor:
-                outputs.append((f"@added.{path}", tensor))
-            elif before[1] != internals.version(tensor):
-                outputs.append((f"@changed.{path}", tensor))
-        if layer.training:
-            buffers = ((name, t) for name, t in layer.named_buffers(recurse=False) if t.is_floating_point())
-            outputs += [(f"@buffer.{n}", t) for n, t in buffers if state_name(call.layer, n) in call.uses]
+                outputs.append((ADDED_ARGUMENT + path, tensor))
+            elif before[1] != self.writes.version(tensor):
+                outputs.append((CHANGED_ARGUMENT + path, tensor))
         self._cross(position, "output", outputs, position)
+        guided = self._cross_plain(position, others)
+        self._cross_state(position, "output", self._families[call.layer], position)
         if plan.autocast and call.inner == plan.autocast:
             call.dtype = coarsest([call.dtype, plan.autocast])
+        return map_values(result, lambda value: guided.get(id(value), value)) if guided else result
 
-    def _cross(self, position: int, role: str, leaves: Leaves, owner: int) -> None:
+    def _cross_plain(self, position: int, results: list[tuple[str, Any]]) -> dict[int, float]:
+        """Record results that are no tensors. Gives the floats that the sink replaced, by their ids."""
+        call, guided = self.recording.calls[position], {}
+        for path, value in results:
+            if values.carries_no_result(value):
+                continue
+            tensor = self._plain[id(value)][1] if id(value) in self._plain else values.as_tensor(value)
+            if tensor is None:
+                if call.parent < 0:
+                    self.skip(f"output {path}".strip(), f"a {type(value).__name__} cannot be compared", True)
+                continue
+            self._record(Slot(call.layer, call.call, "output", path), tensor, position)
+            if type(value) is float and float(tensor) != value:
+                guided[id(value)] = float(tensor)
+            if isinstance(
+                value, float | int | str
+            ):  # it cannot change, so a caller that returns it made nothing
+                kept = guided.get(id(value), value)
+                self._plain[id(kept)] = kept, tensor
+        return guided
+
+    def _cross_state(self, position: int, role: Role, layers: list[str], owner: int) -> None:
+        """Record the state of these layers that the call `owner` wrote."""
+        call = self.recording.calls[position]
+        # A float that came from no tensor, such as a timing, is no result.
+        read_a_number = READS_NUMBER in self.recording.calls[owner].ops
+        for name, value in self.writes.since_last_look(layers, read_a_number):
+            path = name.removeprefix(f"{call.layer}.")
+            own_buffers = dict(self.plans[position].layer.named_buffers(recurse=False))
+            path = (WRITTEN_BUFFER if path in own_buffers else WRITTEN_STATE) + path
+            tensor = value if isinstance(value, torch.Tensor) else values.as_tensor(value)
+            if tensor is not None:
+                entry = self._record(Slot(call.layer, call.call, role, path), tensor, owner)
+                if not tensor.is_leaf:
+                    self._mark(entry, tensor, position)
+
+    def _cross(self, position: int, role: Role, leaves: Leaves, owner: int) -> None:
         calls = self.recording.calls
         call = calls[position]
         for path, tensor in leaves:
@@ -180,50 +232,56 @@ class Capture:
                 what = f"{role} {path} of {call.layer or 'the model'}".replace("  ", " ")
                 self.skip(what, f"{kind} tensors cannot be recorded", call.parent < 0 and role == "output")
                 continue
-            known, version = self._seen.get(id(tensor)), internals.version(tensor)
-            same = (
-                known[2]
-                if known and known[0]() is tensor and version is not None and known[1] == version
-                else None
-            )
-            entry = self.emit(Slot(call.layer, call.call, role, path), tensor, owner, same)
-            place = len(self.recording.entries) - 1
-            if entry.alias_of is None:
-                self._seen[id(tensor)] = weakref.ref(tensor), version, place
-            self.traits[place] = tensor.device, tensor.requires_grad
-            self.watch.used(tensor)
-            names = {position: f"{role}:{path}"}
-            if call.parent >= 0:
-                names[call.parent] = f"child {self.children[call.parent]} {role}:{path}"
-            for member in names:
-                calls[member].dtype = coarsest([calls[member].dtype, entry.tensor.dtype])
-            if self._backward:
-                entry.point = self.gradients.mark(tensor, entry.slot._replace(role=f"{role}_grad"), names)
+            entry = self._record(Slot(call.layer, call.call, role, path), tensor, owner)
+            for member in (call, calls[call.parent]) if call.parent >= 0 else (call,):
+                member.dtype = coarsest([member.dtype, entry.tensor.dtype])
+            self._mark(entry, tensor, position)
+
+    def _record(self, slot: Slot, tensor: torch.Tensor, owner: int) -> Entry:
+        """Emit a tensor at a boundary, as an alias if it has crossed one before and not changed since."""
+        known, version = self._seen.get(id(tensor)), self.writes.version(tensor)
+        unchanged = known and known[0]() is tensor and version is not None and known[1] == version
+        entry = self.emit(slot, tensor, owner, known[2] if known and unchanged else None)
+        place = len(self.recording.entries) - 1
+        if entry.alias_of is None:
+            self._seen[id(tensor)] = weakref.ref(tensor), version, place
+        self.traits[place] = tensor.device, tensor.requires_grad
+        self.watch.used(tensor)
+        return entry
+
+    def _mark(self, entry: Entry, tensor: torch.Tensor, position: int) -> None:
+        """Have the tensor's gradient recorded, under the names that the call and its caller know it by."""
+        parent, names = self.recording.calls[position].parent, {position: f"{entry.role}:{entry.path}"}
+        if parent >= 0:
+            names[parent] = f"child {self.children[parent]} {names[position]}"
+        if self._backward:
+            total = entry.slot.with_role("input_grad" if entry.role == "input" else "output_grad")
+            entry.point = self.gradients.mark(tensor, total, names)
 
     def _note(
-        self, slot: Slot, tensor: torch.Tensor, owner: int, same: int | None, point: int | None = None
+        self, slot: Slot, tensor: torch.Tensor, owner: int, alias_of: int | None, point: int | None = None
     ) -> tuple[Entry, Array | None]:
         entries = self.recording.entries
-        stored = tensors.layout_of(tensor) if same is None else entries[same].tensor
-        entry = Entry(*slot, stored, owner, same, point)
-        values = self._sink.take(entry, tensor, self.recording)
+        stored = tensors.layout_of(tensor) if alias_of is None else entries[alias_of].tensor
+        entry = Entry(*slot, stored, owner, alias_of, point)
+        given = self._sink.take(entry, tensor, self.recording)
         entries.append(entry)
-        fits = values is not None and values.shape == tuple(tensor.shape) and tensors.is_dense(tensor)
-        return entry, values if fits else None
+        fits = given is not None and given.shape == tuple(tensor.shape) and tensors.is_dense(tensor)
+        return entry, given if fits else None
 
-    def emit(self, slot: Slot, tensor: torch.Tensor, owner: int, same: int | None = None) -> Entry:
+    def emit(self, slot: Slot, tensor: torch.Tensor, owner: int, alias_of: int | None = None) -> Entry:
         """Record a forward tensor. A replacement goes into its own memory, so that aliases agree."""
-        entry, values = self._note(slot, tensor, owner, same)
-        if values is not None:
-            self.watch.protect(tensor)
-            tensors.overwrite(tensor, tensors.from_array(values).to(tensor.dtype))
+        entry, given = self._note(slot, tensor, owner, alias_of)
+        if given is not None:
+            self.writes.protect(tensor)
+            tensors.overwrite(tensor, tensors.from_array(given).to(tensor.dtype))
         return entry
 
     def _emit_gradient(
-        self, slot: Slot, gradient: torch.Tensor, owner: int, point: int, same: int | None
+        self, slot: Slot, gradient: torch.Tensor, owner: int, point: int, alias_of: int | None
     ) -> tuple[int, torch.Tensor | None]:
-        _, values = self._note(slot, gradient, owner, same, point)
-        return len(self.recording.entries) - 1, None if values is None else tensors.like(values, gradient)
+        _, given = self._note(slot, gradient, owner, alias_of, point)
+        return len(self.recording.entries) - 1, None if given is None else tensors.like(given, gradient)
 
     def note_upstream(self, path: str, gradient: torch.Tensor) -> None:
         self._note(Slot("", 0, "upstream", path), gradient, -1, None)
@@ -233,7 +291,14 @@ class Capture:
     ) -> tuple[GradientEdge, tuple[str, tuple[int, ...], torch.dtype, torch.device]] | None:
         """Where to start a backward pass when no output has a gradient, as after an argmax."""
         points = {point.number: point for point in self.gradients.points if point.producer >= 0}
-        entry = next((e for e in reversed(self.recording.role("output")) if e.point in points), None)
+        entry = next(
+            (
+                e
+                for e in reversed(self.recording.role("output"))
+                if e.point in points and not e.slot.is_effect
+            ),
+            None,
+        )
         if entry is None or entry.point is None:
             return None
         self.recording.notes.append(
@@ -244,5 +309,5 @@ class Capture:
 
     def close(self) -> None:
         self.gradients.close()
-        self.watch.undo_writes()
+        self.written_parameters += self.writes.undo()
         self._seen.clear()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from divergence.numerics.measure import IDENTICAL, measure
 from divergence.sides.torch import tensors
 from divergence.spec import Tolerance
 from divergence.terms import Slot
-from divergence.trace.schema import Entry, Recording, Store
+from divergence.trace.schema import Entry, Recording, Store, is_result
 
 HANDED_ON = ("input_grad", "output_grad", "whole_grad")
 
@@ -24,7 +25,6 @@ class Guide:
     def __init__(self, recording: Recording, store: Store) -> None:
         self.recording, self.store = recording, store
         self.entries = {e.slot: e for e in recording.entries if e.tensor.ref is not None}
-        self.calls = {call.key: call for call in recording.calls}
 
     def values(self, slot: Slot) -> Array | None:
         entry = self.entries.get(slot)
@@ -74,6 +74,28 @@ class Follower:
         if entry.role != "whole_grad" and (entry.own_error.violates or not limit.admits(entry.own_error)):
             entry.tensor = tensors.with_layout(self._guide.store.put(mine, entry.role), tensor)
         return None if entry.role in ("grad", "param_grad") else guide
+
+
+class Control(Recorder):
+    """Runs free on a batch that `jitter` has moved, and measures the step's results or every tensor."""
+
+    def __init__(
+        self, guide: Guide, jitter: Callable[[torch.Tensor], torch.Tensor], everywhere: bool
+    ) -> None:
+        super().__init__(None, guide)
+        self._jitter, self._everywhere = jitter, everywhere
+
+    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+        if entry.role == "draw":
+            return super().take(entry, tensor, recording)
+        if entry.role == "input" and entry.owner < 0 and entry.alias_of is None:
+            self._jitter(tensor)
+        wanted = entry.alias_of is None if self._everywhere else is_result(entry.slot)
+        if wanted and (theirs := self._guide.values(entry.slot)) is not None:
+            entry.own_error = measure(
+                theirs, tensors.to_array(tensor), screen=0 if self._everywhere else math.inf
+            )
+        return None
 
 
 class Repairer(Recorder):

@@ -7,22 +7,27 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
-from divergence.numerics.formats import coarsest
+from divergence.numerics.formats import MASK, coarsest
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture import draws
+from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import Facts, facts, picked, tensors_in
 from divergence.sides.torch.subject import Placement
-from divergence.terms import Slot
+from divergence.terms import Role, Slot
 from divergence.trace.schema import COLLECTIVE
 
 if TYPE_CHECKING:
     from divergence.sides.torch.capture.capture import Capture
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return internals.storage_id(tensor) if tensors.is_dense(tensor) else id(tensor)
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Whether a 16-bit result is only 0, 1 and masks. It has lost nothing, so it must not widen a limit."""
+    with internals.unwatched():
+        if tensor.element_size() != 2 or not (tensors.is_dense(tensor) and tensors.is_readable(tensor)):
+            return False
+        values = tensor.detach()
+        return bool(((values == 0) | (values.abs() == 1) | (values <= -MASK)).all())
 
 
 class Watch(internals.Mode):
@@ -31,24 +36,9 @@ class Watch(internals.Mode):
         self._capture, self._draw_key = weakref.proxy(capture), draw_key
         self._state: dict[int, list[str]] = {}
         for cell, tensor in state.items():
-            self._state.setdefault(_storage(tensor), []).append(cell.name)
-        self._parameters: dict[int, list[torch.Tensor]] = {}
-        for parameter in (t for t in state.values() if isinstance(t, nn.Parameter)):
-            self._parameters.setdefault(_storage(parameter), []).append(parameter)
-        self.originals: list[tuple[torch.Tensor, torch.Tensor]] = []  # parameters that the pass changed
-        self.wrote = False
+            self._state.setdefault(storage(tensor), []).append(cell.name)
         self._indices: dict[int, tuple[torch.Tensor, int]] = {}
         self._ordinals: Counter[tuple[int, str]] = Counter()
-
-    def protect(self, tensor: torch.Tensor) -> None:
-        """Keep a parameter's values before they are written to: sides share that memory with the model."""
-        with internals.unwatched():
-            self.originals += [(p, p.detach().clone()) for p in self._parameters.pop(_storage(tensor), [])]
-
-    def undo_writes(self) -> None:
-        self.wrote = self.wrote or bool(self.originals)
-        while self.originals:
-            tensors.overwrite(*self.originals.pop())
 
     def used(self, tensor: torch.Tensor) -> None:
         if found := self._indices.pop(id(tensor), None):
@@ -64,26 +54,28 @@ class Watch(internals.Mode):
         with internals.without_function_modes():
             for tensor in tensors_in((args, kwargs)):
                 self.used(tensor)
-                for name in self._state.get(_storage(tensor), ()):
+                for name in self._state.get(storage(tensor), ()):
                     if name not in call.uses:
                         call.uses.append(name)
                         call.dtype = coarsest([call.dtype, tensors.dtype_name(tensor.dtype)])
-            for tensor in op.written(args, kwargs) if op.computes else ():
-                self.protect(tensor)
+            for tensor in (
+                op.written(args, kwargs) + op.written_undeclared(args, kwargs) if op.computes else ()
+            ):
+                self._capture.writes.in_place(tensor)
             result = func(*args, **kwargs)
             name = COLLECTIVE if op.collective else op.name
             if (op.computes or op.name == "lift_fresh") and name not in call.ops:
                 call.ops.append(name)
-            if op.computes:
-                call.inner = coarsest(
-                    [call.inner, *(tensors.dtype_name(t.dtype) for t in tensors_in(result))]
-                )
+            for tensor in tensors_in(result) if op.computes else ():
+                dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
+                if dtype != call.inner and not _is_mask(tensor):
+                    call.inner = dtype
         if op.draws or op.picks:
             with internals.unwatched():
                 (self._draw if op.draws else self._pick)(position, func, op, op.bind(args, kwargs), result)
         return result
 
-    def _slot(self, position: int, role: str, kind: str = "") -> Slot:
+    def _slot(self, position: int, role: Role, kind: str = "") -> Slot:
         call = self._capture.recording.calls[position]
         self._ordinals[position, kind] += 1
         return Slot(call.layer, call.call, role, f"{kind} {self._ordinals[position, kind] - 1}".strip())
@@ -114,7 +106,7 @@ class Watch(internals.Mode):
         if not tensors.is_dense(bound["self"]) or not indices.numel():
             return
         slot, own = self._slot(position, "index", op.name), indices.clone()
-        self._capture.emit(slot._replace(role="picked"), picked(bound, indices), position)
+        self._capture.emit(slot.with_role("picked"), picked(bound, indices), position)
         self._capture.emit(slot, indices, position)
         self._indices[id(indices)] = indices, len(self._capture.recording.entries) - 1
         if values and not torch.equal(own, indices):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from divergence.numerics.formats import FORMATS
+from divergence.numerics.formats import FORMATS, MASK
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.ops import PRODUCTS, facts, map_tensors, map_values, tensors_in
 
@@ -66,33 +66,43 @@ class Noise:
     seed: int = 0
 
 
-class Shaker:
+class RandomPool:
+    """Factors near 1, at random."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
+
+    def factors(
+        self, shape: torch.Size, size: float, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        count = shape.numel()
+        start = int(torch.randint(_POOL, (), generator=self._generator, device=_CPU))
+        part = self._pool[start : start + count] if start + count <= _POOL else self._pool.roll(start)
+        return (1 + part * size).to(dtype).to(device).repeat(-(-count // _POOL) or 1)[:count].reshape(shape)
+
+
+class NarrowArithmetic:
     """Runs one float64 op as a sound kernel of a narrower dtype might."""
 
     def __init__(self, noise: Noise) -> None:
-        self._dtype = getattr(torch, noise.dtype)
+        self._dtype = None if noise.dtype == "tf32" else getattr(torch, noise.dtype)
         self._size = noise.amplitude * max(FORMATS[noise.dtype].unit, 2.0**-52)
         self._accumulator = min(1.0, FORMATS["float32"].unit / FORMATS[noise.dtype].unit)
-        self._mask = -min(5e8, FORMATS[noise.dtype].max / 2)
         self._sign = (-1) ** noise.seed  # two seeds must differ in their summation errors too
-        self._generator = torch.Generator().manual_seed(noise.seed)
-        self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
+        self._pool = RandomPool(noise.seed)
 
     def jitter(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensors.is_float(tensor) or not tensors.is_dense(tensor):
             return tensor.clone()
-        size = tensor.numel()
-        start = int(torch.randint(_POOL, (), generator=self._generator, device=_CPU))
-        part = self._pool[start : start + size] if start + size <= _POOL else self._pool.roll(start)
-        factors = (1 + part * self._size).repeat(-(-size // _POOL) or 1)[:size]
-        moved = tensor * factors.reshape(tensor.shape)
+        moved = tensor * self._pool.factors(tensor.shape, self._size, torch.float64, _CPU)
         # An attention mask is the same number everywhere; jitter would make a winner among masked scores.
-        return torch.where(moved.isfinite() & (tensor.real > self._mask), moved, tensor)
+        return torch.where(moved.isfinite() & (tensor.real > -MASK), moved, tensor)
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_complex():
             return tensor if self._dtype == torch.float64 else tensor.to(torch.complex64).to(tensor.dtype)
-        rounded = tensor.to(self._dtype).to(tensor.dtype)
+        rounded = tensor.to(self._dtype).to(tensor.dtype) if self._dtype else shorten(tensor, 10)
         return torch.where(rounded.isfinite(), rounded, tensor)
 
     def _exact(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -187,12 +197,12 @@ def _terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) -> flo
     return sizes[0] / output.numel()
 
 
-class Reference(internals.Mode):
+class InFloat64(internals.Mode):
     """Runs every op in float64 on the CPU, whatever dtype or device the layer's code asks for."""
 
-    def __init__(self, shaker: Shaker | None) -> None:
+    def __init__(self, narrow: NarrowArithmetic | None) -> None:
         super().__init__()
-        self._shaker = shaker
+        self._narrow = narrow
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = facts(func), kwargs or {}
@@ -201,5 +211,5 @@ class Reference(internals.Mode):
             if is_view or any(t.dtype != widen(t.dtype) or not t.is_cpu for t in op.written(args, kwargs)):
                 return func(*args, **kwargs)  # these must act on the very tensor that they were given
             args, kwargs = widened(func, args, kwargs)
-            result = self._shaker.run(func, args, kwargs) if self._shaker else func(*args, **kwargs)
+            result = self._narrow.run(func, args, kwargs) if self._narrow else func(*args, **kwargs)
             return map_tensors(result, widen)  # a factory gives the default dtype

@@ -10,14 +10,24 @@ from typing import Any
 import torch
 
 from divergence.numerics.formats import FORMATS, coarsest
-from divergence.numerics.limits import Limit, floors
+from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.sketch import narrowest
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture import sources
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, map_values, picked, tensors_in
-from divergence.sides.torch.replay.arithmetic import Noise, Shaker, shorten, widened
+from divergence.sides.torch.ops import (
+    MOVES,
+    PRODUCTS,
+    Facts,
+    facts,
+    map_tensors,
+    map_values,
+    picked,
+    tensors_in,
+)
+from divergence.sides.torch.replay.arithmetic import NarrowArithmetic, Noise, shorten, widened
+from divergence.terms import Phase
 from divergence.trace.schema import Op, Store, Stored, is_fused
 
 _SHORTER = [
@@ -25,7 +35,6 @@ _SHORTER = [
     ("bfloat16", 7, "even"), ("bfloat16", 7, "truncation"),
 ]  # fmt: skip
 _RERUNS = 6
-_MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros", "zeros_like", "ones_like")
 
 
 def _results(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> list[torch.Tensor]:
@@ -59,7 +68,7 @@ class Inspector(internals.Mode):
         self.wrong.clear()
         return self
 
-    def suspect(self, phase: str) -> Op | None:
+    def suspect(self, phase: Phase) -> Op | None:
         """Where no op is wrong by itself: a fused op, which float64 may lack or share, or the only op."""
         ops = list(self.candidates[phase].values())
         fused = [op for op in ops if is_fused(op.name) or op.error is None]
@@ -67,6 +76,7 @@ class Inspector(internals.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = facts(func), kwargs or {}
+        phase: Phase
         if node := internals.running_node():
             phase, own = "backward", self._capture.gradients.owner(node) == 0
             source, after = self._origins.get(internals.node_number(node), (None, 0))
@@ -92,7 +102,7 @@ class Inspector(internals.Mode):
             found = _varying(found, results, again) if self._rerun else _tested(found, func, given, results)
             if found.error is not None and not (found.limit or Limit()).admits(found.error):
                 self.wrong.append(self._with_arguments(found, op, given))
-            elif op.name not in _MOVES and op.name not in self.candidates[phase]:
+            elif op.name not in MOVES and op.name not in self.candidates[phase]:
                 self.candidates[phase][op.name] = self._with_arguments(found, op, given)
         return result
 
@@ -121,8 +131,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensors.laid_out(tensor.detach(), tensors.layout_of(tensor), tensor.dtype, tensor.device)
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any], shaker: Shaker | None = None) -> list[torch.Tensor]:
-    result = shaker.run(func, args, kwargs) if shaker else func(*args, **kwargs)
+def _run(
+    func: Any, args: Any, kwargs: dict[str, Any], narrow: NarrowArithmetic | None = None
+) -> list[torch.Tensor]:
+    result = narrow.run(func, args, kwargs) if narrow else func(*args, **kwargs)
     with internals.unwatched():
         return _results(facts(func), args, kwargs, result)
 
@@ -138,7 +150,9 @@ def _tested(found: Op, func: Any, given: tuple[Any, dict[str, Any]], results: li
     involved = [*results[:1], *(t for t in [*tensors_in(given), *results] if t.dim())]  # not scalars
     dtype = coarsest(tensors.dtype_name(t.dtype) for t in involved) or "float32"
 
-    def exact(shaker: Shaker | None = None, bits: int = 0, rounding: str = "") -> list[torch.Tensor]:
+    def exact(
+        narrow: NarrowArithmetic | None = None, bits: int = 0, rounding: str = ""
+    ) -> list[torch.Tensor]:
         args, kwargs = map_tensors(
             widened(func, *given), lambda t: t.clone(memory_format=torch.contiguous_format)
         )
@@ -149,7 +163,7 @@ def _tested(found: Op, func: Any, given: tuple[Any, dict[str, Any]], results: li
             else a
             for i, a in enumerate(args)
         ]
-        return _run(func, args, kwargs, shaker)
+        return _run(func, args, kwargs, narrow)
 
     try:
         truth = exact()
@@ -157,8 +171,8 @@ def _tested(found: Op, func: Any, given: tuple[Any, dict[str, Any]], results: li
         return found
     errors, limits = _differences(truth, results), [Limit.nominal(dtype)] * len(results)
     if not all(map(Limit.admits, limits, errors)):
-        noise = _differences(truth, exact(Shaker(Noise(dtype))))
-        limits = [limit | Limit.of_floor(floor, floors(dtype)) for limit, floor in zip(limits, noise)]
+        noise = _differences(truth, exact(NarrowArithmetic(Noise(dtype))))
+        limits = [limit | Limit.of_floor(floor, dtype) for limit, floor in zip(limits, noise)]
     bad = [i for i, (limit, error) in enumerate(zip(limits, errors)) if not limit.admits(error)]
     if not bad:
         return replace(found, error=Difference())

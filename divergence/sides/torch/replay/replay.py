@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from divergence.sides.torch import internals, settings, tensors, trees
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.sinks import HANDED_ON, Guide
 from divergence.sides.torch.device_parity import device_parity
-from divergence.sides.torch.replay.arithmetic import EmulateTf32, Noise, Reference, Shaker, widen
-from divergence.sides.torch.subject import Placement, Subject, cast, convert, for_pass, install, onto
+from divergence.sides.torch.replay.arithmetic import EmulateTf32, InFloat64, NarrowArithmetic, Noise, widen
+from divergence.sides.torch.replay.rounding_noise import RoundingNoise
+from divergence.sides.torch.subject import Cell, Placement, Subject, cast, convert, for_pass, install, onto
 from divergence.spec import SideSpec, Variant
-from divergence.terms import CallKey, Slot
+from divergence.terms import CHANGED_ARGUMENT, CallKey, Role, Slot
 from divergence.trace.schema import COLLECTIVE, Entry, Recording
 
 _REFERENCE = SideSpec.parse("cpu+fastpath=off+sdpa=math+deterministic=off")
@@ -36,12 +38,16 @@ class Stage:
     capture: Capture
     guide: Guide
     share_draws: bool
-    absorbed: frozenset[CallKey] = frozenset()  # calls that count as their parent's own code
+    step: int
 
     def __post_init__(self) -> None:
         recording = self.capture.recording
         self.positions = {call.key: position for position, call in enumerate(recording.calls)}
         self.places = {entry.slot: place for place, entry in enumerate(recording.entries)}
+        self.cells = {cell.name: cell for cell in self.placement}
+        self.own_cells: dict[str, list[Cell]] = defaultdict(list)
+        for cell in self.placement:
+            self.own_cells[cell.layer].append(cell)
 
 
 class Replay:
@@ -60,7 +66,8 @@ class Replay:
         self._switched = dict(variant.switches)
         self._dense = (variant.reference and dense) or "layout" in self._switched
         noise = Noise(variant.noise, variant.amplitude, variant.seed) if variant.noise else None
-        self._shaker = Shaker(noise) if noise else None
+        self._narrow = NarrowArithmetic(noise) if noise and variant.reference else None
+        self._noise = RoundingNoise(variant.noise, variant.seed) if noise and not variant.reference else None
         self._anchor = torch.zeros((), requires_grad=True)
         self._live: dict[int, torch.Tensor] = {}  # by the position of the first entry that held it
         self._points: dict[int, torch.Tensor] = {}
@@ -72,7 +79,7 @@ class Replay:
         calls, running = self._before.calls, [self._position]
         for position in self._family[1:]:
             if not self._stub or (
-                calls[position].key in self._stage.absorbed and calls[position].parent in running
+                calls[position].key in self._variant.absorbed and calls[position].parent in running
             ):
                 running.append(position)
         return running
@@ -91,18 +98,20 @@ class Replay:
         if any(COLLECTIVE in calls[position].ops for position in running):
             raise ReplayError("it talks to other ranks")
         names = {calls[position].layer for position in self._family}
-        read = [subject.cells[name] for position in running for name in calls[position].uses]
-        read += [cell for position in running for cell in subject.own_cells[calls[position].layer]]
+        read = [stage.cells[name] for position in running for name in calls[position].uses]
+        read += [cell for position in running for cell in stage.own_cells[calls[position].layer]]
         state = for_pass({cell: stage.placement[cell] for cell in read})
         state = convert(state, self._converted)
-        nearby = {cell: stage.placement[cell] for name in names for cell in subject.own_cells[name]}
+        nearby = {cell: stage.placement[cell] for name in names for cell in stage.own_cells[name]}
         plan = plans[self._position]
         modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
         device = torch.device(self._side.device)
-        self.capture = capture = Capture(self, state, device, backward=backward, draw_key=None)
+        self.capture = capture = Capture(self, subject, state, device, backward=backward, draw_key=None)
         for position in reversed(self._family):
             capture.counts[calls[position].layer] = calls[position].call
-        watched = {calls[p].layer: plans[p].layer for p in self._family if calls[p].key not in stage.absorbed}
+        watched = {
+            calls[p].layer: plans[p].layer for p in self._family if calls[p].key not in self._variant.absorbed
+        }
         with ExitStack() as stack:
             stack.enter_context(subject.borrowed(modules, {**nearby, **state}))
             stack.enter_context(settings.applied(self._side, stage.flags))
@@ -117,9 +126,11 @@ class Replay:
             capture.mark_parameters()
             args, kwargs = trees.map_batch(plan.arguments, self._filler(self._position, "input"))
             if self._variant.reference:
-                stack.enter_context(Reference(None if self._variant.nudge else self._shaker))
+                stack.enter_context(InFloat64(self._narrow))
             elif self._side.get("tf32") == "emulate":
                 stack.enter_context(EmulateTf32())
+            if self._noise:
+                stack.enter_context(self._noise)
             if inspector:
                 stack.enter_context(inspector(capture))
             exact = self._variant.reference or "dtype" in self._switched
@@ -155,9 +166,14 @@ class Replay:
             return tensor.to(device, dtype)
         return tensors.laid_out(tensor, self._before.entries[place].tensor, dtype, device)
 
-    def _filler(self, position: int, role: str) -> Callable[[str, Any], torch.Tensor]:
-        call = self._before.calls[position]
-        return lambda path, _: self._tensor(self._stage.places[Slot(call.layer, call.call, role, path)])
+    def _filler(self, position: int, role: Role) -> Callable[[str, Any], torch.Tensor]:
+        def fill(path: str, _: Any) -> torch.Tensor:
+            slot = Slot(*self._before.calls[position].key, role, path)
+            if slot not in self._stage.places:
+                raise ReplayError(f"{role} {path} of {slot.layer!r} could not be recorded")
+            return self._tensor(self._stage.places[slot])
+
+        return fill
 
     def _tensor(self, place: int) -> torch.Tensor:
         """A forward entry as a tensor: the guide's values, with this side's dtype, strides and aliasing."""
@@ -177,9 +193,11 @@ class Replay:
         tensor = tensors.laid_out(
             tensors.from_array(values), layout, dtype, widen(device) if self._variant.reference else device
         )
-        if self._shaker and tensors.is_float(tensor):
-            moved = self._shaker.jitter(tensor) if self._variant.nudge else self._shaker.round(tensor)
+        if self._narrow and tensors.is_float(tensor):
+            moved = self._narrow.round(tensor)
             tensors.overwrite(tensor, torch.where(tensor == tensor.real.round(), tensor, moved))
+        if self._noise:
+            self._noise.jitter(tensor)
         if requires_grad:
             with torch.enable_grad():
                 if entry.point in self._points and self._points[entry.point].shape == tensor.shape:
@@ -218,7 +236,7 @@ class Replay:
                     self._remember(entry, place if entry.alias_of is None else entry.alias_of, tensor)
             for path, tensor in inputs:
                 if (
-                    place := places.get(Slot(call.layer, call.call, "output", f"@changed.{path}"))
+                    place := places.get(Slot(call.layer, call.call, "output", CHANGED_ARGUMENT + path))
                 ) is not None:
                     entry = self._before.entries[place]
                     if (new := self._tensor(place)) is not tensor:

@@ -1,0 +1,165 @@
+"""The one diagnosis: judges two sides step by step, by the strongest method that both allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from divergence.diagnosis import align, drift, evidence, guard, setup, training
+from divergence.diagnosis.guided import GuidedJudge
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.pair import Pair, listed, same
+from divergence.diagnosis.self_check import SelfCheck, note_watching
+from divergence.diagnosis.totals import wrong_totals
+from divergence.diagnosis.unguided import UnguidedJudge
+from divergence.diagnosis.verdict import Summary
+from divergence.numerics.formats import coarsest
+from divergence.sides.base import Pass, Side
+from divergence.terms import LAYER_PHASES, CallKey
+from divergence.trace.result import Finding
+from divergence.trace.schema import Recording, Store, Unchecked
+
+
+class Comparison:
+    """One rank of two sides. `lead` guides the other where it can. `scripts` ran their own loops."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        sides: Sequence[Side],
+        store: Store,
+        progress: Callable[[str], None],
+        lead: int = 0,
+        scripts: bool = False,
+        rank: int = 0,
+    ) -> None:
+        self._summary, self._sides, self._store, self._progress = summary, sides, store, progress
+        self._lead, self._rank, self._header = lead, rank, summary.result.header
+        self._infos = [side.info for side in sides]
+        self._loops = training.ScriptLoops() if scripts else None
+        self._unguided = UnguidedJudge(self._infos)
+        self._findings = [finding for finding in summary.result.findings if finding.rank == rank]
+        self._first = True
+        self._excuse: str | None = None  # why the results may part further than a control does
+        self.guided: Recording | None = None  # the latest step's guided pass, if it had one
+
+    def aligned(self, a: Recording, b: Recording) -> Recording:
+        """`a` under `b`'s names."""
+        names = align.renames(a, b)
+        if moved := [f"{old} as {new}" for old, new in names.items() if not new.endswith("(other)")]:
+            self._summary.note(f"Side 1 knows {listed(moved)}; findings use side 1's names.")
+        return align.renamed(a, names)
+
+    def judge_layers(self, step: int, passes: list[Pass]) -> Ledger:
+        """The set-up and each layer's own code. Call it before the optimizers move the weights."""
+        free = self._pair(step, passes)
+        ledger, self.guided = Ledger(free, skip_root=bool(self._header.layers)), None
+        for side, done in enumerate(passes):
+            if self._first and done.runner:
+                note_watching(done, f"side {side}")
+        drifted = step > 0 and not all(same(a.tensor, b.tensor) for a, b in free.matched("state"))
+        if drifted and self._first and self._loops:
+            reason = "the weights already differ; record from step 0"
+            ledger.gaps.append(Unchecked(f"the steps before {step}", reason, essential=True))
+        leader, follower = passes[self._lead], passes[1 - self._lead]
+        same_weights = not drifted or leader.runner is not None  # a running leader hands its weights over
+        if follower.runner and leader.can_lead and same_weights:
+            if free.first_difference or free.structure.extra or setup.has_one_sided_parts(free):
+                self._guide(free, passes, ledger)
+        else:
+            self._without_guide(free, passes, ledger, drifted)
+        return ledger
+
+    def _pair(self, step: int, passes: list[Pass]) -> Pair:
+        return Pair(passes[0].recording, passes[1].recording, self._store, step, self._summary.tolerance)
+
+    def _set_up(
+        self, free: Pair, structure: align.Structure, passes: list[Pass], ledger: Ledger
+    ) -> set[CallKey]:
+        """Enter the differences in set-up. Gives the calls that they account for."""
+        # Two running sides start from the same weights, and those that part later are an effect, not a cause.
+        weights = self._first and free.step == 0 and not all(done.runner for done in passes)
+        found = setup.check(free, structure, self._infos, weights=weights, shared_draws=self._loops is None)
+        ledger.add(found.findings)
+        ledger.notes += found.notes
+        known = {(CallKey(f.layer, f.call), f.phase) for f in self._findings if f.cause != "precision"}
+        for place in known | {(key, phase) for key in found.excused for phase in LAYER_PHASES}:
+            if (line := ledger.calls.get(place)) and line.status == "unknown":
+                line.leave("the sides take different paths through it", essential=False)
+                line.explain()
+        return found.excused
+
+    def _guide(self, free: Pair, passes: list[Pass], ledger: Ledger) -> None:
+        """Run the follower again on the leader's values, so that each difference is one call's own."""
+        lead, leader, follower = self._lead, passes[self._lead], passes[1 - self._lead]
+        assert follower.runner is not None
+        self._progress("Running each layer on the same inputs")
+        casts = setup.casts(self._infos)
+        through = casts[lead] if casts[lead] != casts[1 - lead] and coarsest(casts) == casts[lead] else None
+        number, self.guided = follower.runner.follow(free.step, leader.recording, free.tolerance, through)
+        guided = [leader, replace(follower, recording=self.guided, number=number)][:: -1 if lead else 1]
+        pair = self._pair(free.step, guided)
+        guided = [replace(done, absorbed=frozenset(pair.structure.absorbed)) for done in guided]
+        # Which calls are made can depend on the values, so that is judged on the leader's.
+        excused = self._set_up(free, pair.structure, passes, ledger)
+        set_up = [finding for finding in ledger.findings if finding.phase == "setup"]
+        self._progress("Checking suspects against float64")
+        GuidedJudge(pair, free, guided, lead, ledger).run(excused)
+        if not set_up:
+            own_loss = self._header.training is not None or not leader.recording.role("upstream")
+            ledger.add(wrong_totals(pair, lead, own_loss))
+        evidence.add(ledger.findings, free, pair, guided, lead, self._progress)
+
+    def _without_guide(self, free: Pair, passes: list[Pass], ledger: Ledger, drifted: bool) -> None:
+        """Go by each side's own float64 checks, and by how the error grows from layer to layer."""
+        if any(call.checked for done in passes for call in done.recording.calls):
+            for side, done in zip(self._sides, passes):
+                if done.runner:
+                    self._progress("Checking each layer against float64")
+                    SelfCheck(done, self._store).run(skip_root=bool(self._header.layers))
+                    side.add_control(free.step, done, everywhere=True)
+        excused = self._set_up(free, free.structure, passes, ledger)
+        self._unguided.run(free, ledger, excused, drifted, after_finding=bool(self._findings))
+        if self._loops and not ledger.findings and not self._findings:
+            ledger.add(self._loops.losses(free, drifted))
+            if self._header.world_size == 1:  # otherwise other ranks move the weights too
+                ledger.add(self._loops.moves(free))
+
+    def close_step(self, step: int, passes: list[Pass], ledger: Ledger) -> list[Finding]:
+        """Judge the optimizer and the results, and enter the step in the summary. Gives its new findings."""
+        pair = self._pair(step, passes)
+        ledger.open_results(pair)
+        ledger.add(training.updates(pair))
+        guard.nothing_tested(pair, ledger, self._header.backward)
+        findings = self._findings + ledger.findings
+        # The control imitates TF32. Any other finding accounts for the results, whatever they are.
+        if any(f.setting != "tf32" for f in findings) or (
+            findings and not any(i.has_tf32 for i in self._infos)
+        ):
+            for line in ledger.results.values():
+                line.explain()
+        elif pair.tolerance:
+            drift.hold_to_tolerance(pair, ledger)
+        else:
+            self._guard(pair, passes, ledger)
+            if not findings and step == 0:
+                ledger.add(drift.unexplained(pair, ledger))
+        self._first = False
+        self._findings += ledger.findings
+        return self._summary.add(pair, ledger, self._rank)
+
+    def _guard(self, pair: Pair, passes: list[Pass], ledger: Ledger) -> None:
+        def run_control() -> None:
+            running = [side for side in (self._lead, 1 - self._lead) if passes[side].runner]
+            if running:
+                self._progress("Running the rounding control")
+                self._sides[running[0]].add_control(pair.step, passes[running[0]], everywhere=False)
+
+        trains = bool(pair.step or pair.sides[1].recording.role("update"))
+        if drift.flipped_by_rounding(pair):
+            self._excuse = "an index flipped between nearly equal values"
+        elif trains and any(a.tensor.dtype != b.tensor.dtype for a, b in pair.matched("state")):
+            self._excuse = "weights in a narrower dtype lose small updates"
+        elif pair.step and not any(e.control for side in pair.sides for e in side.recording.role("state")):
+            self._excuse = self._excuse or "no control trained beside them"
+        guard.settle_results(pair, ledger, run_control, self._excuse)

@@ -1,0 +1,109 @@
+"""The last guard. Whatever the layers say, a step's results must be as close as a rounding control's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from divergence.diagnosis.ledger import Ledger, Line
+from divergence.diagnosis.pair import Pair, listed
+from divergence.numerics.formats import format_of
+from divergence.numerics.limits import control_margin, output_limit
+from divergence.numerics.measure import Difference
+from divergence.terms import Slot
+from divergence.trace.schema import Entry, Unchecked
+
+_GROSS = 0.5  # with no control to go by, results this far apart are still not taken on trust
+
+
+def settle_results(pair: Pair, ledger: Ledger, run_control: Callable[[], None], excuse: str | None) -> None:
+    """Settle the lines of the step's results. An `excuse` says why a control need not cover them."""
+    floor, waiting = output_limit(pair.coarsest_precision), {}
+    for slot, line in ledger.results.items():
+        if line.status != "unknown":
+            continue
+        difference = pair.difference(slot)
+        if difference is None:
+            one_sided(pair, slot, line)
+        elif difference.gap <= floor or _within_control(pair, slot, difference):
+            line.agree()
+        else:
+            waiting[slot] = difference
+    if waiting:
+        run_control()
+    for slot, difference in waiting.items():
+        line, allowed = ledger.results[slot], _allowed(pair, slot)
+        if _within_control(pair, slot, difference):
+            line.agree()
+        elif not format_of(pair.sides[1].entries[slot].tensor.dtype):
+            line.leave("they are whole numbers, which rounding can move by any amount", essential=False)
+        elif excuse:
+            line.leave(f"they are further apart than rounding alone is known to take them: {excuse}", False)
+        elif allowed is None:
+            gross = pair.pooled(slot.role) > _GROSS
+            line.leave("they differ, and there is no rounding control to say whether that is rounding", gross)
+        else:
+            line.leave("no layer is at fault, yet they are further apart than a rounding control explains")
+            line.what += f" ({difference.gap:.1e} apart, limit {allowed:.1e})"
+
+
+def _allowed(pair: Pair, slot: Slot) -> float | None:
+    entries = [side.entries[slot] for side in pair.sides]
+    controls = [entry.control.rel for entry in entries if entry.control]
+    return max(controls) * control_margin(entries[0].tensor.size) if controls else None
+
+
+def _within_control(pair: Pair, slot: Slot, difference: Difference) -> bool:
+    allowed = _allowed(pair, slot)
+    return allowed is not None and difference.rel <= allowed * (2 if difference.estimated else 1)
+
+
+def one_sided(pair: Pair, slot: Slot, line: Line) -> None:
+    both_hold_state = all(side.recording.holds_state for side in pair.sides)
+    holder = pair.sides[slot in pair.sides[1].entries]
+    if not both_hold_state and holder.recording.holds_state and slot.role in ("output", "state"):
+        line.leave("a trace in format 1 holds no written state, and no result that is not a tensor", False)
+    elif slot.role == "output" and not slot.is_effect:
+        line.leave("the sides return different structures")
+    else:
+        # The layers' lines account for state and for the gradients on the way, and other calls for the rest.
+        other_calls = bool(pair.structure.extra or pair.structure.reordered)
+        line.leave("only one side has them", slot.role == "param_grad" and not other_calls)
+
+
+def nothing_tested(pair: Pair, ledger: Ledger, backward: bool) -> None:
+    """Equal results say nothing if they hold no number."""
+    recordings = [side.recording for side in pair.sides]
+    outputs = [entry for entry in recordings[1].outputs() if entry.slot in pair.sides[0].entries]
+    floats = [entry for entry in outputs if format_of(entry.tensor.dtype)] or outputs
+    gradients = [b for _, b in pair.matched("param_grad")]
+
+    def has_numbers(entry: Entry) -> bool:
+        return any(pair.finite_count(side.entries[entry.slot].tensor) != 0 for side in pair.sides)
+
+    when = " from some step on" if pair.step else ""
+    if not any(recording.outputs() for recording in recordings):
+        ledger.gaps.append(Unchecked("the model's outputs", "the model returns no value", essential=True))
+    elif floats and not any(entry.tensor.size for entry in floats):
+        ledger.gaps.append(
+            Unchecked("the model's outputs", "they are empty; use a larger batch", essential=True)
+        )
+    elif floats and not any(map(has_numbers, floats)):
+        ledger.gaps.append(Unchecked(f"the model's outputs{when}", "both sides give only inf or NaN", True))
+    elif gradients and not any(map(has_numbers, gradients)):
+        ledger.gaps.append(Unchecked(f"the gradients{when}", "both sides give only inf or NaN", True))
+    elif spoiled := [
+        entry.path or "output"
+        for entry in floats
+        if pair.both_have_nan(entry.slot) or (entry.tensor.size and not has_numbers(entry))
+    ]:
+        ledger.notes.append(
+            f"Both sides give NaN or inf in the model's {listed(spoiled)}; that counts as equal."
+        )
+    ran = [bool(recording.role("grad")) for recording in recordings]
+    if not backward:
+        ledger.gaps.append(Unchecked("the backward pass", "it was not run"))
+    elif not all(ran):
+        reason = (
+            f"side {ran.index(False)} has none" if any(ran) else "nothing has a gradient; pass --no-backward"
+        )
+        ledger.gaps.append(Unchecked("the backward pass", reason, essential=True))

@@ -1,0 +1,98 @@
+"""What is known about one step. Every line starts as unknown, and only evidence settles it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from divergence.diagnosis.pair import Pair, listed, result_name, same
+from divergence.terms import LAYER_PHASES, CallKey, Phase, Slot
+from divergence.trace.result import Finding
+from divergence.trace.schema import Call, Unchecked
+
+CallPhase = tuple[CallKey, Phase]
+
+
+@dataclass
+class Line:
+    """`explained` means that it differs, or may, because of a finding at another line."""
+
+    what: str
+    status: Literal["unknown", "agreed", "diverged", "explained"] = "unknown"
+    reason: str = "nothing compared it"  # why it is still unknown
+    essential: bool = True  # whether that stands in the way of agreement
+    error: float | None = None  # of a call's own code
+    limit: float = 0.0
+
+    def agree(self) -> None:
+        self.status = "agreed" if self.status == "unknown" else self.status
+
+    def explain(self) -> None:
+        self.status = "explained" if self.status == "unknown" else self.status
+
+    def leave(self, reason: str, essential: bool = True) -> None:
+        if self.status != "diverged":
+            self.status, self.reason, self.essential = "unknown", reason, essential
+
+    def note(self, error: float, limit: float = 0.0) -> None:
+        self.error, self.limit = max(self.error or 0.0, error), max(self.limit, limit)
+
+
+class Ledger:
+    """A line for each pass of each layer call, and one for each output, gradient, weight and state change."""
+
+    def __init__(self, pair: Pair, skip_root: bool = False) -> None:
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.gaps: list[Unchecked] = []  # what has no line, such as a pass that never ran
+        self.calls: dict[CallPhase, Line] = {}
+        self.results: dict[Slot, Line] = {}
+        # Under --layers, the model's own code holds all that was left out.
+        self.selected: list[Call] = [call for call in pair.shared if call.parent >= 0 or not skip_root]
+        for call in self.selected:
+            for phase in LAYER_PHASES:
+                if phase == "forward" or pair.own_work(call.key, phase):
+                    self._open_call(pair, call, phase)
+        for side, other in (pair.sides, pair.sides[::-1]):
+            for call in side.recording.calls:
+                if call.key not in other.calls and call.key not in pair.structure.absorbed:
+                    line = self.calls[call.key, "forward"] = Line(call.layer)
+                    line.leave("only one side made these calls", essential=False)
+        self.open_results(pair)
+
+    def _open_call(self, pair: Pair, call: Call, phase: Phase) -> None:
+        line = self.calls[call.key, phase] = Line(call.layer)
+        if all(same(a.tensor, b.tensor) for a, b in pair.own_work(call.key, phase)):
+            line.agree()
+
+    def open_results(self, pair: Pair) -> None:
+        """Add the lines of results that have none yet. Equal bits settle them at once."""
+        for index in pair.sides:
+            for slot in (entry.slot for entry in index.recording.results() if entry.slot not in self.results):
+                line = self.results[slot] = Line(result_name(slot))
+                a, b = (side.entries.get(slot) for side in pair.sides)
+                if a and b and same(a.tensor, b.tensor):
+                    line.agree()
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.findings.append(finding)
+            phase: Phase = "forward" if finding.phase == "setup" else finding.phase
+            if line := self.calls.get((CallKey(finding.layer, finding.call), phase)):
+                line.status = "diverged"
+
+    def unchecked(self, has_findings: bool) -> list[Unchecked]:
+        """The open lines, by reason. With no finding to point to, an explained line is open too."""
+        names: dict[tuple[str, bool], list[str]] = {}
+        for line in [*self.calls.values(), *self.results.values()]:
+            if line.status == "unknown" or (line.status == "explained" and not has_findings):
+                names.setdefault((line.reason, line.essential), []).append(line.what)
+        return [*(Unchecked(listed(found), *why) for why, found in names.items()), *self.gaps]
+
+    def coverage(self) -> tuple[int, int]:
+        """How many calls were compared, and how many there were."""
+        every = {key for key, _ in self.calls}
+        return len(every - {key for (key, _), line in self.calls.items() if line.status == "unknown"}), len(
+            every
+        )

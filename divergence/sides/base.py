@@ -1,0 +1,133 @@
+"""What a side is, and what it may be able to do. Nothing here knows a framework."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from divergence.numerics.formats import Array
+from divergence.numerics.measure import Difference
+from divergence.spec import Switches, Tolerance, Variant
+from divergence.terms import CallKey, Slot
+from divergence.trace.schema import Diagnosis, Entry, Recording, SideInfo
+
+Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
+
+
+class Runner(Protocol):
+    """Runs one side's model. Its methods take and give plain data, so it can live in another process.
+
+    A pass can be named by its number until the runner starts another step.
+    """
+
+    def info(self) -> SideInfo: ...
+
+    def about(self) -> tuple[str, str, list[str]]:
+        """The model and the batch in words, and what was changed on loading them."""
+
+    def batch(self, step: int) -> Recording:
+        """This side's own batch and targets for a step, before any cast."""
+
+    def weights(self, names: Collection[str] | None = None, as_loaded: bool = False) -> list[Entry]:
+        """The state in full."""
+
+    def fingerprints(self) -> list[Entry]:
+        """The state as hashes and sketches."""
+
+    def adopt(self, weights: list[Entry]) -> None:
+        """Take another side's state in place of the one that was loaded here."""
+
+    def imitate(self, recording: Recording, freeze: bool) -> None:
+        """Give each layer its mode in a trace. With `freeze`, train only the parameters that it trained."""
+
+    def reset(self) -> None:
+        """Go back to before the first training step."""
+
+    def overflowed(self) -> list[tuple[str, str]]:
+        """The state that the side's cast turned into inf, as layer and name."""
+
+    def size(self, source: Recording, measure: bool) -> int:
+        """The bytes of one recording: a generous guess, or measured by a forward pass."""
+
+    def record(self, step: int, source: Recording) -> Numbered:
+        """Start a step: run free on the source's batch, upstream gradient and draws."""
+
+    def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
+        """Run the step of `free` with the rounding noise of `dtype`, and measure how far that moves it.
+
+        It measures the step's results, or every tensor. In a training, the noise stays in the weights.
+        """
+
+    def follow(
+        self, step: int, leader: Recording, tolerance: Tolerance | None, through: str | None
+    ) -> Numbered:
+        """Run guided by the leader: on its state if it holds that, else on this side's, rounded `through`."""
+
+    def update(self, number: int, check: bool) -> tuple[dict[str, str], list[Entry]]:
+        """Take the optimizer's step for a pass. Gives its options, and the updates."""
+
+    def unwatched(self, number: int) -> Difference:
+        """The widest difference between a pass and the same pass with nothing attached."""
+
+    def repair(self, number: int, slots: Collection[Slot], backward: bool) -> list[Entry]:
+        """Run free with a guided pass's error at `slots` taken out; measure outputs and gradients."""
+
+    def replay(self, number: int, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
+        """What one call's own code makes, run again alone. Raises ReplayError if it cannot be."""
+
+    def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
+        """Test each op of one call's pass against float64 or, with `rerun`, against itself."""
+
+    def seconds(self, source: Recording) -> float:
+        """The wall time of one unwatched pass."""
+
+    def lacking_determinism(self, source: Recording) -> list[str]:
+        """The ops that have no deterministic version on this side."""
+
+
+@dataclass
+class Pass:
+    """One step as one side ran it. With no `runner`, the recording is all that there is."""
+
+    recording: Recording
+    info: SideInfo
+    runner: Runner | None = None
+    number: int = 0
+    absorbed: frozenset[CallKey] = frozenset()  # calls that the other side runs inside a fused kernel
+
+    def replay(self, key: CallKey, backward: bool, variant: Variant | None = None) -> dict[Slot, Array]:
+        assert self.runner is not None
+        return self.runner.replay(
+            self.number, key, replace(variant or Variant(), absorbed=self.absorbed), backward
+        )
+
+    def inspect(
+        self, key: CallKey, backward: bool, switches: Switches = (), rerun: bool = False
+    ) -> Diagnosis:
+        assert self.runner is not None
+        return self.runner.inspect(
+            self.number, key, Variant(switches, absorbed=self.absorbed), backward, rerun
+        )
+
+    @property
+    def can_lead(self) -> bool:
+        """Whether it holds the tensors that another side needs to follow it."""
+        return all(entry.tensor.ref for entry in self.recording.role("input", "output"))
+
+
+class Side(Protocol):
+    """One of the two things that are compared: a running model, or a trace."""
+
+    info: SideInfo
+
+    def batch(self, step: int) -> Recording | None:
+        """What another side needs to run the same step, if this side has it."""
+
+    def run(self, step: int, source: Recording | None) -> Pass: ...
+
+    def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
+        """If the side can run a rounding control, note on the pass's entries how far that moves them."""
+
+    def end_step(self, step: int, done: Pass) -> None:
+        """In a training, take the optimizer's step and add it to the pass."""

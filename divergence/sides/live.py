@@ -1,0 +1,92 @@
+"""A running model as a side."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+
+from divergence.errors import ReplayError
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import Difference, measure
+from divergence.sides.base import Pass, Runner
+from divergence.spec import Job
+from divergence.terms import Slot
+from divergence.trace.schema import Recording, Store
+
+
+class LiveSide:
+    """In a training, `companion` is a second runner that trains beside it as the rounding control.
+
+    A side that `travels` holds hashes of its state, for a machine that cannot see the values.
+    """
+
+    def __init__(self, runner: Runner, job: Job, store: Store, travels: bool = False) -> None:
+        self.runner, self.info = runner, runner.info()
+        self.companion: Runner | None = None
+        self._job, self._store, self._travels = job, store, travels
+
+    def batch(self, step: int) -> Recording:
+        return self.runner.batch(step)
+
+    def run(self, step: int, source: Recording | None) -> Pass:
+        number, recording = self.runner.record(step, source or self.batch(step))
+        if self._travels:
+            recording.entries += self.runner.fingerprints()
+        elif self._job.training:
+            recording.entries += self.runner.weights()
+        return Pass(recording, self.info, self.runner, number)
+
+    def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
+        if not self._job.training:  # there, the companion is the control
+            add_control(done, step, everywhere)
+
+    def end_step(self, step: int, done: Pass) -> None:
+        if not self._job.training:
+            return
+        noisy = self._train_companion(step, done)
+        exact = self.runner.weights() if noisy else []
+        done.recording.optimizer, updates = self.runner.update(done.number, check=True)
+        done.recording.entries += updates
+        if noisy:
+            ours = {entry.slot: entry.tensor for entry in exact + updates}
+            for entry in noisy.role("state", "update"):
+                if entry.slot in ours:
+                    entry.own_error = measure(
+                        self._store.get(ours[entry.slot]), self._store.get(entry.tensor)
+                    )
+            _note_control(done.recording, noisy)
+
+    def _train_companion(self, step: int, done: Pass) -> Recording | None:
+        """The control's step, with its weights and updates. A control that fails once is given up."""
+        moved = self.companion and _controlled(self.companion, done, step, self._travels)
+        if not (self.companion and moved):
+            self.companion = None
+            return None
+        number, noisy = moved
+        noisy.entries += self.companion.weights() + self.companion.update(number, check=False)[1]
+        return noisy
+
+
+def add_control(done: Pass, step: int, everywhere: bool) -> None:
+    """Run the rounding control of a pass that no optimizer follows."""
+    if done.runner and (moved := _controlled(done.runner, done, step, everywhere)):
+        _note_control(done.recording, moved[1])
+
+
+def _controlled(runner: Runner, done: Pass, step: int, everywhere: bool) -> tuple[int, Recording] | None:
+    try:
+        return runner.control(step, done.recording, done.info.noise_dtype, everywhere)
+    except ReplayError as error:
+        done.recording.notes.append(f"No rounding control could be run on {done.info.spec}: {error}.")
+        return None
+
+
+def _note_control(recording: Recording, noisy: Recording) -> None:
+    moved: dict[Slot, Difference | None] = {}
+    for entry in noisy.entries:
+        first = entry if entry.alias_of is None else noisy.entries[entry.alias_of]
+        moved[entry.slot] = entry.own_error or first.own_error
+    recording.control_loss = noisy.loss
+    for entry in recording.entries:
+        difference = moved.get(entry.slot)
+        if difference and not difference.mismatched and not difference.nonfinite:
+            entry.control = Limit(*(float(f"{bound:.2g}") for bound in astuple(Limit.of_noise(difference))))

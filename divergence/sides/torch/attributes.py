@@ -1,0 +1,111 @@
+"""What a module keeps between calls: its attributes, with their containers and helper objects."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.sides.torch import internals, trees
+
+_DEPTH = 4
+_LONGEST = 1024  # of a container inside another; a longer one is a vocabulary or a data set
+_MAPPINGS, _COLLECTIONS = (dict, OrderedDict, defaultdict), (list, deque, set)
+_NEVER_HOLDERS = (type(None), bool, int, float, str, torch.Tensor, nn.Module, type)
+# Their objects, such as loggers and locks, are not the model's state.
+_LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "keras", "divergence"]) - {"types"}
+
+
+class _Tuple:
+    """Lets an item of a tuple be replaced, by replacing the tuple where it is held."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self._holder, self._key = holder, key
+
+    def __getitem__(self, position: int) -> Any:
+        return self._holder[self._key][position]
+
+    def __setitem__(self, position: int, value: Any) -> None:
+        old = self._holder[self._key]
+        self._holder[self._key] = tuple.__new__(type(old), [*old[:position], value, *old[position + 1 :]])
+
+
+class _Fields:
+    """An object with `__slots__`, as a mapping."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._target, name, value)
+
+
+Items = list[tuple[Any, Any]]
+
+
+def _opened(value: Any, holder: Any, key: Any) -> tuple[Any, Iterable[tuple[Any, Any]]] | None:
+    """`value` as something to index, with its items. None if it is not looked into."""
+    if type(value) in _MAPPINGS:
+        return value, value.items()
+    if type(value) in _COLLECTIONS:
+        return value, enumerate(value)
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return _Tuple(holder, key), enumerate(value)
+    if type(value).__module__.partition(".")[0] in _LIBRARIES or isinstance(value, dict | list):
+        return None
+    if hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
+        return vars(value), vars(value).items()
+    return _Fields(value), trees.fields_of(value).items()
+
+
+def _holders(module: nn.Module) -> Iterator[tuple[str, Any, Items]]:
+    """Each container that the module reaches, with the start of its items' paths, and those items."""
+    own = [(key, value) for key, value in vars(module).items() if key not in internals.BOOKKEEPING]
+    waiting: deque[tuple[str, Any, Items, int]] = deque([("", vars(module), own, 0)])
+    seen = set()
+    while waiting:
+        prefix, holder, items, depth = waiting.popleft()
+        yield prefix, holder, items
+        for key, value in items if depth < _DEPTH and type(holder) is not set else ():
+            if isinstance(value, _NEVER_HOLDERS) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if opened := _opened(value, holder, key):
+                inner = list(opened[1])
+                path = prefix if not depth and key in internals.STATE_TABLES else f"{prefix}{key}."
+                if not depth or len(inner) <= _LONGEST:
+                    waiting.append((path, opened[0], inner, depth + 1))
+
+
+def places(module: nn.Module, kinds: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The path, holder and key of each value of these `kinds` that the module keeps."""
+    for prefix, holder, items in _holders(module):
+        for key, value in items if type(holder) is not set else ():
+            if isinstance(value, kinds):
+                yield f"{prefix}{key}", holder, key
+
+
+class Snapshot:
+    """All that a module keeps, at one moment. Tensors are held, not copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        _, *inner = ((holder, items) for _, holder, items in _holders(module))
+        self._saved = [(vars(module), list(vars(module).items())), *inner]
+
+    def restore(self) -> None:
+        for holder, items in self._saved:
+            if isinstance(holder, list | deque | set):
+                holder.clear()
+                (holder.update if isinstance(holder, set) else holder.extend)(value for _, value in items)
+            elif not isinstance(holder, _Tuple):  # a tuple came back with its own holder
+                for key in holder.keys() - dict(items) if isinstance(holder, dict) else ():
+                    del holder[key]
+                for key, value in items:
+                    holder[key] = value

@@ -1,0 +1,92 @@
+"""Notices the state that a pass writes, and takes its writes to parameters back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from divergence.numerics.formats import coarsest
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import measure
+from divergence.sides.torch import attributes, internals, tensors
+from divergence.sides.torch.subject import Placement, Subject
+from divergence.trace.schema import state_name
+
+
+def storage(tensor: torch.Tensor) -> int:
+    return internals.storage_id(tensor) if tensors.is_dense(tensor) else id(tensor)
+
+
+class Writes:
+    def __init__(self, subject: Subject, state: Placement) -> None:
+        self._subject = subject
+        self._counts: Counter[int] = Counter()  # in-place writes, by storage
+        self._known: dict[str, tuple[Any, object]] = {}  # by name: the value, and what shows a change in it
+        self._parameters = [(t, t.data) for t in state.values() if isinstance(t, nn.Parameter)]
+        self._unsaved: dict[int, list[torch.Tensor]] = {}
+        for _, data in self._parameters:
+            self._unsaved.setdefault(storage(data), []).append(data)
+        self._saved: dict[int, torch.Tensor] = {}  # earlier values, by the id of a parameter's data
+
+    def protect(self, tensor: torch.Tensor) -> None:
+        """Keep a parameter's values before they are written to: sides share that memory with the model."""
+        with internals.unwatched():
+            self._saved.update((id(data), data.clone()) for data in self._unsaved.pop(storage(tensor), []))
+
+    def in_place(self, tensor: torch.Tensor) -> None:
+        """Call it before an op writes to the tensor."""
+        self.protect(tensor)
+        self._counts[storage(tensor)] += 1
+
+    def version(self, tensor: torch.Tensor) -> int | None:
+        """A number that changes when the tensor is written to, also through `.data`, if there is one."""
+        own = internals.version(tensor) if tensors.is_readable(tensor) else None
+        return None if own is None else own + self._counts[storage(tensor)] + storage(tensor)
+
+    def since_last_look(self, layers: list[str], numbers: bool = False) -> list[tuple[str, Any]]:
+        """These layers' new or changed state, by name. Python's floats count only with `numbers`."""
+        changed = []
+        for layer in layers:
+            for name, value in self._held(layer):
+                mark: object = id(value)
+                if isinstance(value, torch.Tensor):
+                    mark = id(value), storage(value), self._counts[storage(value)]
+                old, old_mark = self._known.get(name, (None, None))
+                self._known[name] = value, mark
+                if mark != old_mark and (numbers or type(value) is not float) and not _only_moved(old, value):
+                    changed.append((name, value))
+        return changed
+
+    def _held(self, layer: str) -> list[tuple[str, Any]]:
+        module = self._subject.layers[layer]
+        found = [(cell.name, cell.get()) for cell in self._subject.cells_of(layer)]
+        found = [(name, tensor) for name, tensor in found if not nn.parameter.is_lazy(tensor)]
+        plain = attributes.places(module, float | np.floating | np.ndarray)
+        return found + [(state_name(layer, path), holder[key]) for path, holder, key in plain]
+
+    def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Put the parameters back. Gives each one that was written, with the values that the pass left."""
+        written: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for parameter, data in self._parameters:
+            before = self._saved.pop(id(data), None)
+            if before is not None or (tensors.is_dense(data) and storage(parameter) != storage(data)):
+                written.append((parameter, parameter.detach().clone()))
+                parameter.data = data
+            if before is not None:
+                tensors.overwrite(data, before)
+        self._known.clear()
+        return written
+
+
+def _only_moved(old: Any, new: Any) -> bool:
+    """Whether a cache merely followed its input to another device or dtype, which only one side needs."""
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return False
+    if (old.dtype, old.device) == (new.dtype, new.device):
+        return False
+    a, b = tensors.to_array(old), tensors.to_array(new)
+    return Limit.nominal(coarsest([a.dtype, b.dtype])).admits(measure(a, b))

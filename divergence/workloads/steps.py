@@ -1,0 +1,58 @@
+"""The one loop over the steps of two sides, for `compare`, `--against` and `diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from divergence.diagnosis.comparison import Comparison
+from divergence.diagnosis.verdict import Summary
+from divergence.sides.base import Pass, Side
+from divergence.trace.schema import Key
+from divergence.workloads.context import Context
+
+
+def compare_steps(
+    context: Context,
+    summary: Summary,
+    sides: Sequence[Side],
+    steps: Iterable[int],
+    lead: int = 0,
+    scripts: bool = False,
+    rank: int = 0,
+) -> None:
+    writer, result = context.writer, summary.result
+    comparison = Comparison(summary, sides, writer, context.progress, lead, scripts, rank)
+    training = result.header.training is not None
+    for step in steps:
+        passes = _run(context, comparison, sides, step, lead, training)
+        ledger = comparison.judge_layers(step, passes)
+        for side, done in zip(sides, passes):
+            side.end_step(step, done)
+        context.progress("Measuring how the error builds up")
+        before = bool(result.findings), result.first_bits is not None
+        context.keep_evidence(comparison.close_step(step, passes, ledger), Key(lead, rank, step=step))
+        # A training keeps the tensors of its first step that differs, and of its first with a finding.
+        matters = not training or (bool(result.findings), result.first_bits is not None) != before
+        for number, done in enumerate(passes if any(done.runner for done in passes) else ()):
+            writer.add(Key(number, step=step), done.recording, "full" if matters else "checksum")
+        if comparison.guided and matters:
+            writer.add(Key(1 - lead, step=step, guided=True), comparison.guided)
+        writer.clear_scratch()
+
+
+def _run(
+    context: Context, comparison: Comparison, sides: Sequence[Side], step: int, lead: int, training: bool
+) -> list[Pass]:
+    """Each side's free pass on side 0's batch. A training's waits in the scratch file until it is judged."""
+    writer, passes = context.writer, {}
+    with writer.keeping(None if training else Key(step=step)):
+        source = sides[0].batch(step)
+    for number in (lead, 1 - lead):
+        context.progress(f"Running {sides[number].info.spec}" + (f", step {step}" if training else ""))
+        with writer.keeping(None if training else Key(number, step=step)):
+            passes[number] = sides[number].run(step, source)
+    renamed = comparison.aligned(passes[0].recording, passes[1].recording)
+    if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):
+        passes[1] = sides[1].run(step, renamed)  # a trace's draws are found only under this side's names
+    return [replace(passes[0], recording=renamed), passes[1]]
