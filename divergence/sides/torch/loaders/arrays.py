@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,6 @@ import torch
 
 from divergence.errors import DivergenceError
 from divergence.sides.torch.loaders.formats import Format, reading
-
-_SAFETENSORS = {
-    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool",
-    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
-    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
-}  # fmt: skip
 
 
 def read_numpy(path: Path) -> Any:
@@ -40,21 +32,12 @@ def read_numpy(path: Path) -> Any:
 
 
 def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    tensors = {}
-    with reading(path, Format.SAFETENSORS.value), path.open("rb") as file:
-        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-        header = json.loads(file.read(min(length, size)))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            dtype = getattr(torch, _SAFETENSORS[entry["dtype"]])
-            start, stop = (8 + length + offset for offset in entry["data_offsets"])
-            if stop > size or stop - start != math.prod(entry["shape"]) * dtype.itemsize:
-                raise ValueError(f"the data of {name} is not all there")
-            data = torch.empty(stop - start, dtype=torch.uint8)
-            file.seek(start)
-            file.readinto(data.numpy().data)
-            tensors[name] = data.view(dtype).reshape(entry["shape"])
-    return tensors
+    try:
+        from safetensors.torch import load_file
+    except ImportError:  # in the environment of a side with python=
+        raise DivergenceError(f"{path} needs safetensors. Install it for {sys.executable}.") from None
+    with reading(path, Format.SAFETENSORS.value):
+        return load_file(path)
 
 
 def to_tensor(array: np.ndarray | np.generic, notes: list[str]) -> torch.Tensor:

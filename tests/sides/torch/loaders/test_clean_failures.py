@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -79,7 +80,7 @@ def test_a_truncated_file(project, here, refused, kept):
     state = project.model.state_dict()
     torch.save(state, "a.pt")
     torch.save(state, "b.pt", _use_new_zipfile_serialization=False)
-    pytest.importorskip("safetensors.torch").save_file(state, "c.safetensors")
+    safetensors.torch.save_file(state, "c.safetensors")
     np.save("d.npy", project.x.numpy())
     for name in ("a.pt", "b.pt", "c.safetensors", "d.npy"):
         data = (here / name).read_bytes()

@@ -8,6 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -84,9 +85,7 @@ FORMATS = {
     "module.": (lambda p: torch.save(prefixed(p, "module."), FILE), CLASS),
     "_orig_mod.module.": (lambda p: torch.save(prefixed(p, "_orig_mod.module."), FILE), CLASS),
     "safetensors": (
-        lambda p: pytest.importorskip("safetensors.torch").save_file(
-            p.model.state_dict(), FILE, {"format": "pt"}
-        ),
+        lambda p: safetensors.torch.save_file(p.model.state_dict(), FILE, {"format": "pt"}),
         CLASS,
     ),
     "scripted": (lambda p: torch.jit.script(p.model).save(FILE), TRUST),
@@ -158,7 +157,7 @@ def test_safetensors_may_leave_out_a_tied_weight(here):
         "    return model.bfloat16()\n"
     )
     model = loaders.resolve("tied.py:build")()
-    pytest.importorskip("safetensors.torch").save_model(model, "w.safetensors")
+    safetensors.torch.save_model(model, "w.safetensors")
     loaded = loaders.load(Source("w.safetensors", "tied.py")).model
     assert loaded[1].weight is loaded[0].weight and torch.equal(loaded[0].weight, model[0].weight)
 

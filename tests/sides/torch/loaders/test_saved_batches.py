@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -35,7 +36,7 @@ SAVED = {
     "big-endian": (lambda x: numpy(np.save, x.numpy().astype(">f4")), "big-endian"),
     "npz": (lambda x: numpy(np.savez_compressed, x.numpy()), None),
     "npz with labels": (lambda x: numpy(np.savez, x=x.numpy(), y=LABELS.int().numpy()), "labels"),
-    "safetensors": (lambda x: pytest.importorskip("safetensors.torch").save_file({"x": x}, FILE), None),
+    "safetensors": (lambda x: safetensors.torch.save_file({"x": x}, FILE), None),
 }
 
 
