@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from types import FunctionType, MethodType
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 import torch.utils.checkpoint
@@ -172,6 +173,91 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:
     optimizer._optimizer_step_pre_hooks = type(optimizer._optimizer_step_pre_hooks)()
     optimizer._optimizer_step_post_hooks = type(optimizer._optimizer_step_post_hooks)()
+
+
+# Loading. These names are looked up on use, so that a missing one breaks only the format that needs it.
+
+CHILDREN = "_modules"
+CALLED = ("_compiled_call_impl", "forward")  # the attributes that `module(x)` runs
+
+
+def member(owner: Any, name: str) -> Any:
+    """A private attribute of one of torch's objects, with the same error as `private`."""
+    if not hasattr(owner, name):
+        raise DivergenceError(
+            f"torch {torch.__version__} has no {type(owner).__name__}.{name}, which divergence needs. "
+            "Upgrade divergence-cli, or use torch 2.13."
+        )
+    return getattr(owner, name)
+
+
+def module_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Its parameters, buffers and children, which can be written here under any name."""
+    return [member(module, name) for name in (*STATE_TABLES, CHILDREN)]
+
+
+def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
+    """The attribute values that undo `module.compile()`, and `torch.compile` of its methods and functions."""
+    plain: dict[str, Any] = {"_compiled_call_impl": None} if member(module, "_compiled_call_impl") else {}
+    methods = {name: value for kind in reversed(type(module).__mro__) for name, value in vars(kind).items()}
+    for name, value in (methods | vars(module)).items():
+        # By its code too, because a decorator around a compiled function copies its attributes.
+        compiled = isinstance(value, FunctionType) and hasattr(value, "get_compiler_config")
+        if compiled and "_dynamo" in value.__code__.co_filename:
+            original = member(value, "_torchdynamo_orig_callable")
+            plain.setdefault(name, original if name in vars(module) else MethodType(original, module))
+    return plain
+
+
+def copy_state_versions(source: Any, target: Any) -> None:
+    """A state_dict says which version of each layer wrote it."""
+    target._metadata = getattr(source, "_metadata", None)
+
+
+def hook_wrapper() -> type:
+    return private("torch.nn.modules.module._WrappedHook")
+
+
+def pickled_globals(stream: IO[bytes]) -> set[str]:
+    """The names in the stream's next pickle. Nothing is evaluated."""
+    return private("torch._weights_only_unpickler.get_globals_in_pkl")(stream)
+
+
+def always_allowed_globals() -> dict[str, Any]:
+    return private("torch._weights_only_unpickler._get_allowed_globals")()
+
+
+def storage_dtype(class_name: str) -> torch.dtype:
+    return member(torch.serialization.StorageType(class_name), "_dtype")
+
+
+def recurrent_function(name: str) -> Any:
+    return private(f"torch._VF.{name}")
+
+
+def parse_schema(text: str) -> Any:
+    return private("torch._C.parse_schema")(text)
+
+
+class SavedScript:
+    """One module of a TorchScript archive. `torch.jit.load` would hide the functions that it calls."""
+
+    def __init__(self, module: Any, unit: Any) -> None:
+        self.type, self.attribute = member(module, "_type")(), module.getattr
+        self.find_function = unit.find_function
+        self.methods = {n: member(module, "_get_method")(n) for n in member(module, "_method_names")()}
+        self.parameters = dict(private("torch._C.ParameterDict")(module).items())
+        self.buffers = dict(private("torch._C.BufferDict")(module).items())
+        self.children = {n: SavedScript(m, unit) for n, m in private("torch._C.ModuleDict")(module).items()}
+
+    @classmethod
+    def load(cls, data: bytes) -> SavedScript:
+        unit, read = torch.jit.CompilationUnit(), private("torch._C.import_ir_module_from_buffer")
+        return cls(read(unit, data, torch.device("cpu"), {}, False), unit)
+
+    def rnn_weight_names(self, attribute: str) -> list[str] | None:
+        """The parameters in this attribute, if it is an RNN's list of its own."""
+        return self.attribute("_flat_weights_names") if attribute == "_flat_weights" else None
 
 
 # Settings

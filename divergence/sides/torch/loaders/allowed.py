@@ -17,11 +17,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune, rnn
 
+from divergence.sides.torch import internals
+
 _FUNCTIONS = (
     "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus",
     "softsign", "tanh", "sigmoid", "logsigmoid", "hardtanh", "hardswish", "hardsigmoid", "softmax",
-    "log_softmax",
-    "dropout", "interpolate", "normalize", "max_pool2d", "avg_pool2d", "cross_entropy", "mse_loss", "l1_loss",
+    "log_softmax", "dropout", "interpolate", "normalize", "max_pool2d", "avg_pool2d", "cross_entropy",
+    "mse_loss", "l1_loss",
 )  # fmt: skip
 _TORCH_FUNCTIONS = ("relu", "tanh", "sigmoid", "softmax", "sin", "cos", "exp", "abs")
 _VALUES = (
@@ -54,7 +56,7 @@ def hidden_types() -> list[type]:
 
 
 @cache
-def fixed() -> dict[str, Any]:
+def standard_names() -> dict[str, Any]:
     hooks = [prune, *(sys.modules[f"torch.nn.utils.{name}"] for name in ("weight_norm", "spectral_norm"))]
     layers = [module for name, module in list(sys.modules.items()) if name.startswith("torch.nn.modules.")]
     classes = [
@@ -65,9 +67,8 @@ def fixed() -> dict[str, Any]:
         and value.__module__ == module.__name__
         and (issubclass(value, nn.Module) or module in hooks)
     ]
-    names: dict[str, Any] = {
-        _name(value): value for value in (*classes, *_VALUES, nn.DataParallel, nn.modules.module._WrappedHook)
-    }
+    classes += [nn.DataParallel, internals.hook_wrapper()]
+    names: dict[str, Any] = {_name(value): value for value in (*classes, *_VALUES)}
     for function in (getattr(F, name) for name in _FUNCTIONS):
         names[f"{function.__module__}.{function.__name__}"] = function
     names.update({f"torch.{name}": getattr(torch, name) for name in _TORCH_FUNCTIONS})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,9 +33,11 @@ class Format(enum.Enum):
 
 @contextmanager
 def reading(path: Path, what: str) -> Iterator[None]:
-    """Turn whatever a library raises on a bad file into one message."""
+    """Turn whatever a library raises on a bad file into one message, and keep its warnings quiet."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     except (DivergenceError, MemoryError):
         raise
     except Exception as error:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import enum
 import io
 import pickle
-import pickletools
 import re
 import types
-import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import _weights_only_unpickler as restricted
-from torch._utils import IMPORT_MAPPING, NAME_MAPPING
 
 from divergence.errors import DivergenceError
+from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import allowed
 from divergence.sides.torch.loaders.code import make_importable
 from divergence.sides.torch.loaders.formats import Format, listed, needs_trust, reading
@@ -29,54 +26,40 @@ _LEGACY_PICKLES = 4  # a magic number, a version, facts about the machine, then 
 
 def read(path: Path, kind: Format, trust: bool, code: types.ModuleType | None = None) -> Any:
     """The file's object, on the CPU. `code` is the user's own, which may define its classes."""
-    with reading(path, kind.value), path.open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with reading(path, kind.value), path.open("rb") as file:
         return _read_trusted(path, file, kind, code) if trust else _read_restricted(path, file, kind, code)
 
 
-def _names(file: IO[bytes], kind: Format) -> tuple[list[str], int]:
-    """The globals that the file lists, and its pickle protocol. Nothing is evaluated."""
-    stream: IO[bytes] = file
-    if kind is Format.TORCH:
-        archive = zipfile.ZipFile(file)
-        stream = archive.open(next(n for n in archive.namelist() if n.partition("/")[2] == "data.pkl"))
-    names, protocol = {}, 2
-    for _ in range(_LEGACY_PICKLES if kind is Format.LEGACY else 1):
-        for opcode, argument, _position in pickletools.genops(stream):
-            if opcode.name == "PROTO":
-                protocol = int(argument or 0)
-            elif opcode.name == "GLOBAL":
-                module, _space, name = str(argument).partition(" ")
-                names[
-                    ".".join(NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name)))
-                ] = 0
-    file.seek(0)
-    return list(names), protocol
+def _unlisted_names(path: Path, kind: Format) -> list[str]:
+    """The globals in the file that are on neither torch's allow-list nor ours. Nothing is evaluated."""
+    with path.open("rb") as file:
+        stream: IO[bytes] = file
+        if kind is Format.TORCH:
+            archive = zipfile.ZipFile(file)
+            stream = archive.open(next(n for n in archive.namelist() if n.partition("/")[2] == "data.pkl"))
+        if (protocol := stream.read(2)) in (b"\x80\x04", b"\x80\x05"):
+            raise needs_trust(
+                path, f"uses pickle protocol {protocol[1]}, which torch's restricted loader cannot read"
+            )
+        stream.seek(0)
+        count = _LEGACY_PICKLES if kind is Format.LEGACY else 1
+        names = {name for _ in range(count) for name in internals.pickled_globals(stream)}
+    return sorted(names - internals.always_allowed_globals().keys() - allowed.standard_names().keys())
 
 
 def _read_restricted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleType | None) -> Any:
-    names, protocol = _names(file, kind)
     if kind is Format.PICKLE:
         raise needs_trust(path, "was written by pickle, not by torch.save")
-    if protocol > 3:
-        raise needs_trust(
-            path, f"uses pickle protocol {protocol}, which torch's restricted loader cannot read"
-        )
-    extra = [
-        name
-        for name in names
-        if name not in restricted._get_allowed_globals() and name not in allowed.fixed()
-    ]
-    own = {name: found for name in extra if (found := allowed.user_class(name, code))}
-    if refused := [name for name in extra if name not in own]:
-        raise _refusal(path, refused, code)
-    with _allowing(own):
-        try:
+    try:
+        classes = {name: allowed.user_class(name, code) for name in _unlisted_names(path, kind)}
+        if refused := [name for name, found in classes.items() if found is None]:
+            raise _refusal(path, refused, code)
+        with _allowing(classes):
             return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            reason = re.search(r"WeightsUnpickler error:\s*(.{1,120})", str(error))
-            detail = f" ({reason[1]})" if reason else ""
-            raise needs_trust(path, f"needs more than torch's restricted loader allows{detail}") from None
+    except pickle.UnpicklingError as error:
+        reason = re.search(r"WeightsUnpickler error:\s*(.{1,120})", str(error))
+        detail = f" ({reason[1]})" if reason else ""
+        raise needs_trust(path, f"needs more than torch's restricted loader allows{detail}") from None
 
 
 def _refusal(path: Path, names: list[str], code: types.ModuleType | None) -> DivergenceError:
@@ -96,7 +79,7 @@ def _refusal(path: Path, names: list[str], code: types.ModuleType | None) -> Div
 
 
 @contextmanager
-def _allowing(own: dict[str, type]) -> Iterator[None]:
+def _allowing(own: dict[str, Any]) -> Iterator[None]:
     """Make torch's allow-list ours for a moment. A file fills in the user's classes; no __init__ runs."""
     loading = True
 
@@ -106,7 +89,7 @@ def _allowing(own: dict[str, type]) -> Iterator[None]:
 
         return kind if issubclass(kind, enum.Enum) else type(kind.__name__, (), {"__new__": new})
 
-    named = {**allowed.fixed(), **{name: stand_in(kind) for name, kind in own.items()}}
+    named = {**allowed.standard_names(), **{name: stand_in(kind) for name, kind in own.items()}}
     # A pickle cannot spell a name with a newline in it.
     named.update({f"\n{i}": kind for i, kind in enumerate([*allowed.hidden_types(), *own.values()])})
     before = torch.serialization.get_safe_globals()

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from divergence.sides.torch import internals
+
 
 class _Shapes(pickle.Unpickler):
     """Reads tensors as meta tensors, and imports nothing."""
@@ -19,7 +21,7 @@ class _Shapes(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if name.endswith("Storage"):
-            return torch.serialization.StorageType(name)._dtype
+            return internals.storage_dtype(name)
         if name.startswith("_rebuild_tensor"):
             return lambda dtype, _, shape, *__: torch.empty(shape, dtype=dtype, device="meta")
         if name == "OrderedDict":

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.torch import internals
 from divergence.sides.torch.loaders.formats import listed
 from divergence.sides.torch.tensors import dtype_name
 
@@ -84,8 +85,8 @@ def load_into(model: nn.Module, content: Any, file: str, code: str) -> list[str]
     )
     if outside := [key for key in state if key not in names]:
         notes.append(f"Saved keys outside this model were not used: {listed(outside)}.")
-    if not renamed and hasattr(state, "_metadata"):
-        given._metadata = state._metadata
+    if not renamed:
+        internals.copy_state_versions(state, given)
     pairs = {
         key: (saved, own[key])
         for key, saved in given.items()
