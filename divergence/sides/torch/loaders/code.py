@@ -34,12 +34,12 @@ _imported: dict[tuple[Path, int, int], ModuleType] = {}
 
 
 @dataclass(frozen=True)
-class Reference:
+class CodeReference:
     where: str
     name: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> Reference | None:
+    def parse(cls, text: str) -> CodeReference | None:
         """None for the path of a saved file, even one with a colon in it."""
         where, _, name = text.rpartition(":")
         if text.endswith(".py"):
@@ -52,7 +52,7 @@ class Reference:
         return None
 
     @classmethod
-    def of(cls, text: str) -> Reference:
+    def of(cls, text: str) -> CodeReference:
         """For an option that takes nothing but code, where a bare module name will do too."""
         if reference := cls.parse(text):
             return reference
@@ -65,7 +65,7 @@ class Reference:
 
     @property
     def short(self) -> str:
-        return str(Reference(os.path.basename(self.where), self.name))
+        return str(CodeReference(os.path.basename(self.where), self.name))
 
     def module(self) -> ModuleType:
         make_importable(Path.cwd(), first=False)
@@ -163,10 +163,10 @@ def running(what: str) -> Iterator[None]:
 
 def resolve(reference: str) -> Any:
     """The object that a code reference names."""
-    return Reference.of(reference).get()
+    return CodeReference.of(reference).get()
 
 
-def evaluate(reference: Reference, arguments: Mapping[str, Any] | None = None) -> Any:
+def evaluate(reference: CodeReference, arguments: Mapping[str, Any] | None = None) -> Any:
     """What the reference gives: a class or function is called, and anything else is taken as it is."""
     value = reference.get()
     if isinstance(value, nn.Module) or not callable(value):
@@ -185,7 +185,7 @@ def parameters_of(value: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _check_arguments(reference: Reference, value: Callable[..., Any], given: Mapping[str, Any]) -> None:
+def _check_arguments(reference: CodeReference, value: Callable[..., Any], given: Mapping[str, Any]) -> None:
     parameters = parameters_of(value).values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = [p.name for p in named]
@@ -216,7 +216,7 @@ def parse_arguments(words: tuple[str, ...]) -> dict[str, Any]:
     return arguments
 
 
-def model_choices(reference: Reference) -> list[Reference]:
+def model_choices(reference: CodeReference) -> list[CodeReference]:
     """What a reference with no name may mean: built models, else factories, else outermost classes."""
     if reference.name:
         return [reference]
@@ -231,7 +231,7 @@ def model_choices(reference: Reference) -> list[Reference]:
     )
     if not names:
         reference.get()  # says what the file does define
-    return [Reference(reference.where, name) for name in names]
+    return [CodeReference(reference.where, name) for name in names]
 
 
 def _names_used(kind: type) -> Iterator[str]:

@@ -2,6 +2,9 @@
 
 The graph is flat, but each node remembers the modules that were running. A run of nodes inside one
 module becomes one call of it: what they read from outside is its input, what others read is its output.
+
+`torch.export.unflatten` does much the same, but it can lose the buffer updates of a layer that is called
+twice, and it makes later calls into layers of their own.
 """
 
 from __future__ import annotations
@@ -11,8 +14,8 @@ import inspect
 import io
 import itertools
 import logging
+import operator
 import re
-import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,71 +23,72 @@ from typing import IO, Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import graphs
 from divergence.sides.torch.loaders.formats import Format, reading
 from divergence.sides.torch.loaders.graphs import GraphAnatomy, GraphLayer
 from divergence.sides.torch.trees import Batch
 
 _DEVICE = re.compile(rb'\{"type": "(?:cuda|mps|xpu)", "index": (?:\d+|null)\}')
+_PROGRAM, _MODULE = "torch.export.ExportedProgram", "torch.nn.modules.module.Module"  # for unnamed classes
 Values = dict[fx.Node, Any]
 
 
-@dataclass(eq=False)
+@dataclass
 class _Call:
     """One call of one layer."""
 
-    layer: _Layer
-    number: int
+    layer: nn.Module
     inputs: list[fx.Node]
     steps: list[fx.Node | _Call]
     outputs: list[fx.Node]
+    number: int
+
+
+def _stack(node: fx.Node) -> list[tuple[str, str, str]]:
+    """For each module that was running: a key for that call, the module's path and its class."""
+    frames = node.meta.get("nn_module_stack") or {}
+    return [(key, path.partition("@")[0], str(kind)) for key, (path, kind) in frames.items()]
 
 
 class _Program:
-    def __init__(self, program: Any, root: _Layer, anatomy: GraphAnatomy) -> None:
-        self.root, self._anatomy, self.call_spec = root, anatomy, program.call_spec
-        self.calls: dict[int, list[_Call]] = {}
-        self.state: dict[fx.Node, tuple[nn.Module, str]] = {}
-        self.inputs: list[fx.Node] = []
-        nodes = list(program.graph.nodes)
-        self.kinds = {path: kind for node in nodes for _, (path, kind) in _stack(node)}
-        tied: dict[Any, torch.Tensor] = {}
-        saved = {**program.constants, **program.state_dict}
-        self.places: dict[str, tuple[nn.Module, str]] = {}
-        for node, spec in zip(nodes, program.graph_signature.input_specs):
-            if spec.kind.name == "USER_INPUT":
-                self.inputs.append(node)
-                continue
-            if not isinstance(saved.get(spec.target), torch.Tensor):
+    """The layers of a program, and the calls that each of them makes."""
+
+    def __init__(self, exported: Any, anatomy: GraphAnatomy) -> None:
+        # In this form the graph reads its weights by name, and writes its own buffer updates.
+        flat = exported.module(check_guards=False)
+        nodes = list(flat.graph.nodes)
+        self._anatomy, self.call_spec = anatomy, exported.call_spec
+        self._kinds = {path: kind for node in nodes for _, path, kind in _stack(node)}
+        self.layers = {"": graphs.named_like(_Root, self._kinds.get("", _PROGRAM))(self, anatomy)}
+        self.calls: dict[nn.Module, list[_Call]] = {}
+        for name, value in {**exported.state_dict, **exported.constants}.items():
+            if not isinstance(value, torch.Tensor):
                 raise DivergenceError(
                     "The program holds a custom object. Compare the model it was exported from."
                 )
-            path, _, name = spec.target.rpartition(".")
-            graphs.hold(self._layer(path), name, saved[spec.target], spec.kind.name == "PARAMETER", tied)
-            self.state[node] = self.places[spec.target] = self._layer(path), name
-        self.results = list(zip(program.graph_signature.output_specs, nodes[-1].args[0]))
+            path, _, own = name.rpartition(".")
+            self._layer(path).hold_tensor(own, value, trains=name in exported.graph_signature.parameters)
         body = [node for node in nodes if node.op == "call_function"]
+        self.inputs, self.outputs = flat.graph.find_nodes(op="placeholder"), nodes[-1].args[0]
         self.steps = self._steps(body, 0)
         for node in body:
-            self._note_mode(node)
+            if isinstance(node.target, internals.OpOverload):
+                names = (argument.name for argument in internals.op_schema(node.target).arguments)
+                anatomy.note_mode(node.target.name(), {**dict(zip(names, node.args)), **node.kwargs})
 
     def _layer(self, path: str) -> _Layer:
-        layer: Any = self.root
-        parts = path.split(".") if path else []
-        for end, part in enumerate(parts, 1):
-            if part not in layer._modules:
-                kind = self.kinds.get(".".join(parts[:end]), "torch.nn.modules.module.Module")
-                layer._modules[part] = child = graphs.named_like(_Layer, kind)(self._anatomy)
-                child._program = self
-            layer = layer._modules[part]
-        return layer
+        if path not in self.layers:
+            parent, _, name = path.rpartition(".")
+            layer = graphs.named_like(_Layer, self._kinds.get(path, _MODULE))(self, self._anatomy)
+            internals.module_tables(self._layer(parent))[2][name] = self.layers[path] = layer
+        return self.layers[path]
 
     def _steps(self, nodes: list[fx.Node], depth: int) -> list[fx.Node | _Call]:
         def inside(node: fx.Node) -> Any:
-            frames = [frame for frame in _stack(node) if frame[1][0]]
+            frames = [(key, path) for key, path, _ in _stack(node) if path]
             return frames[depth] if depth < len(frames) else None
 
         steps: list[fx.Node | _Call] = []
@@ -94,32 +98,22 @@ class _Program:
                 steps += run
                 continue
             read = dict.fromkeys(given for node in run for given in node.all_input_nodes)
-            inputs = [n for n in read if n not in run and n not in self.state and n.op != "get_attr"]
+            inputs = [node for node in read if node not in run and node.op != "get_attr"]
             outputs = [node for node in run if any(user not in run for user in node.users)]
-            layer = self._layer(frame[1][0])
-            body = self._steps(list(run), depth + 1)
-            calls = self.calls.setdefault(id(layer), [])
-            calls.append(_Call(layer, len(calls), inputs, body, outputs))
+            layer, body = self._layer(frame[1]), self._steps(list(run), depth + 1)
+            calls = self.calls.setdefault(layer, [])
+            calls.append(_Call(layer, inputs, body, outputs, len(calls)))
             steps.append(calls[-1])
         return steps
 
-    def _note_mode(self, node: fx.Node) -> None:
-        if schema := getattr(node.target, "_schema", None):
-            given = {**{a.name: value for a, value in zip(schema.arguments, node.args)}, **node.kwargs}
-            if graphs.matters_by_mode(schema.name, given):
-                self._anatomy.frozen_modes.add(any(given.get(name) for name in graphs.MODE_ARGUMENTS))
-
-
-def _stack(node: fx.Node) -> list[tuple[str, tuple[str, str]]]:
-    frames = node.meta.get("nn_module_stack") or {}
-    return [(key, (path.partition("@")[0], str(kind))) for key, (path, kind) in frames.items()]
-
 
 class _Layer(GraphLayer):
-    _program: _Program
+    def __init__(self, program: _Program, anatomy: GraphAnatomy) -> None:
+        super().__init__(anatomy)
+        self._program = program
 
     def forward(self, *args: Any, call: int = 0) -> Any:
-        plan = self._program.calls[id(self)][call]
+        plan = self._program.calls[self][call]
         values = self._run(plan.steps, dict(zip(plan.inputs, args)))
         results = tuple(values[node] for node in plan.outputs)
         return results[0] if len(results) == 1 else results
@@ -127,14 +121,13 @@ class _Layer(GraphLayer):
     def _run(self, steps: list[Any], values: Values) -> Values:
         for step in steps:
             if isinstance(step, _Call):
-                result = step.layer(
-                    *(values[n] for n in step.inputs), **({"call": step.number} if step.number else {})
-                )
+                which = {"call": step.number} if step.number else {}
+                result = step.layer(*(values[node] for node in step.inputs), **which)
                 values.update(zip(step.outputs, [result] if len(step.outputs) == 1 else result))
                 continue
-            args, kwargs = (self._filled(part, values) for part in (step.args, step.kwargs))
-            if isinstance(step.target, torch._ops.OpOverload):
-                values[step] = self._call_op(step.target, list(args), dict(kwargs))
+            args, kwargs = self._filled((step.args, step.kwargs), values)
+            if isinstance(step.target, internals.OpOverload):
+                values[step] = self._call_op(step.target, args, kwargs)
             elif step.target is torch.ops.higher_order.cond:  # torch's own would start the compiler
                 values[step] = (args[1] if args[0] else args[2])(*args[3])
             elif step.target is torch.ops.higher_order.wrap_with_autocast:
@@ -143,22 +136,20 @@ class _Layer(GraphLayer):
                 values[step] = step.target(*args, **kwargs)
         return values
 
-    def _filled(self, argument: Any, values: Values) -> Any:
-        if isinstance(argument, tuple | list):
-            items = [self._filled(item, values) for item in argument]
-            return tuple(items) if isinstance(argument, tuple) else items
-        if isinstance(argument, dict):
-            return {key: self._filled(item, values) for key, item in argument.items()}
-        if not isinstance(argument, fx.Node):
-            return self._anatomy.device if isinstance(argument, torch.device) else argument
-        if argument.op == "get_attr":
-            return functools.partial(
-                self._run_branch, getattr(argument.graph.owning_module, str(argument.target))
-            )
-        return values[argument] if argument in values else getattr(*self._program.state[argument])
+    def _filled(self, arguments: Any, values: Values) -> Any:
+        def fill(argument: Any) -> Any:
+            if not isinstance(argument, fx.Node):
+                return self._anatomy.device if isinstance(argument, torch.device) else argument
+            if argument.op != "get_attr":
+                return values[argument]
+            read = operator.attrgetter(str(argument.target))
+            if isinstance(branch := read(argument.graph.owning_module), fx.GraphModule):
+                return functools.partial(self._run_branch, list(branch.graph.nodes))
+            return read(self._program.layers[""])
 
-    def _run_branch(self, branch: fx.GraphModule, *args: Any) -> Any:
-        nodes = list(branch.graph.nodes)
+        return fx.node.map_aggregate(arguments, fill)
+
+    def _run_branch(self, nodes: list[fx.Node], *args: Any) -> Any:
         values = self._run([node for node in nodes if node.op == "call_function"], dict(zip(nodes, args)))
         return self._filled(nodes[-1].args[0], values)
 
@@ -172,16 +163,8 @@ class _Root(_Layer):
         for node, value in zip(program.inputs, flat):
             _check_input(node, value)
         self._start_pass(flat)
-        values, outputs = self._run(program.steps, dict(zip(program.inputs, flat))), []
-        given = {node.name: values[node] for node in program.inputs}
-        for output, node in program.results:
-            if output.kind.name == "USER_OUTPUT":
-                outputs.append(self._filled(node, values))
-            elif output.kind.name.endswith("MUTATION"):
-                place = program.places.get(output.target)
-                with torch.no_grad():
-                    (getattr(*place) if place else given[output.target]).copy_(values[node])
-        return pytree.tree_unflatten(outputs, spec.out_spec)
+        values = self._run(program.steps, dict(zip(program.inputs, flat)))
+        return spec.out_spec.unflatten(self._filled(program.outputs, values))
 
 
 def _check_input(node: fx.Node, value: Any) -> None:
@@ -217,10 +200,10 @@ def _on_cpu(file: IO[bytes]) -> IO[bytes]:
     return changed
 
 
-def _signature(program: Any, inputs: list[fx.Node]) -> inspect.Signature:
+def _signature(program: _Program) -> inspect.Signature:
     positional, keywords = program.call_spec.in_spec.child(0), program.call_spec.in_spec.child(1)
     flat = positional.num_leaves == positional.num_children
-    names = [inputs[i].name if flat else f"argument_{i}" for i in range(positional.num_children)]
+    names = [program.inputs[i].name if flat else f"argument_{i}" for i in range(positional.num_children)]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     return inspect.Signature([inspect.Parameter(name, kind) for name in (*names, *keywords.context)])
 
@@ -228,11 +211,10 @@ def _signature(program: Any, inputs: list[fx.Node]) -> inspect.Signature:
 def read(path: Path) -> tuple[nn.Module, GraphAnatomy, Batch | None]:
     """The model, and the example that it was exported with. This can run code from the file."""
     level = logging.root.manager.disable
-    with reading(path, Format.EXPORTED.value), path.open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with reading(path, Format.EXPORTED.value), path.open("rb") as file:
         logging.disable(logging.WARNING)  # torch logs a traceback before it raises
         try:
-            program = torch.export.load(_on_cpu(file))
+            exported = torch.export.load(_on_cpu(file))
         except RuntimeError as error:
             raise DivergenceError(
                 f"{path} could not be loaded by torch {torch.__version__} ({summary(error)}).\n"
@@ -241,10 +223,8 @@ def read(path: Path) -> tuple[nn.Module, GraphAnatomy, Batch | None]:
             ) from error
         finally:
             logging.disable(level)
-    anatomy = GraphAnatomy()
-    kinds = (kind for node in program.graph.nodes for _, (name, kind) in _stack(node) if not name)
-    root = graphs.named_like(_Root, next(kinds, "torch.export.ExportedProgram"))(anatomy)
-    root._program = _Program(program, root, anatomy)
-    anatomy.signature = _signature(program, root._program.inputs)
-    anatomy.saved_dtype = graphs.main_dtype(root, program.example_inputs)
-    return root, anatomy, program.example_inputs
+        anatomy = GraphAnatomy()
+        program = _Program(exported, anatomy)
+    anatomy.signature = _signature(program)
+    anatomy.saved_dtype = graphs.main_dtype(program.layers[""], exported.example_inputs)
+    return program.layers[""], anatomy, exported.example_inputs

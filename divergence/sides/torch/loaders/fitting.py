@@ -46,6 +46,11 @@ def with_tensors(value: Any, notes: list[str]) -> Any:
     return type(value)(with_tensors(item, notes) for item in value) if type(value) in (tuple, list) else value
 
 
+def as_targets(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    return tensor.detach().cpu().to(tensor.dtype if plain else torch.int64)
+
+
 def _has_arrays(value: Any) -> bool:
     if isinstance(value, Mapping | tuple | list):
         return any(map(_has_arrays, value.values() if isinstance(value, Mapping) else value))
@@ -81,7 +86,7 @@ def _arrangements(value: Any, signature: inspect.Signature) -> Iterator[Reading]
         if key and len(value) > 1 and isinstance(value[key], torch.Tensor):
             note = f"The batch's {key!r} was taken as labels, not as an input."
             for inner in _arrangements({k: item for k, item in value.items() if k != key}, signature):
-                yield Reading(inner.batch, value[key], [note, *inner.notes])
+                yield Reading(inner.batch, as_targets(value[key]), [note, *inner.notes])
         if len(value) == 1:
             yield Reading(
                 (tuple(value.values()), {}),
@@ -95,7 +100,7 @@ def _arrangements(value: Any, signature: inspect.Signature) -> Iterator[Reading]
             note = "The batch's last item was taken as labels, not as an input."
             for inner in _arrangements(value[0] if len(value) == 2 else tuple(value[:-1]), signature):
                 if inner.targets is None:
-                    yield Reading(inner.batch, torch.as_tensor(value[-1]), [note, *inner.notes])
+                    yield Reading(inner.batch, as_targets(torch.as_tensor(value[-1])), [note, *inner.notes])
         if type(value) is list:
             yield Reading((tuple(value), {}))
         yield Reading(((value,), {}))
@@ -116,8 +121,8 @@ def _changed(reading: Reading, change: Callable[[torch.Tensor], torch.Tensor]) -
             notes.append("The batch had no batch dimension, so one was added.")
         return new
 
-    batch = trees.map_batch(reading.batch, leaf)
-    return replace(reading, batch=batch, notes=reading.notes + notes)
+    with torch.enable_grad():  # so that a converted tensor keeps requires_grad
+        return replace(reading, batch=trees.map_batch(reading.batch, leaf), notes=reading.notes + notes)
 
 
 def _conversions(reading: Reading, dtypes: list[torch.dtype]) -> Iterator[Reading]:
@@ -153,7 +158,7 @@ class Fitter:
     def __init__(self, subject: Subject, saved: bool, origin: str) -> None:
         self._saved, self._origin, self._probe = saved, origin, Probe(subject)
         self._signature, self._dtypes = signature_of(subject), float_dtypes(subject)
-        self._lazy = is_lazy(subject)
+        self._lazy = is_lazy(subject.model)
         self._chosen: tuple[str, ...] = ()  # how the first batch of a sequence was read
 
     def fit(self, given: Any) -> Reading:

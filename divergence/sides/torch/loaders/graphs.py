@@ -6,8 +6,7 @@ A saved graph names the device and dtype that it was made with. Here both follow
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -17,12 +16,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from divergence.errors import DivergenceError
-from divergence.sides.torch import trees
+from divergence.sides.torch import internals, trees
 from divergence.sides.torch.subject import Anatomy
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _DTYPE_CODES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16}  # TorchScript's
-MODE_ARGUMENTS = ("train", "training")
 
 
 @dataclass
@@ -34,14 +32,18 @@ class GraphAnatomy(Anatomy):
     frozen_modes: set[bool] = field(default_factory=set)  # of dropout and batch norm; True is training
     signature: inspect.Signature = field(default_factory=inspect.Signature)
     traced: tuple[Any, ...] = ()  # the arguments of a trace, as meta tensors
+    tied: dict[Any, torch.Tensor] = field(default_factory=dict)  # by their memory in the saved model
 
-    @contextmanager
-    def scope(self, device: torch.device) -> Iterator[None]:
-        before, self.device = self.device, device
-        try:
-            yield
-        finally:
-            self.device = before
+    def scope(self, device: torch.device) -> AbstractContextManager[None]:
+        return internals.patched(self, "device", device)
+
+    def note_mode(self, op: str, arguments: dict[str, Any]) -> None:
+        """Remember the mode among an op's constant arguments, if the op computes something else by it."""
+        mode = arguments.get("train", arguments.get("training"))
+        rate = arguments.get("p", arguments.get("dropout"))
+        keeps_statistics = "batch_norm" in op and arguments.get("running_mean", ...) is not None
+        if mode is not None and (rate or keeps_statistics):
+            self.frozen_modes.add(bool(mode))
 
     def notes(self) -> list[str]:
         frozen = "The graph was saved in train mode, so its dropout and batch norm stay in it."
@@ -64,6 +66,14 @@ class GraphLayer(nn.Module):
             )
         return super().train(mode)
 
+    def hold_tensor(self, name: str, tensor: torch.Tensor, trains: bool) -> None:
+        """Take a parameter or buffer. Tensors that were one in the saved model stay one."""
+        dense = tensor.layout == torch.strided and tensor.numel()
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, trains) if dense else object()
+        new = nn.Parameter(tensor.detach(), tensor.requires_grad) if trains else tensor.detach()
+        parameters, buffers, _ = internals.module_tables(self)
+        (parameters if trains else buffers)[name] = self._anatomy.tied.setdefault(key, new)
+
     def _start_pass(self, inputs: Any) -> None:
         """Called on the root. Each layer keeps the dtype, so that a call can be run again alone."""
         dtype = main_dtype(self, inputs)
@@ -71,7 +81,7 @@ class GraphLayer(nn.Module):
             vars(layer)["_dtype"] = dtype
 
     def _call_op(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        schema = op._schema
+        schema = internals.op_schema(op)
         name = schema.name.removeprefix("aten::")
         if name == "_assert_tensor_metadata":  # insists on the saved device and dtype
             return None
@@ -87,10 +97,10 @@ class GraphLayer(nn.Module):
             args[1] = args[1].cpu()
         # By their Python names, where their hidden dropout and cuDNN's eval mode are dealt with.
         if name in _RECURRENT:
-            return getattr(torch._VF, name)(*args, **kwargs)
-        return (F.scaled_dot_product_attention if name == "scaled_dot_product_attention" else op)(
-            *args, **kwargs
-        )
+            return internals.recurrent_function(name)(*args, **kwargs)
+        if name == "scaled_dot_product_attention":
+            return F.scaled_dot_product_attention(*args, **kwargs)
+        return op(*args, **kwargs)
 
     def _followed(self, name: str, value: Any) -> Any:
         if name == "dtype" and self._dtype and _DTYPE_CODES.get(value, value) == self._anatomy.saved_dtype:
@@ -103,26 +113,8 @@ def main_dtype(model: nn.Module, inputs: Any = None) -> torch.dtype:
     return next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
 
 
-def matters_by_mode(op: str, arguments: dict[str, Any]) -> bool:
-    """Whether an op computes something else in train mode, given those of its arguments that are constant."""
-    rate = arguments.get("p", arguments.get("dropout"))
-    return bool(rate) or ("batch_norm" in op and arguments.get("running_mean", ...) is not None)
-
-
 @cache
 def named_like(base: type, qualified: str) -> type:
     """A subclass that reports show under the original layer's class name."""
     module, _, name = qualified.rpartition(".")
     return type(name, (base,), {"__module__": module})
-
-
-def hold(
-    layer: nn.Module, name: str, tensor: torch.Tensor, trains: bool, tied: dict[Any, torch.Tensor]
-) -> None:
-    """Give the layer a parameter or buffer. Tensors that were one in the saved model stay one."""
-    dense = tensor.layout == torch.strided and tensor.numel()
-    key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, trains) if dense else object()
-    if key not in tied:
-        tied[key] = nn.Parameter(tensor.detach(), tensor.requires_grad) if trains else tensor.detach()
-    held: Any = layer._parameters if trains else layer._buffers
-    held[name] = tied[key]

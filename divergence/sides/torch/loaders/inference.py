@@ -39,6 +39,12 @@ class _Hint:
     size: int  # of the vocabulary, the features or the channels
     dimensions: int = 0
 
+    def shape(self, length: int) -> Shape:
+        """Of a batch whose sequences, or the sides of whose pictures, have this length."""
+        if self.kind == "grid":
+            return 2 if length**self.dimensions > 10_000 else _ROWS, self.size, *[length] * self.dimensions
+        return (_ROWS, length) if self.kind == "ids" else (_ROWS, length, self.size)
+
 
 def _hints(subject: Subject) -> list[_Hint]:
     """By class names and weight shapes, which a saved graph keeps too."""
@@ -73,27 +79,20 @@ class _Search:
             for p in parameters
             if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ][1:]
-        self.first: tuple[Batch, Exception] | None = None  # the first batch that failed
+        self.first_failure: tuple[Batch, Exception] | None = None
         self.doubtful: Batch | None = None  # the first that ran, but lost its rows on the way
 
     def _tensor(self, position: int, shape: Shape, hint: _Hint) -> torch.Tensor:
-        key = f"batch/{position}"
-        return (
-            draws.integers(key, shape, 0, hint.size)
-            if hint.kind == "ids"
-            else draws.normal(key, shape).to(self._dtype)
-        )
+        if hint.kind == "ids":
+            return draws.integers(f"batch/{position}", shape, 0, hint.size)
+        return draws.normal(f"batch/{position}", shape).to(self._dtype)
 
     def _choices(self, position: int, name: str, shape: Shape, hint: _Hint) -> list[Any]:
         """Values for a further argument, going by its name."""
         if "mask" in name:
             keep = torch.full(shape[:2], "pad" not in name)
-            return [
-                keep,
-                keep[:, None, None],
-                keep.to(self._dtype),
-                torch.zeros(shape[1:2] * 2, dtype=self._dtype),
-            ]
+            square = torch.zeros(shape[1:2] * 2, dtype=self._dtype)
+            return [keep, keep[:, None, None], keep.to(self._dtype), square]
         if re.search(r"len(gth)?s?$", name):
             return [torch.full(shape[:1], shape[min(1, len(shape) - 1)])]
         if re.fullmatch(r"t|times?(teps?)?", name):
@@ -116,7 +115,7 @@ class _Search:
         for batch in batches:
             result = self._probe.run(batch)
             if isinstance(result, Exception):
-                self.first = self.first or (batch, result)
+                self.first_failure = self.first_failure or (batch, result)
                 direction = _direction(str(result), rows or 1)
             elif rows is None or not result or not result[0] or rows in result[0]:
                 return batch
@@ -130,12 +129,12 @@ class _Search:
             return self._sized(hint)
         if hint.kind == "ids":
             return self._sized(hint) or self._first_of([(_ROWS,)], hint)
-        sequences = [(_ROWS, length, hint.size) for length in _LENGTHS]
+        sequence = hint.shape(_LENGTHS[0])
         if hint.kind == "sequence":
-            return self._first_of(sequences[:1], hint) or self._sized(hint)
+            return self._first_of([sequence], hint) or self._sized(hint)
         sides = ((channels, math.isqrt(hint.size // channels)) for channels in (1, 3))
         pictures = [(_ROWS, c, side, side) for c, side in sides if c * side * side == hint.size]
-        return self._first_of([(_ROWS, hint.size), sequences[0], *pictures], hint)
+        return self._first_of([(_ROWS, hint.size), sequence, *pictures], hint)
 
     def _first_of(self, shapes: list[Any], hint: _Hint) -> Batch | None:
         found = (self.attempt(self.batches(shape, hint)) for shape in shapes)
@@ -150,15 +149,7 @@ class _Search:
             if size is None and not informed:
                 return None
             size = size or min((low + high) // 2, max(2 * low, 8))
-            shape = {
-                "ids": (_ROWS, size),
-                "sequence": (_ROWS, size, hint.size),
-                "grid": (
-                    2 if size**hint.dimensions > 10_000 else _ROWS,
-                    hint.size,
-                    *[size] * hint.dimensions,
-                ),
-            }[hint.kind]
+            shape = hint.shape(size)
             result = self.attempt(self.batches(shape, hint), shape[0] if hint.kind == "grid" else None)
             if not isinstance(result, int):
                 return result
@@ -184,10 +175,9 @@ def _like_traced(subject: Subject, traced: tuple[Any, ...]) -> Iterator[Batch]:
     names = list(signature_of(subject).parameters)
 
     def fill(vocabulary: int, path: str, like: torch.Tensor) -> torch.Tensor:
-        if like.dtype == torch.bool or "mask" in path + names[int(path.partition(".")[0])]:
-            return torch.full(like.shape, "pad" not in path + names[int(path.partition(".")[0])]).to(
-                like.dtype
-            )
+        name = path + names[int(path.partition(".")[0])]
+        if like.dtype == torch.bool or "mask" in name:
+            return torch.full(like.shape, "pad" not in name).to(like.dtype)
         if like.is_floating_point() or like.is_complex():
             return draws.normal(f"batch/{path}", like.shape).to(like.dtype)
         return draws.integers(f"batch/{path}", like.shape, 0, vocabulary).to(like.dtype)
@@ -213,7 +203,7 @@ def of_shape(subject: Subject, shape: Shape) -> Batch:
     kinds = [hint for hint in hints if hint.kind == "ids"][:_MOST_HINTS]
     kinds.insert(len(kinds) if hints and hints[0].kind == "ids" else 0, _Hint("features", shape[-1]))
     batches = [batch for hint in kinds for batch in search.batches(shape, hint)]
-    found = search.attempt(iter(batches)) if len(batches) > 1 and not is_lazy(subject) else 0
+    found = search.attempt(iter(batches)) if len(batches) > 1 and not is_lazy(subject.model) else 0
     return batches[0] if isinstance(found, int) else found
 
 
@@ -222,15 +212,14 @@ def infer(subject: Subject) -> Batch:
     found = search.attempt(_declared(subject, None))
     if not isinstance(found, int):
         return found
-    for hint in [] if search.first else _hints(subject)[:_MOST_HINTS]:
+    for hint in [] if search.first_failure else _hints(subject)[:_MOST_HINTS]:
         if batch := search.for_hint(hint) or search.doubtful:
             return batch
     reason = "none of its layers suggests a shape"
-    if search.first:
-        (args, kwargs), error = search.first
-        reason = (
-            f"the first guess, of shape {tuple([*args, *kwargs.values()][0].shape)}, gave {summary(error)}"
-        )
+    if search.first_failure:
+        (args, kwargs), error = search.first_failure
+        shape = tuple([*args, *kwargs.values()][0].shape)
+        reason = f"the first guess, of shape {shape}, gave {summary(error)}"
     raise DivergenceError(
         f"No batch could be inferred for {subject.description}: {reason}.\n"
         "Give its shape, as in --shape 8,3,224,224, or a saved batch with --input batch.pt."

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import types
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -52,16 +51,18 @@ def _is_whole(layer: Any) -> bool:
 class KerasModel(nn.Module):
     """Calls a Keras model as torch calls a module: one argument for each input, and the mode as a flag."""
 
-    _keras: Any
+    keras: Any
 
     def __init__(self, model: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise _wrong_backend()
         super().__init__()
-        vars(self)["_keras"] = model  # not a submodule: torch would list every variable many times
-        self._named = self._layers(model, "", {id(model)})
+        vars(self)["keras"] = model  # not a submodule: torch would list every variable many times
+        self.layers = self._sublayers(model, "", {id(model)})
         self.training = False
 
     @classmethod
-    def _layers(cls, parent: Any, prefix: str, seen: set[int]) -> dict[str, Any]:
+    def _sublayers(cls, parent: Any, prefix: str, seen: set[int]) -> dict[str, Any]:
         found = {}
         for layer in () if _is_whole(parent) else _children(parent):
             if id(layer) in seen or layer is getattr(parent, "_functional", None):
@@ -69,29 +70,29 @@ class KerasModel(nn.Module):
             seen.add(id(layer))
             if type(layer).__name__ != "InputLayer":
                 found[prefix + layer.name] = layer
-                found.update(cls._layers(layer, f"{prefix}{layer.name}.", seen))
+                found.update(cls._sublayers(layer, f"{prefix}{layer.name}.", seen))
         return found
 
     @property
     def inputs(self) -> list[Any]:
         try:
-            return list(self._keras.inputs or ())
+            return list(self.keras.inputs or ())
         except (AttributeError, ValueError):  # a subclass, which declares none
             return []
 
     def train(self, mode: bool = True) -> KerasModel:
-        for layer in (self, *self._named.values()):
+        for layer in (self, *self.layers.values()):
             vars(layer)["training"] = mode
         return self
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if self.inputs:
             given = list(signature(self).bind(*inputs, **named).args)
-            structure = getattr(self._keras, "_inputs_struct", given[0])
+            structure = getattr(self.keras, "_inputs_struct", given[0])
             packed = sys.modules["keras"].tree.pack_sequence_as(structure, given)
         else:
             packed = named or (inputs[0] if len(inputs) == 1 else list(inputs))
-        return self._keras(packed, training=self.training)
+        return self.keras(packed, training=self.training)
 
 
 def signature(model: KerasModel) -> inspect.Signature:
@@ -103,14 +104,14 @@ class KerasAnatomy(Anatomy):
     follows_dtype = False
 
     def __init__(self, model: KerasModel) -> None:
-        self._listed = {id(layer) for layer in model._named.values()}
+        self._listed = {id(layer) for layer in model.layers.values()}
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         assert isinstance(model, KerasModel)
-        return {"": model, **model._named}
+        return {"": model, **model.layers}
 
     def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
-        own = layer._keras if isinstance(layer, KerasModel) else layer
+        own = layer.keras if isinstance(layer, KerasModel) else layer
         seen: dict[int, None] = {}
         paths: list[str] = []
         for path, variable in self._variables(own, ""):
@@ -131,12 +132,6 @@ class KerasAnatomy(Anatomy):
 
     def scope(self, device: torch.device) -> AbstractContextManager[Any]:
         return sys.modules["keras"].device(str(device))
-
-
-def wrap(model: Any) -> KerasModel:
-    if not isinstance(model, nn.Module):
-        raise _wrong_backend()
-    return KerasModel(model)
 
 
 def _wrong_backend() -> DivergenceError:
@@ -164,8 +159,7 @@ def read(path: Path, kind: Format, trust: bool, code: types.ModuleType | None) -
     guarded = "safe_mode" in inspect.signature(load_model_from_hdf5).parameters
     if kind is Format.KERAS_H5 and not guarded and not trust:
         raise needs_trust(path, f"is a legacy file, which Keras {keras.__version__} reads with no safe mode")
-    with reading(path, kind.value), keras.device("cpu"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with reading(path, kind.value), keras.device("cpu"):
         try:  # not by keras.saving.load_model, which goes by the suffix
             if kind is Format.KERAS_H5:
                 return load_model_from_hdf5(
@@ -198,18 +192,14 @@ def load_weights(model: Any, path: Path, code: str) -> None:
 
 def as_buffers(model: KerasModel) -> None:
     """Keras keeps running statistics as parameters. As plain tensors, they carry over between steps."""
-    for variable in model._keras.non_trainable_variables:
+    for variable in model.keras.non_trainable_variables:
         variable._value = variable._value.detach()
 
 
 def _vocabulary(model: KerasModel, given: Any) -> int | None:
     """How many ids an input may hold: the size of the table that it goes to."""
-    readers = (
-        [node.operation for node in given._keras_history.operation._outbound_nodes]
-        if given is not None
-        else []
-    )
-    for layer in readers or list(model._named.values())[:1]:
+    readers = [] if given is None else given._keras_history.operation._outbound_nodes
+    for layer in [node.operation for node in readers] or list(model.layers.values())[:1]:
         parts = layer._flatten_layers() if hasattr(layer, "_flatten_layers") else []
         if sizes := [part.input_dim for part in parts if type(part).__name__ == "Embedding"]:
             return sizes[0]
@@ -218,7 +208,7 @@ def _vocabulary(model: KerasModel, given: Any) -> int | None:
 
 def proposals(model: KerasModel, shape: tuple[int, ...] | None) -> Iterator[Batch]:
     """A batch for the inputs that the model declares, or for the shape that it was built with."""
-    built = next(iter((getattr(model._keras, "_build_shapes_dict", None) or {}).values()), None)
+    built = next(iter((getattr(model.keras, "_build_shapes_dict", None) or {}).values()), None)
     declared = [(given, given.shape, given.dtype) for given in model.inputs]
     if not declared and (shape or (built and not isinstance(built[-1], list | tuple))):
         declared = [(None, shape or built, "float32")]

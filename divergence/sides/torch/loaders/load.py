@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -15,12 +16,13 @@ from torch import nn
 
 from divergence.errors import DivergenceError
 from divergence.sides.torch import settings, trees
-from divergence.sides.torch.loaders import code, huggingface, inference, keras_models, models
-from divergence.sides.torch.loaders.code import Reference
-from divergence.sides.torch.loaders.fitting import Fitter, describe, with_tensors
+from divergence.sides.torch.loaders import code, huggingface, inference, keras_models, models, torchscript
+from divergence.sides.torch.loaders.code import CodeReference
+from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
 from divergence.sides.torch.loaders.formats import Format, identify
 from divergence.sides.torch.loaders.models import Loaded
-from divergence.sides.torch.loaders.probe import CPU
+from divergence.sides.torch.loaders.probe import CPU, is_lazy
+from divergence.sides.torch.loaders.wrappers import UnwrappedAnatomy, unwrapped
 from divergence.sides.torch.subject import Subject, convert, install
 from divergence.sides.torch.trees import Batch
 from divergence.spec import Source
@@ -48,21 +50,16 @@ def load(source: Source, need_batch: bool = True) -> Subject:
 
 def from_objects(model: nn.Module, batch: Any = None, need_batch: bool = True) -> Subject:
     """A caller's live model, which must be left as it is."""
-    if not isinstance(model, nn.Module) and not keras_models.is_model(model):
+    if not models.is_model(model):
         raise DivergenceError(
             f"The model is a {type(model).__name__}. Pass an nn.Module, a file or 'file.py:name'."
         )
     with settings.seeded(CPU, 0):
-        loaded = Loaded(model, type(models.unwrapped(model)).__name__, given=batch)
+        name = type(unwrapped(model) if isinstance(model, nn.Module) else model).__name__
+        loaded = Loaded(model, name, batch=batch)
         subject = _subject(loaded, owned=False)
         _default_batch(subject, loaded, need_batch, "passed by the caller")
         return _initialised(subject)
-
-
-def _is_lazy(model: nn.Module) -> bool:
-    if isinstance(model, keras_models.KerasModel):
-        return not model._keras.built
-    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -72,61 +69,68 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _subject(loaded: Loaded, owned: bool) -> Subject:
-    if keras_models.is_model(loaded.model):
-        loaded.model = keras_models.wrap(loaded.model)
-        loaded.anatomy = keras_models.KerasAnatomy(loaded.model)
+    """`owned` says that the model is ours to change."""
+    model, name, notes = loaded.model, loaded.description, loaded.notes
+    if keras_models.is_model(model):
+        model = keras_models.KerasModel(model)
         if owned:
-            keras_models.as_buffers(loaded.model)
-    elif (inner := models.unwrapped(loaded.model)) is not loaded.model:
-        wrapper = type(loaded.model).__name__.replace("OptimizedModule", "torch.compile")
-        loaded.notes.append(f"The model was taken out of its {wrapper} wrapper.")
-        loaded.model = inner
-    if isinstance(loaded.model, torch.jit.ScriptModule):
-        models.from_script(loaded)
-    if not owned and any(map(nn.parameter.is_lazy, loaded.model.state_dict(keep_vars=True).values())):
-        loaded.model, owned = _copy(loaded.model), True
-    if owned:
-        loaded.model._compiled_call_impl = None
-        models.unwrap_inner(loaded.model)
-    if type(loaded.model).forward is nn.Module.forward and "forward" not in vars(loaded.model):
-        raise DivergenceError(f"{loaded.description} has no forward method. Name a module that has one.")
-    subject = Subject(loaded.model, None, loaded.description, notes=loaded.notes, anatomy=loaded.anatomy)
-    if any(t.is_meta for t in loaded.model.parameters()):
-        raise DivergenceError(f"{loaded.description} has weights on the meta device. Build it on the CPU.")
-    if owned:
-        elsewhere = {cell: t for cell, t in subject.state().items() if t.device != CPU}
-        install(
-            convert(elsewhere, lambda tensor: tensor.to(CPU)), subject.layers.values() if elsewhere else ()
+            keras_models.as_buffers(model)
+        return _on_cpu(
+            Subject(model, None, name, notes=notes, anatomy=keras_models.KerasAnatomy(model)), owned
         )
+    model, anatomy = unwrapped(model), loaded.anatomy or UnwrappedAnatomy(model)
+    notes += anatomy.notes()
+    if isinstance(model, torch.jit.ScriptModule):  # which code made or loaded
+        torch.jit.save(model, archive := io.BytesIO())
+        model, anatomy = torchscript.read(Path(name), archive.getvalue())
+        notes += anatomy.notes()
+    elif not owned and is_lazy(model):
+        with anatomy.scope(CPU):
+            model, owned = _copy(model), True
+        anatomy = UnwrappedAnatomy(model)
+    if type(model).forward is nn.Module.forward and "forward" not in vars(model):
+        raise DivergenceError(f"{name} has no forward method. Name a module that has one.")
+    if any(t.is_meta for t in model.parameters()):
+        raise DivergenceError(f"{name} has weights on the meta device. Build it on the CPU.")
+    return _on_cpu(Subject(model, None, name, notes=notes, anatomy=anatomy), owned)
+
+
+def _on_cpu(subject: Subject, owned: bool) -> Subject:
+    if owned and (elsewhere := {cell: t for cell, t in subject.state().items() if t.device != CPU}):
+        install(convert(elsewhere, lambda tensor: tensor.to(CPU)), subject.layers.values())
     return subject
 
 
+def _detached(batch: Batch) -> Batch:
+    """On the CPU and in no graph. A tensor that asked for a gradient still does."""
+    return trees.map_batch(batch, lambda _, t: t.detach().cpu().requires_grad_(t.requires_grad))
+
+
 def _set(subject: Subject, batch: Batch, origin: str) -> None:
-    subject.batch = trees.map_batch(batch, lambda _, tensor: tensor.detach().cpu())
-    subject.batch_description = describe(batch, origin)
+    subject.batch, subject.batch_description = _detached(batch), describe(batch, origin)
 
 
 def _take(subject: Subject, value: Any, origin: str, saved: bool = False, name: str = "The batch") -> None:
     reading = Fitter(subject, saved, name).fit(value)
     _set(subject, reading.batch, origin)
-    subject.targets = None if reading.targets is None else _as_targets(reading.targets)
+    subject.targets = reading.targets
     subject.notes += reading.notes
 
 
 def _default_batch(subject: Subject, loaded: Loaded, need_batch: bool, origin: str) -> None:
-    if loaded.given is not None:
-        _take(subject, loaded.given, origin)
+    if loaded.batch is not None:
+        _take(subject, loaded.batch, origin)
     elif loaded.example is not None:
         _set(subject, loaded.example, "saved with the model")
     elif (example := getattr(subject.model, "example_input_array", None)) is not None:  # Lightning's
         _take(subject, example, "from example_input_array")
-    elif need_batch and not _is_lazy(subject.model):
+    elif need_batch and not is_lazy(subject.model):
         _set(subject, inference.infer(subject), "inferred and seeded")
 
 
 def _initialised(subject: Subject) -> Subject:
     """Lazy layers make their weights on their first call, which must come before any side copies them."""
-    if not _is_lazy(subject.model):
+    if not is_lazy(subject.model):
         return subject
     if subject.batch is None:
         raise DivergenceError(
@@ -138,7 +142,7 @@ def _initialised(subject: Subject) -> Subject:
         subject.model.eval()(*args, **kwargs)
     for layer, mode in modes.items():
         vars(layer)["training"] = mode
-    if not isinstance(subject.model, keras_models.KerasModel) and _is_lazy(subject.model):
+    if not isinstance(subject.model, keras_models.KerasModel) and is_lazy(subject.model):
         raise DivergenceError(
             f"{subject.description} has a lazy layer that is never called. Give it its sizes."
         )
@@ -147,7 +151,7 @@ def _initialised(subject: Subject) -> Subject:
 
 def _value(text: str, trust: bool) -> tuple[Any, str, bool]:
     """What a file or code reference gives, its name without folders, and whether it is a file."""
-    if reference := Reference.parse(text):
+    if reference := CodeReference.parse(text):
         return code.evaluate(reference), reference.short, False
     path = Path(text).expanduser()
     kind = identify(path)
@@ -195,12 +199,7 @@ def load_batches(reference: str, subject: Subject) -> list[tuple[Batch, torch.Te
     notes = dict.fromkeys(note for reading in readings for note in reading.notes)
     subject.notes += [note for note in notes if note not in subject.notes]
     subject.batch_description = describe(readings[0].batch, f"the first of {len(items)} from {name}")
-    return [(r.batch, None if r.targets is None else _as_targets(r.targets)) for r in readings]
-
-
-def _as_targets(tensor: torch.Tensor) -> torch.Tensor:
-    plain = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
-    return tensor.detach().cpu().to(tensor.dtype if plain else torch.int64)
+    return [(_detached(reading.batch), reading.targets) for reading in readings]
 
 
 def load_targets(reference: str) -> torch.Tensor:
@@ -213,4 +212,4 @@ def load_targets(reference: str) -> torch.Tensor:
         raise DivergenceError(
             f"{name} holds {len(found)} tensors. Save the targets alone: torch.save(y, 'y.pt')."
         )
-    return _as_targets(found[0])
+    return as_targets(found[0])

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import io
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from divergence.errors import DivergenceError
@@ -23,10 +20,11 @@ from divergence.sides.torch.loaders import (
     torchscript,
     weights,
 )
-from divergence.sides.torch.loaders.code import Reference
+from divergence.sides.torch.loaders.code import CodeReference
 from divergence.sides.torch.loaders.fitting import with_tensors
 from divergence.sides.torch.loaders.formats import Format, identify, listed, needs_trust
-from divergence.sides.torch.subject import Anatomy
+from divergence.sides.torch.loaders.graphs import GraphAnatomy
+from divergence.sides.torch.loaders.wrappers import unwrapped
 from divergence.sides.torch.trees import Batch
 from divergence.spec import Source
 
@@ -36,14 +34,14 @@ class Loaded:
     model: Any
     description: str
     notes: list[str] = field(default_factory=list)
-    given: Any = None  # a batch from the model's code, in any form
+    batch: Any = None  # from the model's code or the caller, in any form
     example: Batch | None = None  # the arguments that a graph was saved with
-    anatomy: Anatomy = field(default_factory=Anatomy)
+    anatomy: GraphAnatomy | None = None
 
 
 def read(source: Source) -> Loaded:
     arguments = code.parse_arguments(source.arguments)
-    reference = Reference.parse(source.model)
+    reference = CodeReference.parse(source.model)
     path = Path(source.model).expanduser()
     hub = not reference and (path.is_dir() or huggingface.is_id(source.model))
     if source.code and (reference or hub):
@@ -62,47 +60,47 @@ def read(source: Source) -> Loaded:
     return _from_file(path, source, arguments)
 
 
-def _ambiguous(choices: list[Reference]) -> DivergenceError:
+def _ambiguous(choices: list[CodeReference]) -> DivergenceError:
     names = listed([choice.name for choice in choices], 8)
     return DivergenceError(f"{choices[0].where} has several models: {names}. Name one, as in {choices[-1]}.")
 
 
-def _is_model(value: Any) -> bool:
+def is_model(value: Any) -> bool:
     return isinstance(value, nn.Module) or keras_models.is_model(value)
 
 
-def _built(reference: Reference, arguments: Mapping[str, Any]) -> Loaded:
+def _built(reference: CodeReference, arguments: Mapping[str, Any]) -> Loaded:
     made = code.evaluate(reference, arguments)
     model, batch = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-    if not _is_model(model):
+    if not is_model(model):
         raise DivergenceError(
             f"{reference} gives {type(model).__name__}, not a model. "
             "Name an nn.Module, its class, or a function that returns a module or (module, batch)."
         )
-    return Loaded(model, reference.short, given=batch)
+    return Loaded(model, reference.short, batch=batch)
 
 
 def read_data(path: Path, kind: Format, trust: bool, module: Any = None) -> Any:
     """The content of a file that holds tensors or pickled objects."""
     if kind in (Format.NPY, Format.NPZ):
         return arrays.read_numpy(path)
-    return (
-        arrays.read_safetensors(path)
-        if kind is Format.SAFETENSORS
-        else pickles.read(path, kind, trust, module)
-    )
+    if kind is Format.SAFETENSORS:
+        return arrays.read_safetensors(path)
+    return pickles.read(path, kind, trust, module)
 
 
 def _from_file(path: Path, source: Source, arguments: dict[str, Any]) -> Loaded:
     kind = identify(path)
     if kind in (Format.TORCHSCRIPT, Format.EXPORTED) and not source.trust:
         raise needs_trust(path, f"is {kind.value}, which holds code that torch cannot restrict")
-    reference = Reference.of(source.code) if source.code else None
+    reference = CodeReference.of(source.code) if source.code else None
     module = reference.module() if reference else None
-    if kind in (Format.TORCHSCRIPT, Format.EXPORTED):
-        model, anatomy, example = (torchscript if kind is Format.TORCHSCRIPT else exported).read(path)
-        label = "TorchScript" if kind is Format.TORCHSCRIPT else "torch.export"
-        loaded = Loaded(model, f"{path.name} ({label})", anatomy.notes(), example=example, anatomy=anatomy)
+    if kind is Format.TORCHSCRIPT:
+        model, anatomy = torchscript.read(path, path.read_bytes())
+        loaded = Loaded(model, f"{path.name} (TorchScript)", anatomy=anatomy)
+    elif kind is Format.EXPORTED:
+        model, anatomy, example = exported.read(path)
+        loaded = Loaded(model, f"{path.name} (torch.export)", example=example, anatomy=anatomy)
     elif kind in (Format.KERAS, Format.KERAS_H5):
         loaded = Loaded(keras_models.read(path, kind, source.trust, module), f"{path.name} (Keras)")
     else:
@@ -116,7 +114,7 @@ def _from_file(path: Path, source: Source, arguments: dict[str, Any]) -> Loaded:
 
 
 def _whole_module(content: Any, path: Path) -> Loaded | None:
-    if _is_model(content):
+    if is_model(content):
         return Loaded(content, f"{path.name} ({type(unwrapped(content)).__name__})")
     items = content.items() if isinstance(content, Mapping) else ()
     inside = {k: v for k, v in items if isinstance(v, nn.Module) and next(v.parameters(), None) is not None}
@@ -134,7 +132,9 @@ def _whole_module(content: Any, path: Path) -> Loaded | None:
     return loaded
 
 
-def _from_weights(path: Path, content: Any, reference: Reference | None, arguments: dict[str, Any]) -> Loaded:
+def _from_weights(
+    path: Path, content: Any, reference: CodeReference | None, arguments: dict[str, Any]
+) -> Loaded:
     notes: list[str] = []
     keras = content is None and identify(path) is Format.KERAS_WEIGHTS
     if isinstance(content, dict) and not any(weights.state_dicts(content)):
@@ -145,13 +145,10 @@ def _from_weights(path: Path, content: Any, reference: Reference | None, argumen
             f"{path} holds {held}, with no model or weights in it. If it is the batch, pass it with --input."
         )
     if reference is None:
-        folder = f"\nOr name its Hugging Face folder: divergence compare {path.parent}"
-        raise DivergenceError(
-            f"{path} holds only weights. Name the code that builds the model:\n"
-            f"  divergence compare {path} --model model.py:Net"
-            + folder
-            * os.path.isfile(path.with_name("config.json"))
-        )
+        command = f"divergence compare {path} --model model.py:Net"
+        if path.with_name("config.json").is_file():
+            command += f"\nOr name its Hugging Face folder: divergence compare {path.parent}"
+        raise DivergenceError(f"{path} holds only weights. Name the code that builds the model:\n  {command}")
     fits, failures = [], []
     choices = code.model_choices(reference)
     for choice in choices:
@@ -181,29 +178,3 @@ def _from_weights(path: Path, content: Any, reference: Reference | None, argumen
     if len(fits) == 1:
         return fits[0]
     raise failures[0] if len(choices) == 1 else _ambiguous(choices)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside DataParallel, DistributedDataParallel or torch.compile."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    if type(model).__name__ == "OptimizedModule":
-        return unwrapped(model.get_submodule("_orig_mod"))
-    return model
-
-
-def unwrap_inner(model: nn.Module) -> None:
-    for name, child in model._modules.items():
-        if child is not None:
-            model._modules[name] = inner = unwrapped(child)
-            inner._compiled_call_impl = None  # what module.compile() sets
-            unwrap_inner(inner)
-
-
-def from_script(loaded: Loaded) -> None:
-    """Rebuild a TorchScript module that code made or loaded, as one from a file is."""
-    buffer = io.BytesIO()
-    torch.jit.save(loaded.model, buffer)
-    loaded.model, anatomy, loaded.example = torchscript.read(Path(loaded.description), buffer.getvalue())
-    loaded.anatomy = anatomy
-    loaded.notes += anatomy.notes()

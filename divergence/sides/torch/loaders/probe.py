@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from divergence.sides.torch import settings, trees
-from divergence.sides.torch.loaders import keras_models
+from divergence.sides.torch import trees
+from divergence.sides.torch.loaders import code, keras_models
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
 from divergence.sides.torch.subject import Placement, Subject, convert, for_pass, install
 from divergence.sides.torch.trees import Batch
@@ -33,9 +33,16 @@ def float_dtypes(subject: Subject) -> list[torch.dtype]:
     return list(dict.fromkeys(t.dtype for t in weights if t.dtype.is_floating_point and t.dtype.itemsize > 1))
 
 
-def is_lazy(subject: Subject) -> bool:
+def is_lazy(model: torch.nn.Module) -> bool:
     """Whether a call would make weights, which a probe must not do."""
-    return any(map(torch.nn.parameter.is_lazy, subject.state().values()))
+    if isinstance(model, keras_models.KerasModel):
+        return not model.keras.built
+    return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def _no_batch_helps(error: Exception) -> bool:
+    lacks_forward = isinstance(error, NotImplementedError) and 'the required "forward"' in str(error)
+    return lacks_forward or isinstance(error, OSError)
 
 
 class Probe:
@@ -48,13 +55,13 @@ class Probe:
         return convert(self.subject.state(), lambda tensor: tensor.to(CPU, copy=True))
 
     def run(self, batch: Batch) -> list[tuple[int, ...]] | Exception:
-        """The shapes of the outputs on the CPU in eval mode, or what the model raised."""
+        """The shapes of the outputs on the CPU in eval mode, or an error that the batch may have caused."""
         subject, state = self.subject, for_pass(self._state)
         layers = subject.layers.values()
         args, kwargs = trees.map_batch(batch, lambda _, tensor: tensor.detach().to(CPU, copy=True))
         with (
             subject.borrowed(layers, state),
-            settings.seeded(CPU, 0),
+            code.running(f"Running {subject.description}"),
             subject.anatomy.scope(CPU),
             torch.no_grad(),
             warnings.catch_warnings(),
@@ -66,6 +73,8 @@ class Probe:
             try:
                 result: Any = subject.model(*args, **kwargs)
             except Exception as error:
+                if _no_batch_helps(error):
+                    raise
                 return error.with_traceback(None)
         return [tuple(t.shape) for _, t in trees.split(result)[1] if not t.is_nested]
 

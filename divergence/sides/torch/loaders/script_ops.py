@@ -41,7 +41,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "prim::device": operator.attrgetter("device"),
     "prim::data": operator.attrgetter("data"),
     "prim::ModuleContainerIndex": lambda modules, key: (
-        modules._modules[key] if isinstance(key, str) else list(modules._modules.values())[key]
+        getattr(modules, key) if isinstance(key, str) else list(modules.children())[key]
     ),
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
@@ -52,7 +52,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::dict": dict,
     "aten::is_scripting": lambda: True,
     "aten::is_grad_enabled": torch.is_grad_enabled,
-    "aten::set_grad_enabled": torch._C._set_grad_enabled,
+    "aten::set_grad_enabled": torch.set_grad_enabled,
 }
 
 # Where the first operand is a list or a dict.

@@ -107,3 +107,33 @@ def test_lazy_layers_are_initialised_on_a_copy():
     a, b = (loaders.from_objects(model, torch.randn(4, 6)) for _ in range(2))
     assert a.cells["0.weight"].get().shape == (3, 6) and model[0].has_uninitialized_params()
     assert torch.equal(a.model[0].weight, b.model[0].weight) and a.model[1].num_batches_tracked == 0
+
+
+BROKEN = """
+from torch import nn
+
+class Reads(nn.Module):
+    def forward(self, x):
+        return open("absent.txt")
+
+class Unfinished(nn.Module):
+    pass
+
+reads, unfinished = (nn.Sequential(nn.Linear(4, 4), kind()) for kind in (Reads, Unfinished))
+reads_at_one_size = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(28 * 28, 2), Reads())
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("reads", "broken.py:6: FileNotFoundError"),
+        ("reads_at_one_size", "absent.txt"),
+        ("unfinished", '[Unfinished] is missing the required "forward"'),
+        ("Unfinished", "has no forward method"),
+    ],
+)
+def test_no_batch_is_asked_for_where_none_would_help(here, refused, name, words):
+    (here / "broken.py").write_text(BROKEN)
+    message = refused(f"broken.py:{name}")
+    assert words in message and "--shape" not in message and "--input" not in message

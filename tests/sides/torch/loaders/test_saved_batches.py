@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from divergence.sides.torch import loaders
-from divergence.sides.torch.loaders.code import Reference
+from divergence.sides.torch.loaders.code import CodeReference
 from divergence.spec import Source
 
 FILE = "C:lot é+1.dat"
@@ -137,6 +137,32 @@ def test_training_takes_saved_batches_and_targets(project, verdict):
 
 
 def test_a_drives_colon_does_not_make_a_reference():
-    assert Reference.parse(r"C:\models\net.pt") is None and Reference.parse("C:net.pt") is None
-    assert Reference.parse(r"C:\my models\net.py:Net") == Reference(r"C:\my models\net.py", "Net")
-    assert Reference.parse(r"C:\models\net.py") == Reference(r"C:\models\net.py")
+    assert CodeReference.parse(r"C:\models\net.pt") is None and CodeReference.parse("C:net.pt") is None
+    assert CodeReference.parse(r"C:\my models\net.py:Net") == CodeReference(r"C:\my models\net.py", "Net")
+    assert CodeReference.parse(r"C:\models\net.py") == CodeReference(r"C:\models\net.py")
+
+
+def test_a_tensor_that_asks_for_a_gradient_still_does(here):
+    (here / "net.py").write_text(
+        "import torch\nmodel = torch.nn.Bilinear(3, 3, 2)\n"
+        "def batch():\n    return torch.ones(4, 3), 2 * torch.ones(4, 3, requires_grad=True)\n"
+        "def pair():\n    return model, batch()\n"
+    )
+    model, given = loaders.resolve("net.py:pair")()
+    torch.save(given, "batch.pt")
+    torch.save([given], "batches.pt")
+    torch.save([tensor.double() for tensor in given], "double.pt")
+    inputs = ("net.py:batch", "batch.pt", "double.pt")
+    subjects = [loaders.load(Source("net.py:model", input=name)) for name in inputs]
+    subjects.append(loaders.load(Source("net.py:pair")))
+    with torch.no_grad():
+        subjects += [
+            loaders.from_objects(model, given),
+            loaders.load(Source("net.py:model", input="double.pt")),
+        ]
+    batches = [subject.batch for subject in subjects] + [
+        loaders.load_batches("batches.pt", subjects[0])[0][0]
+    ]
+    for (first, second), _ in batches:
+        assert (first.requires_grad, second.requires_grad, second.is_leaf) == (False, True, True)
+        assert second is not given[1]

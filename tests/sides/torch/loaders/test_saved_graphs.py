@@ -187,3 +187,56 @@ def test_the_saved_device_follows_the_side(project, here):
     )
     assert done.returncode == 0, done.stderr
     assert set(json.loads(done.stdout)) <= {"identical", "rounding"}
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        return x + self.count.add_(1) * torch.tensor([1.0, 2, 3, 4])
+
+
+class CountsTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(Counter())
+
+    def forward(self, x):
+        return self.block(self.block(x) * self.block[0].count)
+
+
+@pytest.mark.parametrize("how", ["script", "export", "decomposed"])
+def test_a_layer_that_is_called_twice_keeps_its_name_and_its_state(here, how):
+    model, x = CountsTwice(), torch.randn(2, 4)
+    subject = loaders.load(saved(how, model, x), need_batch=False)
+    model = CountsTwice()
+    assert_same_bits([subject.model(x) for _ in range(2)], [model(x) for _ in range(2)])
+    assert list(subject.layers) == ["", "block", "block.0"]
+
+
+class Scale:
+    def __init__(self, factor: float):
+        self.factor = factor
+
+    def of(self, x: torch.Tensor):
+        return x * self.factor
+
+
+class Objects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.calls = nn.Linear(4, 4), 0
+
+    def forward(self, x):
+        self.calls += 1
+        sizes = [1]
+        sizes.append(self.calls)
+        return Scale(float(sum(sizes))).of(torch.jit.wait(torch.jit.fork(self.fc, x)))
+
+
+def test_scripted_classes_attributes_and_forks_run(here):
+    model, x = Objects(), torch.randn(2, 4)
+    rebuilt = loaders.load(saved("script", model), need_batch=False).model
+    assert_same_bits([rebuilt(x) for _ in range(2)], [model(x) for _ in range(2)])

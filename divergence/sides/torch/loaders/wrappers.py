@@ -1,0 +1,75 @@
+"""DataParallel, DistributedDataParallel and torch.compile, which hide a model's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.sides.torch import internals
+from divergence.sides.torch.loaders.formats import listed
+from divergence.sides.torch.subject import Anatomy
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def _nesting(module: nn.Module) -> list[nn.Module]:
+    """The module's wrappers, outermost first, and last the module inside them."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return [module]
+    inner = module.module if isinstance(module, _PARALLEL) else internals.compiled_original(module)
+    return [module] if inner is None else [module, *_nesting(inner)]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return _nesting(module)[-1]
+
+
+class UnwrappedAnatomy(Anatomy):
+    """Takes inner wrappers and compiled code out of a model only while it runs, so it is left unchanged."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._changes: list[tuple[nn.Module, str, Any]] = []
+        self._compiled: list[str] = []
+        self._visit("", model)
+        self._parallel = [
+            type(module).__name__ for module in _nesting(model) if isinstance(module, _PARALLEL)
+        ]
+
+    def _visit(self, name: str, module: nn.Module) -> nn.Module:
+        *wrappers, layer = _nesting(module)
+        changes = internals.uncompiled_attributes(layer)
+        if changes.keys() & internals.CALLED or any(map(internals.uncompiled_attributes, wrappers)):
+            self._compiled.append(f"layer {name!r}" if name else "the whole model")
+        self._compiled += [
+            repr(f"{name}.{key}".lstrip(".")) for key in changes if key not in internals.CALLED
+        ]
+        children = dict(internals.module_tables(layer)[2].items())
+        plain = {k: self._visit(f"{name}.{k}".lstrip("."), c) for k, c in children.items() if c is not None}
+        if any(child is not children[key] for key, child in plain.items()):
+            changes[internals.CHILDREN] = children | plain
+        self._changes += [(layer, attribute, value) for attribute, value in changes.items()]
+        return layer
+
+    def layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        with self.scope(torch.device("cpu")):
+            return super().layers(model)
+
+    @contextmanager
+    def scope(self, device: torch.device) -> Iterator[None]:
+        with ExitStack() as stack:
+            for change in self._changes:
+                stack.enter_context(internals.patched(*change))
+            yield
+
+    def notes(self) -> list[str]:
+        notes = [f"The model was taken out of its {name} wrapper." for name in self._parallel]
+        if self._compiled:
+            notes.append(
+                f"torch.compile was bypassed: {listed(self._compiled, 8)} ran uncompiled, "
+                "so the compiled code was not compared."
+            )
+        return notes
