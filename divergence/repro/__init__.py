@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def write(
         f"Finding {position} of {len(result.findings)}: aten.{case.name} in layer {chosen.layer!r}, "
         f"{'backward' if case.op.phase == 'backward' else 'forward'}, on {case.side.device}."
     )
-    with tempfile.TemporaryDirectory() as scratch, Trials(Path(scratch)) as trials:
+    with tempfile.TemporaryDirectory() as scratch, closing(Trials(Path(scratch))) as trials:
         outcome = _attempt(trials, case, folder, with_data, progress)
     return Outcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
 
@@ -116,7 +117,7 @@ def _contents(case: Case, draw: Draw | None, path: Path) -> list[str]:
     if draw:
         return [f"Wrote {path}. It needs only torch, and its inputs are seeded and synthetic."]
     data = path.with_suffix(".bin")
-    names = ", ".join(operand.name for operand in script.used(case))
+    names = ", ".join(operand.name for operand in script.used_operands(case))
     return [
         f"Wrote {path} and {data} ({data.stat().st_size:,} bytes).",
         f"{data.name} holds your real tensors ({names}). Share it only if they may be public.",

@@ -94,7 +94,7 @@ class Draw:
     within_bounds: bool = False  # uniform between the extremes, rather than normal
 
 
-def used(case: Case) -> list[Operand]:
+def used_operands(case: Case) -> list[Operand]:
     """The operands that the script reads. A public function has no use for a kernel's workspaces."""
     words = set(re.findall(r"(?<![\w.\"])\w+", "\n".join(call_of(case).lines)))
     made = {"out"} if "scaled_dot_product" in case.name else set()
@@ -103,11 +103,11 @@ def used(case: Case) -> list[Operand]:
 
 def data(case: Case) -> bytes:
     """What the script with no `Draw` reads from the .bin file beside it."""
-    return b"".join(operand.memory() for operand in used(case))
+    return b"".join(operand.memory() for operand in used_operands(case))
 
 
 def render(case: Case, draw: Draw | None) -> str:
-    call, operands = call_of(case), used(case)
+    call, operands = call_of(case), used_operands(case)
     names = ", ".join(operand.name for operand in operands)
     isa = case.side.get("isa")
     head = [

@@ -56,17 +56,11 @@ class Machine:
 
 
 class Trials:
-    """One child process, started again if a kernel kills it. Use it as a context manager."""
+    """One child process, started again if a kernel kills it."""
 
     def __init__(self, folder: Path) -> None:
         self.script = folder / "trial.py"
         self._child: subprocess.Popen[str] | None = None
-
-    def __enter__(self) -> Trials:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         child, self._child = self._child, None

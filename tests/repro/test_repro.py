@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -254,7 +255,7 @@ def test_the_package_does_not_import_torch():
 
 @pytest.fixture(scope="module")
 def trials(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Trials]:
-    with Trials(tmp_path_factory.mktemp("trials")) as running:
+    with closing(Trials(tmp_path_factory.mktemp("trials"))) as running:
         yield running
 
 
