@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from divergence.report.text import cut, pad, width, wrap
@@ -11,6 +12,7 @@ COLUMNS = 80
 ROWS = 23  # the shell's prompt takes the 24th
 MARGIN = 10  # for labels
 BODY = COLUMNS - MARGIN
+_LONGEST = 3  # rows of one paragraph
 
 
 class Line(NamedTuple):
@@ -23,30 +25,22 @@ class Line(NamedTuple):
     def head(self) -> str:
         return pad(f"{self.label} ", MARGIN)
 
-    @property
-    def rows(self) -> int:
-        """A command is never broken, so that it can be copied; the terminal folds it."""
-        return -(-width(str(self)) // COLUMNS) or 1
-
     def __str__(self) -> str:
         return (self.head + self.text).rstrip()
 
 
 @dataclass
 class Block:
-    """Something to say, in ever longer forms. Each form has a rank; low ranks get their rows first."""
+    """Something to say, in ever longer forms. It shows nothing until `fit` picks one."""
 
-    forms: list[tuple[int, list[Line]]]
-    kind: str = "detail"  # what to call it when it is hidden
-    chosen: int = -1
+    name: str
+    forms: list[list[Line]]
+    lines: list[Line] = field(default_factory=list)
 
-    @property
-    def lines(self) -> list[Line]:
-        return self.forms[self.chosen][1] if self.chosen >= 0 else []
 
-    @property
-    def rows(self) -> int:
-        return sum(line.rows for line in self.lines)
+def height(lines: Iterable[Line]) -> int:
+    """A command is never broken, so that it can be copied; the terminal folds it."""
+    return sum(-(-width(str(line)) // COLUMNS) or 1 for line in lines)
 
 
 def paragraph(label: str, text: str, most: int | None = None) -> list[Line]:
@@ -56,17 +50,15 @@ def paragraph(label: str, text: str, most: int | None = None) -> list[Line]:
     return [Line("" if n else label, part) for n, part in enumerate(parts)]
 
 
-def prose(label: str, text: str, *ranks: int, kind: str = "detail") -> Block:
-    """A paragraph with a rank for each row that it may take."""
-    rows = len(wrap(text, BODY))
-    return Block([(rank, paragraph(label, text, n + 1)) for n, rank in enumerate(ranks[:rows])], kind)
+def prose(name: str, label: str, text: str, then: Sequence[Line] = ()) -> Block:
+    """A paragraph that grows a row at a time. The lines of `then` follow it whole."""
+    rows = min(len(wrap(text, BODY)), _LONGEST)
+    return Block(name, [[*paragraph(label, text, n + 1), *then] for n in range(rows)])
 
 
-def fit(blocks: list[Block], rows: int) -> None:
-    """Choose each block's form."""
-    wishes = [(rank, at, n) for at, block in enumerate(blocks) for n, (rank, _) in enumerate(block.forms)]
-    for _, at, n in sorted(wishes):
-        block = blocks[at]
-        more = sum(line.rows for line in block.forms[n][1]) - block.rows
-        if block.chosen == n - 1 and more <= rows:
-            block.chosen, rows = n, rows - more
+def fit(blocks: list[Block], claims: Iterable[str], rows: int) -> None:
+    """Each claim gives the blocks of that name their next form. Spare rows then go round, from the top."""
+    claimed = [block for name in claims for block in blocks if block.name == name]
+    for block in claimed + blocks * _LONGEST:
+        if block.forms and (more := height(block.forms[0]) - height(block.lines)) <= rows:
+            block.lines, rows = block.forms.pop(0), rows - more

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shlex
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,14 +19,19 @@ if TYPE_CHECKING:
 
 _TONES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red", "neutral": "bold cyan"}
 _STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
-# For each label, the rank of its first row, of its second, and so on.
-_RANKS = {
-    "Source": (4, 47), "Cause": (2, 8, 44), "Layers": (32,), "Error": (3, 17, 60), "ULP": (5,),
-    "Wrong": (5, 46), "Op": (12, 36, 66), "Where": (14, 48), "Cost": (18, 62), "Runs": (3, 50),
-    "Spread": (6, 34), "No cure": (9, 40), "Outputs": (7, 42), "Bits": (15, 64), "Closest": (38, 68),
-    "Estimate": (3,), "Side": (6, 52), "Sides": (6, 24), "Differs": (23, 54, 80), "Batch": (16, 56),
-    "Model": (72, 82),
-}  # fmt: skip
+# Who gets the screen's rows, first come first served. A name that comes again gets one more row.
+_CLAIMS = (
+    # The answer
+    "essential gap", "remark", "Cause", "Fix", "Error", "Runs", "Estimate", "Source", "ULP", "Wrong",
+    "Spread", "Side", "Sides", "Outputs",
+    # The evidence
+    "Cause", "next finding", "further essential gap", "No cure", "Fix", "curves", "Op", "essential gap",
+    "gap", "Where", "Bits", "Batch", "Error", "Cost", "nearby", "note",
+    # The circumstances
+    "curves", "remark", "Sides", "Differs", "Fix", "further finding", "Layers", "Op", "Closest", "Cause",
+    "gap", "note", "further gap", "further note", "Differs", "advice", "advice", "blank", "Model",
+)  # fmt: skip
+_OUTCOME = ("Runs", "Spread", "No cure", "Outputs", "Bits")  # these facts stand above the curves
 _LISTED = 6  # the most findings, notes or unchecked items that compete for the screen
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
@@ -75,7 +79,7 @@ def _lines(private: Result, everything: bool, encoding: str) -> list[Line]:
         return [*_everything(result, verdict, encoding), *closing]
     opening = _headline(verdict)
     blocks = _blocks(result, verdict, encoding)
-    screen.fit(blocks, screen.ROWS - 1 - sum(line.rows for line in [*opening, *closing]))
+    screen.fit(blocks, _CLAIMS, screen.ROWS - 1 - screen.height([*opening, *closing]))  # one is for Hidden
     body = [line for block in blocks for line in block.lines]
     return [*opening, *body, *_hidden(result, blocks), *closing]
 
@@ -96,53 +100,52 @@ def _code(lines: tuple[str, ...]) -> list[Line]:
     return [Line("", f"  {line}", "cyan") for line in lines]
 
 
-def _gap() -> Block:
-    return Block([(67, [Line("", "")])], "gap")
+def _blank() -> Block:
+    return Block("blank", [[Line("", "")]])
+
+
+def _items(label: str, texts: list[str], first: str, further: str) -> list[Block]:
+    return [prose(further, "", text) if n else prose(first, label, text) for n, text in enumerate(texts)]
 
 
 def _blocks(result: Result, verdict: overview.Verdict, encoding: str) -> list[Block]:
-    lead, blocks = verdict.lead, []
-    if verdict.remark:
-        blocks.append(prose("", verdict.remark, 1, 22))
-    if lead:
-        told = [prose(fact.label, fact.text, *_RANKS[fact.label]) for fact in lead.facts]
-        fix = prose("Fix", lead.remedy.text, 2, 10, 26)
-        fix.forms = [(rank, [*lines, *_code(lead.remedy.lines)]) for rank, lines in fix.forms]
-        remedy = [fix, *([prose("", lead.remedy.advice, 58, 58)] if lead.remedy.advice else [])]
+    """All that the screen might hold, from top to bottom."""
+    blocks = [prose("remark", "", verdict.remark)] if verdict.remark else []
+    if lead := verdict.lead:
+        told = [prose(label, label, text) for label, text, _ in lead.facts]
+        remedy = [prose("Fix", "Fix", lead.remedy.text, _code(lead.remedy.lines))]
+        remedy += [prose("advice", "", lead.remedy.advice)] if lead.remedy.advice else []
         # With TF32 alone, the lines that turn it off are the answer.
-        blocks += [*remedy, _gap(), *told] if wording.is_tf32(lead.finding) else [*told, _gap(), *remedy]
-        blocks.append(_gap())
-        for n, position in enumerate(overview.ranked(result)[1:_LISTED]):
-            text = f"#{position + 1} {wording.brief(result, wording.account(result, position))}"
-            blocks.append(prose("" if n else "Also", text, (9, 28, 45, 57, 65)[n], 74 + n, kind="finding"))
-    facts = [prose(fact.label, fact.text, *_RANKS[fact.label]) for fact in overview.facts(result)]
-    outcome = sum(
-        block.forms[0][1][0].label in ("Runs", "Spread", "No cure", "Outputs", "Bits") for block in facts
-    )
-    blocks += facts[:outcome]
-    if curves := _curves(result, encoding):
-        blocks.append(Block([(11, [line for line in curves if "control" not in line.text]), (21, curves)]))
-    if lead and overview.neighbours(result, lead, 1):
-        tables = (_nearby(overview.neighbours(result, lead, reach)) for reach in (1, 2))
-        blocks.append(Block(list(zip((19, 78), tables)), "rows"))
-    blocks += facts[outcome:]
+        first, second = (remedy, told) if wording.is_tf32(lead.finding) else (told, remedy)
+        others = (wording.account(result, position) for position in overview.ranked(result)[1:_LISTED])
+        briefs = [f"#{other.number} {wording.brief(result, other)}" for other in others]
+        blocks += [*first, _blank(), *second, _blank()]
+        blocks += _items("Also", briefs, "next finding", "further finding")
+    facts = [prose(label, label, text) for label, text, _ in overview.facts(result)]
+    blocks += [fact for fact in facts if fact.name in _OUTCOME]
+    if result.curves:
+        blocks.append(Block("curves", [_curves(result, encoding, control) for control in (False, True)]))
+    if lead:
+        blocks.append(Block("nearby", [_nearby(overview.neighbours(result, lead, n)) for n in (1, 2)]))
+    blocks += [fact for fact in facts if fact.name not in _OUTCOME]
     essential = sum(item.essential for item in result.unchecked)
     for n, text in enumerate(overview.unchecked(result, 44)[:_LISTED]):
-        ranks = (1 + 8 * n, 13 + 8 * n) if n < essential else (13 + 16 * n, 41 + 16 * n)
-        blocks.append(prose("" if n else "Unchecked", text, *ranks, 84, kind="unchecked item"))
-    for n, text in enumerate(overview.notes(result)[:_LISTED]):
-        blocks.append(prose("" if n else "Note", text, 19 + 16 * n, 43 + 16 * n, 86 + 16 * n, kind="note"))
-    return blocks
+        name = "further " * (n > 0) + "essential " * (n < essential) + "gap"
+        blocks.append(prose(name, "" if n else "Unchecked", text))
+    return blocks + _items("Note", overview.notes(result)[:_LISTED], "note", "further note")
 
 
 def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
-    shown = Counter(block.kind for block in blocks if block.lines)
+    def shown(kind: str) -> int:
+        return sum(block.name.endswith(kind) for block in blocks if block.lines)
+
+    counted_apart = ("finding", "gap", "note", "nearby", "blank")
     missing = {
-        "finding": len(result.findings) - 1 - shown["finding"],
-        "unchecked item": len(result.unchecked) - shown["unchecked item"],
-        "note": len(overview.notes(result)) - shown["note"],
-        "layer row": len(result.rows) - sum(len(block.lines) for block in blocks if block.kind == "rows"),
-        "detail": sum(block.kind == "detail" and not block.lines for block in blocks),
+        "finding": len(result.findings) - 1 - shown("finding"),
+        "unchecked item": len(result.unchecked) - shown("gap"),
+        "note": len(overview.notes(result)) - shown("note"),
+        "layer row": len(result.rows) - sum(len(block.lines) for block in blocks if block.name == "nearby"),
+        "detail": sum(any(b.forms) and not b.lines for b in blocks if not b.name.endswith(counted_apart)),
     }
     words = ", ".join(count(n, noun) for noun, n in missing.items() if n > 0)
     if width(words) > BODY - 8:
@@ -153,7 +156,7 @@ def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
 def _nearby(rows: list[Row]) -> list[Line]:
     """Each row names its own figures, which saves the row that a heading would take."""
     names = [elide(wording.layer_name(row.layer, row.call), 26) for row in rows]
-    cells, lines = max(map(width, names)), []
+    cells, lines = max(map(width, names), default=0), []
     for n, (row, name) in enumerate(zip(rows, names)):
         mark = ">" if row.status == "diverged" else " "
         figures = f"own {number(row.own):<7} built up {number(row.built_up):<7}"
@@ -176,13 +179,13 @@ def _spark(values: list[float | None], low: float, high: float, bars: str) -> st
     )
 
 
-def _curves(result: Result, encoding: str) -> list[Line]:
+def _curves(result: Result, encoding: str, control: bool = True) -> list[Line]:
     lines: list[Line] = []
     bars = _BARS if printable(_BARS, encoding) == _BARS else _ASCII_BARS
     for one in overview.series(result.curves) if result.curves else ():
         logs = [math.log10(v) for v in [*one.values, *one.control] if v and 0 < v < math.inf] or [0.0]
         low, high = min(logs), max(*logs, min(logs) + 1)
-        for name, values in ((one.name, one.values), ("1-ULP control", one.control)):
+        for name, values in ((one.name, one.values), ("1-ULP control", one.control if control else [])):
             if values:
                 text = f"{name:<13} {_spark(values, low, high, bars)} {overview.growth(values)}"
                 label = "" if lines else cut(count(len(one.values), "step"), screen.MARGIN - 1)

@@ -78,6 +78,13 @@ def test_a_crowded_screen_keeps_the_answer_and_counts_the_rest():
     assert f"{199 - text.count('#2 ') - text.count('#3 ')} findings" in hidden and "300 notes" in hidden
 
 
+@pytest.mark.parametrize("case", CROWDED)
+def test_an_essential_gap_is_always_on_the_screen(case):
+    gaps = [*[Unchecked("a trifle", "why")] * 9, Unchecked("the backward pass", "side 1 has none", True)]
+    made = replace(CROWDED[case], unchecked=gaps, path=f"/data/{'runs/' * 40}result.h5")
+    assert "Unchecked the backward pass (essential): side 1 has none" in terminal.plain(made)
+
+
 def test_a_long_command_stays_whole_and_its_rows_are_counted():
     path = f"/data/{'runs/' * 25}result.h5"
     lines = terminal.plain(replace(CROWDED["huge"], path=path)).splitlines()
