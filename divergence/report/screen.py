@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from divergence.report.text import cut, pad, width, wrap
+from rich.cells import cell_len
+
+from divergence.report.text import cut, pad, wrap
 
 COLUMNS = 80
 ROWS = 23  # the shell's prompt takes the 24th
@@ -40,7 +42,7 @@ class Block:
 
 def height(lines: Iterable[Line]) -> int:
     """A command is never broken, so that it can be copied; the terminal folds it."""
-    return sum(-(-width(str(line)) // COLUMNS) or 1 for line in lines)
+    return sum(-(-cell_len(str(line)) // COLUMNS) or 1 for line in lines)
 
 
 def paragraph(label: str, text: str, most: int | None = None) -> list[Line]:

@@ -6,16 +6,16 @@ import math
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from divergence.report import advice, overview, privacy, screen, sides, wording
 from divergence.report.screen import BODY, COLUMNS, Block, Line, paragraph, prose
-from divergence.report.text import count, cut, elide, number, pad, printable, whole, width, wrap
+from divergence.report.text import count, cut, elide, number, pad, printable, whole, wrap
 from divergence.trace.result import Result, Row
 from divergence.trace.schema import SideInfo
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _TONES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red", "neutral": "bold cyan"}
 _STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
@@ -63,8 +63,6 @@ def show_devices(console: Console, devices: list[SideInfo]) -> None:
 
 
 def _print(console: Console, lines: list[Line]) -> None:
-    from rich.text import Text
-
     text = Text("\n").join(
         Text.assemble((str(line)[: len(line.head)], line.label_style), (line.text.rstrip(), line.style))
         for line in lines
@@ -88,11 +86,11 @@ def _headline(verdict: overview.Verdict) -> list[Line]:
     """The layer keeps its whole name if two rows can hold it."""
     label = verdict.word if verdict.word.startswith("TF32") else verdict.word.upper()
     first = Line(f"{label} ", "", "bold", _TONES[verdict.tone])
-    room, lead = COLUMNS - width(first.head), verdict.lead
-    if lead is None or width(verdict.headline) <= room:
+    room, lead = COLUMNS - cell_len(first.head), verdict.lead
+    if lead is None or cell_len(verdict.headline) <= room:
         head, *rest = wrap(verdict.headline, room)
         return [first._replace(text=head), *(paragraph("", " ".join(rest), 1) if rest else [])]
-    name = verdict.text + elide(lead.name, max(room - width(verdict.text), 12))
+    name = verdict.text + elide(lead.name, max(room - cell_len(verdict.text), 12))
     return [first._replace(text=name), Line("", elide(lead.place.lstrip(", "), BODY), "bold")]
 
 
@@ -148,7 +146,7 @@ def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
         "detail": sum(any(b.forms) and not b.lines for b in blocks if not b.name.endswith(counted_apart)),
     }
     words = ", ".join(count(n, noun) for noun, n in missing.items() if n > 0)
-    if width(words) > BODY - 8:
+    if cell_len(words) > BODY - 8:
         words = words.replace(" item", "").replace("uncheckeds", "unchecked").replace(" layer", "")
     return [Line("Hidden", f"{cut(words, BODY - 8)} (--all)", "dim")] if words else []
 
@@ -156,7 +154,7 @@ def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
 def _nearby(rows: list[Row]) -> list[Line]:
     """Each row names its own figures, which saves the row that a heading would take."""
     names = [elide(wording.layer_name(row.layer, row.call), 26) for row in rows]
-    cells, lines = max(map(width, names), default=0), []
+    cells, lines = max(map(cell_len, names), default=0), []
     for n, (row, name) in enumerate(zip(rows, names)):
         mark = ">" if row.status == "diverged" else " "
         figures = f"own {number(row.own):<7} built up {number(row.built_up):<7}"

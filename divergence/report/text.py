@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-import unicodedata
 from collections.abc import Sequence
+
+from rich.cells import cell_len, set_cell_size
 
 
 def number(value: float | None) -> str:
@@ -39,40 +40,30 @@ def printable(text: str, encoding: str = "utf-8") -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def width(text: str) -> int:
-    """Terminal cells."""
-    if text.isascii():
-        return len(text)
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
 def _head(text: str, cells: int) -> str:
-    text = text[: max(cells, 0)]
-    while width(text) > max(cells, 0):
-        text = text[:-1]
-    return text
+    return set_cell_size(text[:cells], cells).rstrip()
 
 
 def cut(text: str, cells: int) -> str:
-    return text if width(text) <= cells else _head(text, cells - 3).rstrip(" ,;:.") + "..."
+    return text if cell_len(text) <= cells else _head(text, cells - 3).rstrip(" ,;:.") + "..."
 
 
 def elide(text: str, cells: int) -> str:
     """Shorten in the middle, and keep more of the end: that is what tells layers apart."""
-    if width(text) <= cells:
+    if max(len(text), cell_len(text)) <= cells:  # combining marks take no cells, but must be bounded too
         return text
     start = _head(text, (cells - 3) // 3)
-    end = _head(text[::-1], cells - 3 - width(start))[::-1]
+    end = _head(text[::-1], cells - 3 - cell_len(start))[::-1]
     return f"{start.rstrip('.')}...{end.lstrip('.')}"
 
 
 def pad(text: str, cells: int) -> str:
-    return text + " " * (cells - width(text))
+    return set_cell_size(text, max(cells, cell_len(text)))
 
 
 def wrap(text: str, cells: int) -> list[str]:
     lines = []
-    while width(text) > cells:
+    while cell_len(text) > cells:
         head = _head(text, cells)
         space = text.rfind(" ", 0, len(head) + 1)
         head = text[:space] if space > len(head) // 3 else head

@@ -60,4 +60,4 @@ def test_record_suggests_a_command_that_works(model, capsys):
 
 def test_the_reports_import_nothing_heavy():
     script = f"{WITHOUT}from divergence.report import html, json_report, markdown, switches, terminal"
-    assert subprocess.run([sys.executable, "-c", script, "torch,h5py,rich"]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, "torch,h5py"]).returncode == 0

@@ -54,7 +54,7 @@ def test_both_environments_and_the_command():
     assert "```sh\ndivergence compare net.pt\n```" in text
 
 
-@pytest.mark.parametrize("filler", ["encoder.block.", "|`*<", "\U0001f600\U0001f600"])
+@pytest.mark.parametrize("filler", ["encoder.block.", "|`*<", "\U0001f600\U0001f600", "\u0301" * 400])
 def test_any_model_fits_an_issue(filler):
     text = markdown.render(huge(calls=400, filler=filler))
     assert len(text.encode("utf-16-le")) // 2 < 65_536
