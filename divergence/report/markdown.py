@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from divergence.report import advice, overview, privacy, sides, wording
 from divergence.report.text import count, cut, number, whole
 from divergence.report.wording import Account, Fact
-from divergence.trace.result import Result
+from divergence.trace.result import Curves, Result
 
 LIMIT = 65_536  # characters in a GitHub issue
 _DETAILED = 5
@@ -79,7 +79,7 @@ def _document(result: Result, most: int) -> str:
         parts.append(
             f"Details of {count(len(order) - min(most, _DETAILED), 'more finding')} are in the JSON report."
         )
-    parts += _curves(result)
+    parts += _curves(result.curves) if result.curves else []
     for title, items in (("Not checked", overview.unchecked(result)), ("Notes", overview.notes(result))):
         if items:
             listing = "\n".join(f"- {_text(item)}" for item in items[:most])
@@ -132,20 +132,12 @@ def _finding(result: Result, told: Account, most: int) -> list[str]:
     return parts
 
 
-def _curves(result: Result) -> list[str]:
-    lines = [
-        Fact(one.name.capitalize(), overview.growth(one.values) + _control(one))
-        for one in (overview.series(result.curves) if result.curves else ())
-    ]
-    return (
-        [f"### Over {count(len(result.curves.steps), 'step')}", _facts(lines)]
-        if result.curves and lines
-        else []
-    )
-
-
-def _control(one: overview.Series) -> str:
-    return f"; with weights one ULP apart, {overview.growth(one.control)}" if one.control else ""
+def _curves(curves: Curves) -> list[str]:
+    facts = []
+    for name, values, control in overview.series(curves):
+        beside = f"; rounding control: {overview.growth(control)}" if control else ""
+        facts.append(Fact(name.capitalize(), overview.growth(values) + beside))
+    return [f"### Over {count(len(curves.steps), 'step')}", _facts(facts)] if facts else []
 
 
 def _environment(result: Result, most: int) -> list[str]:

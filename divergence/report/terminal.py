@@ -183,9 +183,9 @@ def _curves(result: Result, encoding: str, control: bool = True) -> list[Line]:
     for one in overview.series(result.curves) if result.curves else ():
         logs = [math.log10(v) for v in [*one.values, *one.control] if v and 0 < v < math.inf] or [0.0]
         low, high = min(logs), max(*logs, min(logs) + 1)
-        for name, values in ((one.name, one.values), ("1-ULP control", one.control if control else [])):
+        for name, values in ((one.name, one.values), ("control", one.control if control else [])):
             if values:
-                text = f"{name:<13} {_spark(values, low, high, bars)} {overview.growth(values)}"
+                text = f"{name:<10} {_spark(values, low, high, bars)} {overview.growth(values)}"
                 label = "" if lines else cut(count(len(one.values), "step"), screen.MARGIN - 1)
                 lines.append(Line(label, cut(text, BODY)))
     return lines

@@ -127,7 +127,7 @@ def test_a_repeat_that_varies_gives_its_remedy_and_price(say):
 
 def test_training_shows_both_gaps_and_the_first_bits(say):
     text = say(trained()).lower()
-    for words in ("loss gap", "weight gap", "0 to 1.0e-02", "ulp", "head, step 15, backward pass"):
+    for words in ("loss gap", "weight gap", "0 to 1.0e-02", "control", "head, step 15, backward pass"):
         assert words in text
 
 

@@ -156,6 +156,6 @@ def training(curves: Curves) -> Markup:
         panels.append(panel.draw(title, (f"step {first}", f"step {last}"), marks))
     legend, caption = {"built": "between the sides"}, "How far apart the two trainings are at each step."
     if any(one.control for one in both):
-        legend["limit"] = "control: side 0 against itself, with weights one ULP apart"
-        caption += " The control shows what the smallest possible difference grows to."
+        legend["limit"] = "rounding control: the same training with rounding noise in every op"
+        caption += " The control shows what rounding alone grows to."
     return _figure(panels, legend, caption, "curves") if panels else Markup()
