@@ -41,18 +41,14 @@ def _fenced(language: str, lines: Sequence[str]) -> str:
     return "\n".join([fence + language, *lines, fence])
 
 
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> str:
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], hidden: int = 0) -> str:
     """Cells are Markdown already. A table takes a bar for its own even inside code."""
 
     def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(_in_cell(cell) for cell in cells)} |"
+        return "| " + " | ".join(re.sub(r"(?<!\\)\|", r"\\|", cell) for cell in cells) + " |"
 
-    lines = [line(heading), "|" + "---|" * len(heading), *map(line, rows[:most])]
-    return "\n".join(lines) + _more(len(rows) - most)
-
-
-def _in_cell(cell: str) -> str:
-    return re.sub(r"(?<!\\)\|", r"\\|", cell)
+    lines = [line(heading), "|" + "---|" * len(heading), *map(line, rows)]
+    return "\n".join(lines) + _more(hidden) if rows else ""
 
 
 def _more(hidden: int) -> str:
@@ -73,12 +69,11 @@ def _document(result: Result, most: int) -> str:
     parts = [f"## {verdict.word}: {headline}", _text(verdict.remark), _facts(overview.facts(result))]
     if len(order) > 1:
         parts.append(_summary(result, most))
-    for position in order[: min(most, _DETAILED)]:
+    detailed = order[: min(most, _DETAILED)]
+    for position in detailed:
         parts += _finding(result, wording.account(result, position), most)
-    if len(order) > min(most, _DETAILED):
-        parts.append(
-            f"Details of {count(len(order) - min(most, _DETAILED), 'more finding')} are in the JSON report."
-        )
+    if rest := len(order) - len(detailed):
+        parts.append(f"Details of {count(rest, 'more finding')} are in the JSON report.")
     parts += _curves(result.curves) if result.curves else []
     for title, items in (("Not checked", overview.unchecked(result)), ("Notes", overview.notes(result))):
         if items:
@@ -97,28 +92,16 @@ def _summary(result: Result, most: int) -> str:
     for position in overview.ranked(result)[:most]:
         told = wording.account(result, position)
         error = wording.relative(told.finding.difference) if told.finding.difference else "-"
-        rows.append(
-            [str(told.number), _title(told), _text(told.cause), error, _text(wording.cost(told.finding))]
-        )
-    return _table(["No.", "Layer", "Cause", "Relative error", "Cost"], rows, most) + _more(
-        len(result.findings) - most
-    )
+        cost = _text(wording.cost(told.finding))
+        rows.append([str(told.number), _title(told), _text(told.cause), error, cost])
+    return _table(["No.", "Layer", "Cause", "Relative error", "Cost"], rows, len(result.findings) - most)
 
 
 def _finding(result: Result, told: Account, most: int) -> list[str]:
-    remedy = told.remedy
-    parts = [
-        f"### Finding {told.number}: {_title(told)}",
-        _facts(told.facts),
-        f"**Fix:** {_text(remedy.text)}",
-    ]
-    parts += [_fenced("python", remedy.lines) if remedy.lines else "", _text(remedy.advice)]
     tried = [
         [_code(e.switch), str(e.side), number(e.error), _text(advice.outcome(e))]
         for e in advice.experiments(result, told.finding)
     ]
-    if tried:
-        parts.append(_table(["Switch tried", "Side", "Error left", "Outcome"], tried, most))
     near = [
         [
             _code(wording.layer_name(row.layer, row.call)), number(row.own), number(row.built_up),
@@ -127,9 +110,15 @@ def _finding(result: Result, told: Account, most: int) -> list[str]:
         ]
         for row in overview.neighbours(result, told, min(2, most - 1))
     ]  # fmt: skip
-    if near:
-        parts.append(_table(["Nearby layer", "Own error", "Built up", "Limit", "Max ULP", "Status"], near, 5))
-    return parts
+    return [
+        f"### Finding {told.number}: {_title(told)}",
+        _facts(told.facts),
+        f"**Fix:** {_text(told.remedy.text)}",
+        _fenced("python", told.remedy.lines) if told.remedy.lines else "",
+        _text(told.remedy.advice),
+        _table(["Switch tried", "Side", "Error left", "Outcome"], tried[:most], len(tried) - most),
+        _table(["Nearby layer", "Own error", "Built up", "Limit", "Max ULP", "Status"], near),
+    ]
 
 
 def _curves(curves: Curves) -> list[str]:
@@ -141,10 +130,9 @@ def _curves(curves: Curves) -> list[str]:
 
 
 def _environment(result: Result, most: int) -> list[str]:
-    shown = sides.distinct(result)
     rows = [
         [f"**{_text(s.name)}** (differs)" if s.differs else _text(s.name), *map(_text, s.values)]
-        for s in sorted(sides.table(result), key=lambda setting: not setting.differs)
+        for s in sides.table(result)
     ]
-    heading = ["", *(f"Side {n}: {_code(side.spec)}" for n, side in enumerate(shown))]
-    return ["### Environment", _table(heading, rows, most)] if rows else []
+    heading = ["", *(f"Side {n}: {_code(side.spec)}" for n, side in enumerate(sides.distinct(result)))]
+    return ["### Environment", _table(heading, rows[:most], len(rows) - most)] if rows else []

@@ -47,10 +47,11 @@ def named(result: Result, side: int) -> str:
 
 
 def table(result: Result) -> list[Setting]:
-    """Versions and hardware, then numeric settings."""
+    """What differs comes first. Within that, versions and hardware come before numeric settings."""
     columns = [{**side.environment, **side.settings} for side in distinct(result)]
     names = dict.fromkeys(name for column in columns for name in column)
-    return [Setting(name, tuple(_value(name, column) for column in columns)) for name in names]
+    settings = (Setting(name, tuple(_value(name, column) for column in columns)) for name in names)
+    return sorted(settings, key=lambda setting: not setting.differs)
 
 
 def _value(name: str, column: dict[str, str]) -> str:

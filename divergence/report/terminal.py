@@ -210,10 +210,9 @@ def _quote(path: str) -> str:
 
 def _closing(result: Result, encoding: str) -> list[Line]:
     """The file and the next command. These keep their folders, or they would not run."""
-    file, command = result.path and _quote(result.path), overview.next_command(result, _quote)
-    lines = (
-        [Line("File", file)] if file and (result.verdict == "recorded" or file not in (command or "")) else []
-    )
+    file = _quote(result.path) if result.path else ""
+    command = overview.next_command(result, _quote) or ""
+    lines = [Line("File", file)] if file and (result.verdict == "recorded" or file not in command) else []
     lines += [Line("Next", command, "cyan")] if command else []
     if result.verdict == "recorded" and command and not result.next_command:
         again = "on the other machine"

@@ -155,7 +155,7 @@ def outputs(result: Result) -> Markup:
 
 
 def environments(result: Result) -> Markup:
-    settings = sorted(sides.table(result), key=lambda setting: not setting.differs)
+    settings = sides.table(result)
     rows = []
     for setting in settings[:100]:
         cells = (cut(text, 160) for text in (setting.name, *setting.values))
