@@ -117,7 +117,7 @@ def _finding(result: Result, told: Account, most: int) -> list[str]:
         _fenced("python", told.remedy.lines) if told.remedy.lines else "",
         _text(told.remedy.advice),
         _table(["Switch tried", "Side", "Error left", "Outcome"], tried[:most], len(tried) - most),
-        _table(["Nearby layer", "Own error", "Built up", "Limit", "Max ULP", "Status"], near),
+        _table(["Nearby layer", "Own error", "Built up", "Limit", "Built-up max ULP", "Status"], near),
     ]
 
 

@@ -80,11 +80,12 @@ def public(result: Result) -> Result:
 
 
 def readable(result: Result, encoding: str = "utf-8") -> Result:
-    """`public`, with every string on one printable line of bounded length."""
+    """`public`, with every string on one printable line of bounded length, and no layer called a number."""
     scrub = scrubber()
 
     @cache
     def change(text: str, is_name: bool) -> str:
+        text = f"layer {text}" if is_name and text.replace(".", "").isdigit() else text
         return elide(printable(scrub(text, is_name), encoding), _LONGEST)
 
     copy: Result = _mapped(result, change)

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from divergence.trace.result import Result
 from divergence.trace.schema import SideInfo
 
+_UNUSED = "not used"
+_DEVICE_OF_FLAG = {"cuda": "cuda", "cudnn": "cuda", "mkldnn": "cpu"}
+
 
 class Setting(NamedTuple):
     name: str
@@ -14,7 +17,7 @@ class Setting(NamedTuple):
 
     @property
     def differs(self) -> bool:
-        return len(set(self.values)) > 1
+        return len(set(self.values) - {_UNUSED}) > 1
 
 
 def info(result: Result, side: int | None) -> SideInfo | None:
@@ -46,16 +49,24 @@ def named(result: Result, side: int) -> str:
     return found.spec if len(distinct(result)) == 1 else f"side {side} ({found.spec})"
 
 
+def bears_on(side: SideInfo, name: str) -> bool:
+    """Torch has every backend's raw flags everywhere: cuDNN's say "tf32" on a CPU too."""
+    backend, dot, _ = name.partition(".")
+    return not dot or _DEVICE_OF_FLAG.get(backend) in (None, device_type(side))
+
+
 def table(result: Result) -> list[Setting]:
     """What differs comes first. Within that, versions and hardware come before numeric settings."""
-    columns = [{**side.environment, **side.settings} for side in distinct(result)]
-    names = dict.fromkeys(name for column in columns for name in column)
-    settings = (Setting(name, tuple(_value(name, column) for column in columns)) for name in names)
+    shown = distinct(result)
+    names = dict.fromkeys(
+        n for side in shown for n in (*side.environment, *side.settings) if bears_on(side, n)
+    )
+    settings = (Setting(name, tuple(_value(side, name) for side in shown)) for name in names)
     return sorted(settings, key=lambda setting: not setting.differs)
 
 
-def _value(name: str, column: dict[str, str]) -> str:
-    value = column.get(name, "-")
+def _value(side: SideInfo, name: str) -> str:
+    value = side.settings.get(name, side.environment.get(name, "-")) if bears_on(side, name) else _UNUSED
     return "emulate (an emulation, not a GPU)" if (name, value) == ("tf32", "emulate") else value
 
 

@@ -53,7 +53,7 @@ def show_devices(console: Console, devices: list[SideInfo]) -> None:
         lines += [Line("", "")] if lines else []
         lines.append(Line(printable(device.spec, console.encoding), hardware, "bold", _TONES["neutral"]))
         named = {name: value for name, value in device.settings.items() if "." not in name}
-        raw = {name: value for name, value in device.settings.items() if "." in name}
+        raw = {k: v for k, v in device.settings.items() if "." in k and sides.bears_on(device, k)}
         for label, values in (("  Versions", environment), ("  Settings", named), ("  Flags", raw)):
             # No-break spaces hold a name and its value on one row.
             words = [printable(f"{k}={v}", console.encoding).replace(" ", "\xa0") for k, v in values.items()]
@@ -255,10 +255,11 @@ def _table(rows: list[Row]) -> list[Line]:
     lines, phase = [], None
     for row in rows:
         if row.phase != phase:
-            phase, heading = row.phase, f"{'built up':>8} {'own':>8} {'limit':>8} {'max ULP':>8}  layer"
+            phase, heading = row.phase, f"{'own':>8} {'limit':>8} {'built up':>8} its max ULP  layer"
             lines.append(Line(phase.capitalize(), heading, "bold"))
-        figures = [*map(number, (row.built_up, row.own, row.limit)), whole(row.ulp.max) if row.ulp else "-"]
-        text = f"{' '.join(f'{figure:>8}' for figure in figures)}  {wording.layer_name(row.layer, row.call)}"
+        errors = " ".join(f"{number(error):>8}" for error in (row.own, row.limit, row.built_up))
+        ulp = whole(row.ulp.max) if row.ulp else "-"
+        text = f"{errors} {ulp:>11}  {wording.layer_name(row.layer, row.call)}"
         style = _STATUS_STYLES.get(row.status, "")
         label = row.status.upper() if row.status == "diverged" else row.status
         lines.append(Line(label, f"{text} ({row.type})" if row.type else text, style, style))

@@ -5,7 +5,18 @@ from dataclasses import replace
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
-from synthetic_results import fault, header, huge, named, recorded, repeated, result, tf32, trained
+from synthetic_results import (
+    FOR_PEOPLE,
+    fault,
+    header,
+    huge,
+    named,
+    recorded,
+    repeated,
+    result,
+    tf32,
+    trained,
+)
 
 from divergence.report import terminal
 from divergence.trace.schema import Unchecked
@@ -107,6 +118,13 @@ def test_all_hides_nothing():
 def test_names_are_neither_markup_nor_escapes():
     text = shown(named("[red]a\x1b[2J\nb:smile:"), force_terminal=True, color_system="standard")
     assert "[red]a\\x1b[2J\\nb:smile:" in text and "\x1b[2J" not in text
+
+
+@pytest.mark.parametrize("kind", FOR_PEOPLE)
+@pytest.mark.parametrize("name", ["0", "1.2"])
+def test_a_layer_named_by_a_number_is_no_count(kind, name):
+    text = FOR_PEOPLE[kind](result(tf32(layer=name, layers=[name, "3"]), fault(), names=[name, "3"]))
+    assert f"starts in layer {name}." in text and f"from {name}" not in text
 
 
 def test_colour_adds_no_words():
