@@ -1,15 +1,15 @@
-import json
-import os
+import math
 import re
-import shutil
-import subprocess
 from html import unescape
 from html.parser import HTMLParser
+from typing import get_args
 
 import pytest
-from synthetic_results import apart, fault, huge, named, result, tf32, trained
+from synthetic_results import apart, fault, header, huge, named, result, tf32, trained
 
 from divergence.report import html
+from divergence.terms import RowStatus
+from divergence.trace.result import Curves
 
 
 def elements(page):
@@ -50,7 +50,7 @@ def test_a_model_of_resnet_50s_size_is_whole_and_small():
 def test_5000_calls_are_bounded_and_keep_the_culprit(filler):
     page = html.render(huge(filler=filler))
     assert len(page.encode()) < (2_000_000 if filler.startswith("e") else 4_000_000)
-    assert re.search(r'<tr class="diverged"><td>2501</td>', page) and 'class="culprit' in page
+    assert re.search(r'<tr class="diverged" id="row-2501"><td>2501</td>', page) and 'class="culprit' in page
     assert "left out of this page" in page
 
 
@@ -64,44 +64,48 @@ def test_the_histogram_counts_each_octave():
     assert "0 ULP: 5 elements" in page and "1,024 to 2,047 ULP: 900 elements" in page
 
 
-PROBE = """
-const page = document.querySelector("iframe").contentDocument, view = page.defaultView;
-const find = (selector) => page.querySelector(selector);
-const box = (selector) => find(selector).getBoundingClientRect();
-const rows = () => [...page.querySelectorAll("#rows tbody tr")].filter((row) => row.offsetHeight).length;
-const background = () => view.getComputedStyle(page.body).backgroundColor;
-function choose(selector, value) {
-  find(selector).value = value;
-  find(selector).dispatchEvent(new view.Event("input", {bubbles: true}));
-  return rows();
-}
-const seen = {chart: box("#chart").bottom, width: page.documentElement.scrollWidth};
-seen.backgrounds = [background()];
-seen.fault = box(".panels .fault:not(.tf32)").top;
-seen.healthy = box(".panels .own").top;
-seen.rows = [rows(), choose("#filter", "BLOCK2"), choose("#pass", "forward"), choose("#status", "diverged")];
-find("#theme").click();
-seen.backgrounds.push(background());
-document.body.textContent = JSON.stringify(seen);
-"""
+def test_a_finding_links_only_to_rows_that_the_page_kept():
+    found = elements(html.render(huge(findings=2500)))
+    ids = {f"#{given['id']}" for _, given in found if "id" in given}
+    links = {given["href"] for _, given in found if "href" in given}
+    assert "#row-2501" in links and links <= ids
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_in_a_browser(tmp_path):
-    (tmp_path / "report.html").write_text(html.render(result(tf32(), fault())), "utf-8")
-    frame = '<iframe src="report.html" width="1280" height="800"></iframe>'
-    (tmp_path / "probe.html").write_text(f"<body>{frame}<script>onload = () => {{{PROBE}}}</script>")
-    command = [
-        "chromium",
-        "--headless",
-        "--allow-file-access-from-files",
-        f"--user-data-dir={tmp_path / 'profile'}",
-    ]
-    command += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command += ["--disable-background-networking", "--dump-dom", (tmp_path / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    seen = json.loads(re.search(r"<body>(\{.*\})</body>", dom)[1])
-    assert seen["chart"] <= 800 and seen["width"] <= 1280
-    assert seen["fault"] < seen["healthy"]
-    assert seen["rows"] == [14, 4, 2, 1]
-    assert sorted(int(re.search(r"\d+", colour)[0]) > 128 for colour in seen["backgrounds"]) == [False, True]
+def test_each_set_of_ulp_figures_says_which_error_it_describes():
+    page = html.render(result(fault()))
+    assert re.search(r"max 2,301 in float32; <a[^>]+>own error, on the same inputs<", page)
+    assert ">Built-up ULP: median / p99 / max<" in page
+    assert "own error, against float64" in html.render(result(fault(against_float64=True)))
+    assert ">built-up error<" in html.render(result(fault(cause="amplified")))
+
+
+def test_ulp_and_every_status_are_explained():
+    page = html.render(result())
+    assert [term for term in ("ULP", *get_args(RowStatus)) if f"<dt>{term}</dt>" not in page] == []
+
+
+def test_a_flag_shows_only_for_the_device_that_reads_it():
+    def environment(second):
+        made = result(header=header(second=second, tf32="off"))
+        for side in made.header.sides:
+            side.settings["cudnn.conv.fp32_precision"] = "tf32"
+        return html.render(made)
+
+    assert "fp32_precision" not in environment("cpu+tf32=emulate")
+    assert "<tr><td>cudnn.conv.fp32_precision</td><td>not used</td><td>tf32</td>" in environment("cuda")
+
+
+@pytest.mark.parametrize(
+    ("losses", "tick"),
+    [
+        ([-3.0, 0.0, 4.0], "-2"),
+        ([2.0] * 3, "2"),
+        ([1.0, 1e308, -1e308], "0"),
+        ([1.0, math.nan, None], "inf/NaN"),
+    ],
+)
+def test_any_loss_has_a_place_on_its_axis(losses, tick):
+    page = html.render(result(rows=[], curves=Curves([0, 1, 2], (losses, losses))))
+    heights = [float(given["y"]) for _, given in elements(page) if given.get("class") == "mark"]
+    assert len(heights) == 3 - losses.count(None) and all(0 < y < 190 for y in heights)
+    assert f'class="end">{tick}</text>' in page

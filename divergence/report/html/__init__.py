@@ -11,7 +11,7 @@ from divergence.report.html import charts, sections
 from divergence.report.html.markup import Markup, join, tag
 from divergence.report.text import count, elide, number, percent, whole
 from divergence.report.wording import Account
-from divergence.trace.result import Result
+from divergence.trace.result import Curves, Result
 
 _SIGNS = {"good": "\u2713", "warning": "!", "bad": "\u2715", "neutral": "\u25cf"}
 _Tile = tuple[str, str, str]  # what it is, the figure, and what to hold it against
@@ -20,7 +20,10 @@ _Tile = tuple[str, str, str]  # what it is, the figure, and what to hold it agai
 def render(result: Result) -> str:
     result = privacy.readable(result)
     verdict = overview.verdict(result)
-    style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style, script = (
+        _assets("page.css", "charts.css", "tables.css"),
+        _assets("page.js", "charts.js", "rows.js"),
+    )
     digest = b64encode(sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     head = tag(
@@ -35,29 +38,28 @@ def render(result: Result) -> str:
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
+def _assets(*names: str) -> str:
+    return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
+
+
 def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
     told = [wording.account(result, position) for position in overview.ranked(result)[: sections.DETAILED]]
+    kept = sections.kept_rows(result.rows)
     parts = [
-        ("findings", "Findings", sections.findings(result, told)),
+        ("findings", "Findings", sections.findings(result, told, kept)),
         ("unchecked", "Not checked", sections.bullets(overview.unchecked(result))),
         ("notes", "Notes", sections.bullets(overview.notes(result))),
         ("run", "This run", _run(result)),
         ("outputs", "Outputs", sections.outputs(result)),
-        ("layers", "Layers", sections.layers(result)),
+        ("layers", "Layers", sections.layers(result, kept)),
+        ("terms", "Terms", sections.terms()),
         ("environment", "Environment", sections.environments(result)),
     ]
     links = [tag("a", title, href=f"#{id_}") for id_, title, content in parts if content]
-    plots = [
-        charts.error_by_layer(result, told),
-        charts.training(result.curves) if result.curves else Markup(),
-    ]
+    theme = tag("button", "Light / dark", id="theme", type="button", hidden="")
+    plots = [charts.error_by_layer(result, told), charts.training(result.curves or Curves())]
     return [
-        tag(
-            "nav",
-            tag("b", "divergence"),
-            *links,
-            tag("button", "Light / dark", id="theme", type="button", hidden=""),
-        ),
+        tag("nav", tag("b", "divergence"), *links, theme),
         _header(result, verdict),
         tag("div", *map(_tile, _tiles(result, verdict.lead)), class_="tiles"),
         _answer(result, told) if told else Markup(),
@@ -69,24 +71,15 @@ def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
 def _header(result: Result, verdict: overview.Verdict) -> Markup:
     badge = tag("span", f"{_SIGNS[verdict.tone]} {verdict.word}", class_=f"badge {verdict.tone}")
     lead, shown = verdict.lead, sides.distinct(result)
-    title = (
-        [verdict.text, tag("code" if lead.finding.layer else "b", elide(lead.name, 90)), lead.place]
-        if lead
-        else [verdict.text]
-    )
+    title = [tag("code" if lead.finding.layer else "b", elide(lead.name, 90)), lead.place] if lead else []
     names = [tag("code", elide(sides.title(side), 80)) for side in shown]
     pair = ["Side 0 ", names[0], " against side 1 ", names[1]] if len(names) > 1 else names
     model = [elide(result.header.model, 80), " \u00b7 "] if result.header.model else []
     estimates = " Figures from sketches are estimates." if result.estimated else ""
-    gaps = (
-        tag("a", f"Not checked: {count(len(result.unchecked), 'item')}.", href="#unchecked")
-        if result.unchecked
-        else ""
-    )
-    return tag(
-        "header", tag("h1", badge, " ", *title),
-        tag("p", *model, *pair, f". {verdict.remark}{estimates} ", gaps, class_="muted"),
-    )  # fmt: skip
+    gaps = tag("a", f"Not checked: {count(len(result.unchecked), 'item')}.", href="#unchecked")
+    remarks = [f". {verdict.remark}{estimates} ", gaps if result.unchecked else ""]
+    heading = tag("h1", badge, " ", verdict.text, *title)
+    return tag("header", heading, tag("p", *model, *pair, *remarks, class_="muted"))
 
 
 def _answer(result: Result, told: list[Account]) -> Markup:
@@ -132,9 +125,8 @@ def _tiles(result: Result, lead: Account | None) -> list[_Tile]:
         tiles.append(("Own error nearest its limit", number(row.own), f"limit {number(row.limit)}"))
     checked = "checked against float64" if result.verdict == "recorded" else "compared"
     tiles.append(("Layer calls", f"{result.calls:,}", f"{percent(result.coverage)} {checked}"))
-    tiles.append(
-        ("Findings", f"{len(result.findings):,}", f"{count(len(result.unchecked), 'item')} not checked")
-    )
+    gaps = count(len(result.unchecked), "item")
+    tiles.append(("Findings", f"{len(result.findings):,}", f"{gaps} not checked"))
     return tiles[:4]
 
 

@@ -1,39 +1,35 @@
-"""The charts of a whole result: error by layer, and the gaps between two trainings."""
+"""The charts of a whole result: error by layer, and two trainings step by step."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from divergence.report import overview, wording
-from divergence.report.html.axes import Panel, Scale, largest, pooled
-from divergence.report.html.markup import Markup, tag
+from divergence.report.html.axes import Panel, Scale, numbered, pooled
+from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
 from divergence.report.text import count, elide, number
 from divergence.report.wording import Account
 from divergence.trace.result import Curves, Result, Row
 
-_WIDTH, _HEIGHT = 1120, 270
 _LABELLED = 3  # findings named in the chart
-
-
-def _diamond(x: float, y: float, size: float = 6) -> Markup:
-    return tag("path", d=f"M{x} {y - size:.1f}l{size} {size}-{size} {size}-{size}-{size}z", class_="fault")
-
-
-def _triangle(x: float, y: float, size: float = 6) -> Markup:
-    return tag("path", d=f"M{x} {y - size:.1f}l{size} {1.7 * size:.1f}h-{2 * size}z", class_="fault tf32")
-
-
-_KEYS = {
-    "built": tag("path", d="M1 7H25", class_="built"),
-    "own": tag("circle", cx=13, cy=7, r=3.5, class_="own"),
-    "limit": tag("path", d="M1 7H25", class_="limit"),
-    "fault": _diamond(13, 7),
-    "tf32": _triangle(13, 7),
+_LABEL = 16  # pixels for each of their names
+_STEPS = 2000  # in the table of a training
+_SHAPES = {
+    "own": tag("circle", r=3.5, class_="own"),
+    "dot": tag("circle", r=1.5, class_="dot"),
+    "fault": tag("path", d="M0-6l6 6-6 6-6-6z", class_="fault"),
+    "tf32": tag("path", d="M0-6l6 10h-12z", class_="fault tf32"),
 }
 
 
 def _figure(panels: Sequence[Markup], legend: dict[str, str], caption: str, id_: str) -> Markup:
-    keys = (tag("span", tag("svg", _KEYS[key], viewBox="0 0 26 14"), text) for key, text in legend.items())
+    """A key of the legend is a shape, or else the class of a line."""
+    keys = []
+    for key, text in legend.items():
+        sample = _SHAPES.get(key) or tag("path", d="M-12 0H12", class_=key)
+        keys.append(tag("span", tag("svg", sample, viewBox="-13 -7 26 14"), text))
     return tag(
         "figure", tag("div", *keys, class_="legend"), tag("div", *panels, class_="panels"),
         tag("figcaption", caption), id=id_, class_="card chart",
@@ -42,43 +38,24 @@ def _figure(panels: Sequence[Markup], legend: dict[str, str], caption: str, id_:
 
 def error_by_layer(result: Result, told: Sequence[Account]) -> Markup:
     """`told` has the findings to point out, the most important first."""
-    phases = [phase for phase in ("forward", "backward") if any(row.phase == phase for row in result.rows)]
-    if not phases:
-        return Markup()
     # `repeat` and a user's tolerance do not go by the rounding limit.
     limited = result.header.command != "repeat" and not result.tolerance
-    scale = Scale.of(
-        v for row in result.rows for v in (row.built_up, row.own, row.limit if limited else None)
-    )
-    culprits = [(one, at) for one in told[:_LABELLED] if (at := overview.row_of(result, one)) is not None]
-    panels = []
-    for phase in phases:
-        places = [n for n, row in enumerate(result.rows) if row.phase == phase]
-        named = [(one, places.index(at)) for one, at in culprits if at in places]
-        rows = [result.rows[n] for n in places]
-        panels.append(
-            _pass(
-                result,
-                rows,
-                named,
-                Panel(scale, len(pooled(len(rows))), _WIDTH // len(phases), _HEIGHT),
-                limited,
-            )
-        )
+    scale = Scale.of(v for r in result.rows for v in (r.built_up, r.own, r.limit if limited else None))
+    panels, told = [], told[:_LABELLED]
+    for phase in ("forward", "backward"):
+        if places := [n for n, one in enumerate(result.rows) if one.phase == phase]:
+            panel = Panel(scale, len(places), top=12 + _LABEL * len(told))
+            panels.append(_pass(result, places, told, panel, limited))
     legend = {"built": "built up: both sides run free", "own": "own error: same inputs on both sides"}
     if result.header.command == "diff":  # two traces cannot be run again on the same inputs
         legend["own"] = "own error: the worse side against float64"
     legend |= {"limit": "rounding limit"} if limited else {}
     for finding in result.findings:
-        legend |= (
-            {"tf32": wording.tf32_name(result, finding)}
-            if wording.is_tf32(finding)
-            else {"fault": "diverged"}
-        )
-    caption = f"Relative error of each layer call in the order of execution{overview.at_step(result)}."
+        tf32 = wording.is_tf32(finding)
+        legend["tf32" if tf32 else "fault"] = wording.tf32_name(result, finding) if tf32 else "diverged"
+    caption = f"Relative error of each layer call, by its row in the table{overview.at_step(result)}."
     caption += " Only a layer's own error is held to the limit." if limited else ""
-    caption += " Point at a call for its figures."
-    return _figure(panels, legend, caption, "chart")
+    return _figure(panels, legend, caption, "chart") if panels else Markup()
 
 
 def _only_tf32(result: Result) -> set[str]:
@@ -89,73 +66,87 @@ def _only_tf32(result: Result) -> set[str]:
     return blamed[True] - blamed[False]
 
 
-def _tip(row: Row, others: int) -> str:
-    figures = f"own {number(row.own)}, built up {number(row.built_up)}, limit {number(row.limit)}"
-    among = f"\nthe worst of {others} calls" if others > 1 else ""
-    return f"{elide(wording.layer_name(row.layer, row.call), 80)}: {elide(row.status, 12)}\n{figures}{among}"
+def _error(call: Row) -> float:
+    return (call.built_up or 0.0) if call.own is None else call.own
 
 
-def _pass(
-    result: Result, rows: list[Row], named: list[tuple[Account, int]], panel: Panel, limited: bool
-) -> Markup:
-    spans = pooled(len(rows))
-    groups = [rows[span.start : span.stop] for span in spans]
-    quiet = _only_tf32(result)
+def _pass(result: Result, places: list[int], told: Sequence[Account], panel: Panel, limited: bool) -> Markup:
+    """`places` are the pass's positions in `result.rows`."""
+    rows, quiet = [result.rows[n] for n in places], _only_tf32(result)
+    named = {places.index(at): one for one in told if (at := overview.row_of(result, one)) in places}
 
-    def claim(row: Row) -> tuple[bool, bool, float]:
-        return row.status == "diverged", row.layer not in quiet, overview.severity(row.own)
+    def claim(n: int) -> tuple[bool, bool, bool, float]:
+        call = rows[n]
+        return n in named, call.status == "diverged", call.layer not in quiet, overview.severity(call.own)
 
-    worst = [max(group, key=claim) for group in groups]
-    marks = [panel.line([row.limit or None for row in worst], "limit", stepped=True)] if limited else []
-    marks.append(panel.line([largest(row.built_up for row in group) for group in groups], "built"))
-    radius, heights = min(3.5, max(1.5, panel.step / 2.5)), {}
-    for n, row in enumerate(worst):
-        if row.status == "diverged":
-            heights[n] = panel.y((row.built_up or 0.0) if row.own is None else row.own)
-        elif row.own is not None:
-            marks.append(tag("circle", cx=panel.x(n), cy=panel.y(row.own), r=radius, class_="own"))
-    size = 6 if len(heights) < 20 else 4
-    marks += [
-        (_triangle if worst[n].layer in quiet else _diamond)(panel.x(n), y, size) for n, y in heights.items()
-    ]
-    for level, (one, position) in enumerate(named):
-        column = next(n for n, span in enumerate(spans) if position in span)
-        marks.append(_callout(result, one, panel, panel.x(column), heights[column], 34 + 24 * level))
-    marks += [
-        panel.band(n, tag("title", _tip(row, len(groups[n]))), class_="hover") for n, row in enumerate(worst)
-    ]
-    first, last = (elide(wording.layer_name(row.layer), 30) for row in (rows[0], rows[-1]))
-    return panel.draw(f"{rows[0].phase.capitalize()}, {count(len(rows), 'call')}", (first, last), marks)
+    marks = [panel.line([call.limit or None for call in rows], "limit", stepped=True)] if limited else []
+    marks.append(panel.line([call.built_up for call in rows], "built"))
+    for span in pooled(len(rows)):
+        call = rows[n := max(span, key=claim)]
+        if call.status == "diverged":
+            shape = "tf32" if call.layer in quiet else "fault"
+        elif call.own is not None or call.built_up is not None:
+            shape = "dot" if call.own is None else "own"
+        else:
+            continue
+        name = elide(wording.layer_name(call.layer, call.call), 120)
+        words = f"{name}, {call.phase}: {elide(call.status, 12)}; own {number(call.own)}, "
+        words += f"built up {number(call.built_up)}, limit {number(call.limit)}"
+        words += f" (the worst of {len(span)} calls)" if len(span) > 1 else ""
+        marks.append(panel.mark(n, _error(call), _SHAPES[shape], words, f"row-{places[n] + 1}"))
+    for level, (n, one) in enumerate(named.items()):
+        marks.append(_callout(result, one, panel, panel.x(n), panel.y(_error(rows[n])), 12 + _LABEL * level))
+    title = f"{rows[0].phase.capitalize()}, {count(len(rows), 'call')}"
+    return panel.draw(title, numbered([place + 1 for place in places]), *marks)
 
 
 def _callout(result: Result, told: Account, panel: Panel, x: float, y: float, height: float) -> Markup:
-    leftwards, tf32 = x > panel.width / 2, wording.is_tf32(told.finding)
+    tf32 = wording.is_tf32(told.finding)
     what = wording.tf32_name(result, told.finding) if tf32 else told.finding.cause
-    label = f"#{told.number} {elide(told.name, 26)}: {elide(what, 16)}"
+    name = tag("tspan", f"{elide(told.name, 26)}: ", class_="wide")
+    anchor = "start" if x < 33 else "middle" if x < 67 else "end"
+    label = tag("text", f"#{told.number} ", name, elide(what, 16), y=height, class_=f"culprit {anchor}")
     return tag(
-        "g",
-        tag("path", d=f"M{x} {min(y, height - 10)}V{panel.floor}", class_="pin"),
-        tag("circle", cx=x, cy=y, r=10, class_="ring"),
-        tag("text", label, x=x + (-8 if leftwards else 8), y=height, class_="culprit" + " end" * leftwards),
-        class_="tf32" if tf32 else None,
-    )
+        "svg", tag("path", d=f"M0 {min(y, height + 4)}V{panel.floor}", class_="pin"),
+        tag("circle", cy=y, r=10, class_="ring"), tag("a", label, href=f"#finding-{told.number}"),
+        x=f"{x}%", class_="tf32" if tf32 else None,
+    )  # fmt: skip
 
 
 def training(curves: Curves) -> Markup:
-    both = overview.series(curves)
+    """The losses and the gaps, then the same figures as a table."""
+    losses = {f"side {n} loss": values for n, values in enumerate(curves.losses) if any(values)}
+    columns = {name: ["-" if v is None else f"{v:.7g}" for v in values] for name, values in losses.items()}
+    plots = [("Loss", *curves.losses)] if losses else []
+    for name, gap, control in overview.series(curves):
+        plots.append((f"{name.capitalize()}: {overview.growth(gap)}", gap, control))
+        columns[name] = list(map(number, gap))
+        columns |= {f"{name.split()[0]} control": list(map(number, control))} if control else {}
+    if not (figures := list(zip_longest(*columns.values(), fillvalue="-"))):
+        return Markup()
+    steps = curves.steps if len(curves.steps) == len(figures) else range(len(figures))
+
     panels = []
-    for one in both:
-        spans = pooled(len(one.values))
-        panel = Panel(Scale.of([*one.values, *one.control]), len(spans), _WIDTH // len(both), 220)
-        control, gap = (
-            [largest(values[s.start : s.stop]) for s in spans] for values in (one.control, one.values)
-        )
-        first, last = (curves.steps[0], curves.steps[-1]) if curves.steps else (0, len(one.values) - 1)
-        title = f"{one.name.capitalize()}: {overview.growth(one.values)}"
-        marks = [panel.line(control, "limit"), panel.line(gap, "built")]
-        panels.append(panel.draw(title, (f"step {first}", f"step {last}"), marks))
-    legend, caption = {"built": "between the sides"}, "How far apart the two trainings are at each step."
-    if any(one.control for one in both):
-        legend["limit"] = "rounding control: the same training with rounding noise in every op"
-        caption += " The control shows what rounding alone grows to."
-    return _figure(panels, legend, caption, "curves") if panels else Markup()
+    for title, first, second in plots:
+        # Losses may be negative, and seldom span the decades that a logarithmic scale needs.
+        finite = [v for v in [*first, *second] if v is not None and math.isfinite(v)] or [0.0]
+        linear = title == "Loss" and not 0 < 100 * min(finite) < max(finite)
+        panel = Panel(Scale.of([*first, *second], linear), len(steps), 190)
+        marks = [panel.line(second, "second" if title == "Loss" else "limit"), panel.line(first, "built")]
+        for span in pooled(len(first)):
+            if known := {n: value for n in span if (value := first[n]) is not None}:
+                n = max(known, key=lambda n: overview.severity(known[n]))
+                words = f"step {steps[n]}: " + ", ".join(map(" ".join, zip(columns, figures[n])))
+                marks.append(panel.mark(n, known[n], _SHAPES["dot"], words, f"step-{n}"))
+        panels.append(panel.draw(title, numbered(steps), *marks))
+
+    legend = {"built": "side 0's loss, or the gap between the sides" if losses else "gap between the sides"}
+    legend |= {"second": "side 1's loss"} if losses else {}
+    caption = "The two trainings, by step."
+    if curves.control_loss_gap or curves.control_weight_gap:
+        legend["limit"] = "rounding control"
+        caption += " The rounding control is the same training with rounding noise in every op."
+    rows = [row(str(steps[n]), *cells, id=f"step-{n}") for n, cells in enumerate(figures[:_STEPS])]
+    listing = table([name.capitalize() for name in ("step", *columns)], rows, id="steps")
+    listing = fold("Figures for each step", listing, left_out(len(figures) - _STEPS, "steps"))
+    return join([_figure(panels, legend, caption, "curves"), tag("div", listing, class_="card chart")])

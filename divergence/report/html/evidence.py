@@ -8,11 +8,11 @@ from itertools import groupby
 
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
+from divergence.report.html.axes import Panel, Scale
 from divergence.report.html.markup import Markup, tag
 from divergence.report.overview import severity
-from divergence.report.text import number, whole
+from divergence.report.text import count, number, whole
 
-_WIDTH, _HEIGHT = 520, 200
 _OCTAVES = 66
 _CELLS = 48
 _SHADES = 8  # equal steps of the logarithm, from the smallest error to the largest
@@ -27,29 +27,19 @@ def histogram(ulp: Ulp) -> Markup:
     counts = [min(max(n, 0), 10**18) for n in ulp.histogram[:_OCTAVES]]
     if not any(counts):
         return Markup()
-    left, floor, decades = 44, _HEIGHT - 22, max(1, math.ceil(math.log10(max(counts))))
-    step = (_WIDTH - left - 14) / max(len(counts), 8)
-
-    def y(n: int) -> float:
-        return floor - 10 - math.log10(n) / decades * (floor - 20)
-
-    marks = []
-    for decade in range(0, decades + 1, math.ceil(decades / 5)):
-        label = f"{10**decade:,}" if decade < 4 else f"1e{decade}"
-        marks.append(tag("path", d=f"M{left} {y(10**decade):.1f}H{_WIDTH}", class_="grid"))
-        marks.append(tag("text", label, x=left - 6, y=y(10**decade) + 4, class_="end"))
+    panel = Panel(Scale.of([1, *filter(None, counts)]), max(len(counts), 8), 190)
+    marks, ticks = [], {}
     for bin_, n in enumerate(counts):
-        x = left + bin_ * step
         if n:
-            tip = tag("title", f"{_distances(bin_)} ULP: {n:,} elements")
-            marks.append(tag("rect", tip, x=x + 1, y=y(n), width=step - 2, height=floor - y(n), class_="bar"))
-        if bin_ % math.ceil(len(counts) / 8) == 0:
+            across = {"x": f"{-40 / panel.length:.1f}%", "width": f"{80 / panel.length:.1f}%"}
+            bar = tag("rect", height=panel.floor - panel.y(n), class_="bar", **across)
+            marks.append(panel.mark(bin_, n, bar, f"{_distances(bin_)} ULP: {count(n, 'element')}"))
+        if bin_ % math.ceil(len(counts) / 7) == 0:
             start = 2**bin_ // 2
-            label = str(start) if start < 10_000 else f"{start:.0e}".replace("e+0", "e").replace("e+", "e")
-            marks.append(tag("text", label, x=x + step / 2, y=_HEIGHT - 6, class_="middle"))
-    picture = tag("svg", *marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="ULP histogram")
+            ticks[bin_] = str(start) if start < 10_000 else f"{start:.0e}".replace("+0", "").replace("+", "")
     caption = f"Elements by their distance in {ulp.dtype} ULP. Both scales are logarithmic."
-    return tag("figure", tag("h4", "ULP histogram"), picture, tag("figcaption", caption), class_="histogram")
+    picture = panel.draw("ULP histogram", ticks, *marks)
+    return tag("figure", picture, tag("figcaption", caption), class_="histogram")
 
 
 def _swatch(class_: str, *inner: Markup) -> Markup:

@@ -26,13 +26,17 @@ def tag(name: str, /, *children: str, **attributes: str | float | None) -> Marku
     return Markup(f"<{name}{written}>{end}")
 
 
-def row(*cells: str, class_: str | None = None) -> Markup:
-    return tag("tr", *(tag("td", cell) for cell in cells), class_=class_)
+def row(*cells: str, **attributes: str | None) -> Markup:
+    return tag("tr", *(tag("td", cell) for cell in cells), **attributes)
 
 
 def table(heading: Sequence[str], rows: Iterable[Markup], **attributes: str) -> Markup:
     head = tag("thead", tag("tr", *(tag("th", cell, scope="col") for cell in heading)))
     return tag("div", tag("table", head, tag("tbody", *rows), **attributes), class_="scroll")
+
+
+def fold(summary: str, *content: str) -> Markup:
+    return tag("details", tag("summary", summary), *content, class_="fold")
 
 
 def left_out(hidden: int, what: str) -> Markup:

@@ -1,36 +1,24 @@
-// The page is complete without this script, which only shows and drives the controls.
+// The theme and the Copy buttons. The page is complete without scripts, which only add its controls.
 const byId = (id) => document.getElementById(id);
 for (const control of document.querySelectorAll("[hidden]")) control.hidden = false;
 
 byId("theme").addEventListener("click", () => {
   const root = document.documentElement;
-  const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.dataset.theme = dark ? "light" : "dark";
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  root.dataset.theme = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
 });
 
-for (const button of document.querySelectorAll(".code button")) {
-  button.addEventListener("click", async () => {
-    getSelection().selectAllChildren(button.previousElementSibling);
-    await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+// Where the browser withholds its clipboard, the text is left selected for the user to copy.
+async function copy(source, button) {
+  getSelection().selectAllChildren(source);
+  try {
+    await navigator.clipboard.writeText(source.textContent);
     button.textContent = "Copied";
-  });
-}
-
-function filterLayers() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const rows = [...byId("rows").tBodies[0].rows];
-  for (const row of rows) {
-    const [, layer, type, pass, status] = [...row.cells].map((cell) => cell.textContent.toLowerCase());
-    row.hidden = !(
-      words.every((word) => layer.includes(word) || type.includes(word)) &&
-      ["", pass].includes(byId("pass").value) &&
-      ["", status].includes(byId("status").value)
-    );
+  } catch {
+    button.textContent = "Selected";
   }
-  byId("matches").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
 }
 
-if (byId("controls")) {
-  byId("controls").addEventListener("input", filterLayers);
-  filterLayers();
+for (const button of document.querySelectorAll(".code button")) {
+  button.addEventListener("click", () => copy(button.previousElementSibling, button));
 }

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
 
 from divergence.report import advice, overview, sides, wording
 from divergence.report.html import evidence
-from divergence.report.html.markup import Markup, join, left_out, row, table, tag
-from divergence.report.text import cut, elide, listed, number, whole
+from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
+from divergence.report.text import count, cut, elide, number, whole
 from divergence.report.wording import Account, Fact
-from divergence.trace.result import Result, Row
+from divergence.trace.result import Finding, Result, Row
 
 DETAILED = 12  # findings with all their evidence
 _OPEN = 3
@@ -45,20 +46,45 @@ def bullets(items: Sequence[str]) -> Markup:
     return join([tag("ul", *(tag("li", item) for item in items[:50])), left_out(len(items) - 50, "items")])
 
 
-def findings(result: Result, told: Sequence[Account]) -> Markup:
+def findings(result: Result, told: Sequence[Account], kept: Container[int]) -> Markup:
+    """`kept` has the positions in `result.rows` that the table of layers shows."""
     rest = overview.ranked(result)[len(told) :]
-    briefs = [wording.account(result, position) for position in rest[:_LISTED]]
-    rows = [row(f"#{one.number}", elide(wording.brief(result, one), 200)) for one in briefs]
+    rows = [
+        row(
+            f"#{one.number}",
+            _link(elide(wording.brief(result, one), 200), overview.row_of(result, one), kept),
+        )
+        for one in (wording.account(result, position) for position in rest[:_LISTED])
+    ]
     return join([
-        *(_finding(result, one, n < _OPEN) for n, one in enumerate(told)),
+        *(_finding(result, one, kept, n < _OPEN) for n, one in enumerate(told)),
         table(["", "More findings"], rows) if rows else "", left_out(len(rest) - _LISTED, "findings"),
     ])  # fmt: skip
 
 
-def _finding(result: Result, told: Account, unfolded: bool) -> Markup:
-    finding = told.finding
-    every = listed([elide(wording.layer_name(name), 60) for name in finding.layers], 80)
-    items = [fact._replace(text=every) if fact.label == "Layers" else fact for fact in told.facts]
+def _link(text: str, position: int | None, kept: Container[int]) -> str:
+    return tag("a", text, href=f"#row-{position + 1}") if position is not None and position in kept else text
+
+
+def _folded_layers(result: Result, names: Sequence[str], kept: Container[int]) -> Markup:
+    first = {one.layer: n for n, one in reversed(list(enumerate(result.rows))) if one.status == "diverged"}
+    links = (_link(elide(wording.layer_name(name), 120), first.get(name), kept) for name in names[:_LISTED])
+    listing = tag("ul", *(tag("li", link) for link in links))
+    return fold(
+        f"{count(len(names), 'layer')} with this cause", listing, left_out(len(names) - _LISTED, "layers")
+    )
+
+
+def _finding(result: Result, told: Account, kept: Container[int], unfolded: bool) -> Markup:
+    finding, items = told.finding, []
+    for fact in told.facts:
+        if fact.label == "Layers":
+            fact = fact._replace(text=_folded_layers(result, finding.layers, kept))
+        elif fact.label == "ULP":
+            fact = fact._replace(text=join([fact.text, "; ", tag("a", _basis(finding), href="#terms")]))
+        items.append(fact)
+    if (position := overview.row_of(result, told)) is not None and position in kept:
+        items.append(Fact("Row", _link(f"row {position + 1} of the table of layers", position, kept)))
     ulp = finding.difference and finding.difference.ulp
     pictures = [
         evidence.histogram(ulp) if ulp else "",
@@ -73,6 +99,15 @@ def _finding(result: Result, told: Account, unfolded: bool) -> Markup:
     )  # fmt: skip
 
 
+def _basis(finding: Finding) -> str:
+    """Which error a finding's figures describe. The table's ULP are always those of the built-up error."""
+    if finding.cause == "amplified":
+        return "built-up error"
+    if finding.cause == "tolerance":  # which may be either
+        return "the error that breaks the tolerance"
+    return "own error, " + ("against float64" if finding.against_float64 else "on the same inputs")
+
+
 def _experiments(result: Result, told: Account) -> Markup:
     tried = advice.experiments(result, told.finding)
     rows = [
@@ -83,11 +118,8 @@ def _experiments(result: Result, told: Account) -> Markup:
         for e in tried[:20]
     ]  # fmt: skip
     listing = table(["Switch", "Side", "Error left", "Outcome"], rows)
-    return (
-        tag("div", tag("h4", "Experiments"), listing, left_out(len(tried) - 20, "switches"))
-        if rows
-        else Markup()
-    )
+    hidden = left_out(len(tried) - 20, "switches")
+    return tag("div", tag("h4", "Experiments"), listing, hidden) if rows else Markup()
 
 
 def _worst(result: Result, told: Account) -> Markup:
@@ -98,15 +130,15 @@ def _worst(result: Result, told: Account) -> Markup:
 
 
 def _layer(position: int, one: Row) -> Markup:
-    ulp = [whole(n) for n in (one.ulp.median, one.ulp.p99, one.ulp.max)] if one.ulp else ["-"] * 3
+    ulp = " / ".join(map(whole, (one.ulp.median, one.ulp.p99, one.ulp.max))) if one.ulp else "-"
     return row(
         str(position + 1), elide(wording.layer_name(one.layer, one.call), 120), elide(one.type, 40),
-        elide(one.phase, 12), elide(one.status, 12), *map(number, (one.built_up, one.own, one.limit)), *ulp,
-        class_=one.status if one.status in _STATUSES[:3] else None,
+        elide(one.phase, 12), elide(one.status, 12), *map(number, (one.built_up, one.own, one.limit)), ulp,
+        class_=one.status if one.status in _STATUSES[:3] else None, id=f"row-{position + 1}",
     )  # fmt: skip
 
 
-def _kept(rows: list[Row]) -> list[Markup]:
+def kept_rows(rows: list[Row]) -> dict[int, Markup]:
     """As many rows as fit: culprits and their neighbours, then those nearest to their limit."""
     near = {n + offset for n, one in enumerate(rows) if one.status == "diverged" for offset in range(-3, 4)}
 
@@ -120,7 +152,7 @@ def _kept(rows: list[Row]) -> list[Markup]:
         if (room := room - len(written.encode())) < 0:
             break
         kept[n] = written
-    return [kept[n] for n in sorted(kept)]
+    return dict(sorted(kept.items()))
 
 
 def _choice(id_: str, everything: str, options: Iterable[str]) -> Markup:
@@ -128,21 +160,28 @@ def _choice(id_: str, everything: str, options: Iterable[str]) -> Markup:
     return tag("select", tag("option", everything, value=""), *choices, id=id_, aria_label=id_)
 
 
-def layers(result: Result) -> Markup:
+def layers(result: Result, kept: dict[int, Markup]) -> Markup:
     if not result.rows:
         return Markup()
-    kept, present = _kept(result.rows), {one.status for one in result.rows}
+    present = {one.status for one in result.rows}
     controls = tag(
-        "div",
+        "form",
         tag("input", id="filter", type="search", placeholder="Filter by name or type", aria_label="filter"),
         _choice("pass", "Both passes", ("forward", "backward")),
         _choice("status", "Any status", (status for status in _STATUSES if status in present)),
-        tag("output", id="matches", class_="muted"),
-        id="controls", hidden="",
+        tag("output", id="tally", class_="muted"), tag("a", "What the words mean", href="#terms"),
+        id="controls", autocomplete="off", hidden="",
     )  # fmt: skip
-    heading = ["#", "Layer", "Type", "Pass", "Status", "Built up", "Own", "Limit", "ULP median", "p99", "max"]
+    heading = ["#", "Layer", "Type", "Pass", "Status", "Built up", "Own", "Limit"]
+    listing = table([*heading, "Built-up ULP: median / p99 / max"], kept.values(), id="rows")
     hidden = left_out(len(result.rows) - len(kept), "rows, those furthest below their limit,")
-    return join([controls, table(heading, kept, id="rows"), hidden])
+    return join([controls, listing, hidden])
+
+
+def terms() -> Markup:
+    lines = Path(__file__).with_name("glossary.txt").read_text("utf-8").splitlines()
+    pairs = (line.partition(": ") for line in lines)
+    return tag("div", facts(Fact(term, meaning) for term, _, meaning in pairs), class_="card")
 
 
 def outputs(result: Result) -> Markup:
@@ -159,6 +198,6 @@ def environments(result: Result) -> Markup:
     rows = []
     for setting in settings[:100]:
         cells = (cut(text, 160) for text in (setting.name, *setting.values))
-        rows.append(row("\u2260 differs", *cells, class_="differs") if setting.differs else row("", *cells))
-    heading = ["", "Setting", *(f"Side {n}: {sides.title(s)}" for n, s in enumerate(sides.distinct(result)))]
+        rows.append(row(*cells, class_="differs" if setting.differs else None))
+    heading = ["Setting", *(f"Side {n}: {sides.title(s)}" for n, s in enumerate(sides.distinct(result)))]
     return join([table(heading, rows), left_out(len(settings) - 100, "settings")]) if rows else Markup()
