@@ -15,7 +15,7 @@ demo: setup  ## A real diagnosis of a built-in model
 	$(BIN)/divergence demo
 
 test: setup  ## Every test that this machine can run
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -rsfE
 
 # Plain pytest in whatever environment has the GPU's torch: make test-gpu PYTHON=python3
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
