@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from divergence.diagnosis import align, drift, evidence, guard, setup, training
 from divergence.diagnosis.guided import GuidedJudge
@@ -133,27 +134,24 @@ class Comparison:
         guard.nothing_tested(pair, ledger, self._header.backward)
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
-        if any(f.setting != "tf32" for f in findings) or (
-            findings and not any(i.has_tf32 for i in self._infos)
-        ):
-            for line in ledger.results.values():
-                line.explain()
+        imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None
+        if any(not imitated or finding.setting != imitated for finding in findings):
+            ledger.explain_results()
         elif pair.tolerance:
             drift.hold_to_tolerance(pair, ledger)
         else:
             self._guard(pair, passes, ledger)
-            if not findings and step == 0:
-                ledger.add(drift.unexplained(pair, ledger))
+            if not findings and step == 0 and (found := drift.unexplained(pair, ledger)):
+                ledger.add(found)
+                ledger.explain_results()
         self._first = False
         self._findings += ledger.findings
         return self._summary.add(pair, ledger, self._rank)
 
     def _guard(self, pair: Pair, passes: list[Pass], ledger: Ledger) -> None:
-        def run_control() -> None:
-            running = [side for side in (self._lead, 1 - self._lead) if passes[side].runner]
-            if running:
-                self._progress("Running the rounding control")
-                self._sides[running[0]].add_control(pair.step, passes[running[0]], everywhere=False)
+        def run_control(side: int) -> None:
+            self._progress("Running the rounding control")
+            self._sides[side].add_control(pair.step, passes[side], everywhere=False)
 
         trains = bool(pair.step or pair.sides[1].recording.role("update"))
         if drift.flipped_by_rounding(pair):
@@ -162,4 +160,7 @@ class Comparison:
             self._excuse = "weights in a narrower dtype lose small updates"
         elif pair.step and not any(e.control for side in pair.sides for e in side.recording.role("state")):
             self._excuse = self._excuse or "no control trained beside them"
-        guard.settle_results(pair, ledger, run_control, self._excuse)
+        controls = [
+            partial(run_control, side) for side in (self._lead, 1 - self._lead) if passes[side].runner
+        ]
+        guard.settle_results(pair, ledger, controls, self._excuse)

@@ -101,10 +101,8 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
             floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
             if (difference := pair.difference(entry.slot)) and floor < np.inf:
                 gains.append((difference.rel / floor, -index.places[entry.slot], call, entry.slot))
-    if not gains or any(
-        ledger.results[slot].status == "unknown" and ledger.results[slot].essential for slot in apart
-    ):
-        return []  # the control shows that rounding does not do this, or nothing shows where it would
+    if not gains or any(ledger.results[slot].status == "unknown" and pair.control(slot) for slot in apart):
+        return []  # the control shows that rounding does not do this
     gain, place, call, slot = max(gains, key=lambda item: item[:2])
     finding = pair.finding(call, "forward", "amplified", slot, order=-place, limit=Limit(limit, np.inf))
     finding.difference = pair.difference(slot, ulp=True)

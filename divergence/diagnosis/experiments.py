@@ -40,9 +40,7 @@ class Symptom:
     def against(self, targets: Values, results: Values) -> Leftover:
         """The error that is left in `results`."""
         shared = [slot for slot in self.wrong if slot in targets and slot in results]
-        left = {
-            slot: measure(targets[slot], results[slot], screen=self.limits[slot].worst) for slot in shared
-        }
+        left = {slot: self.limits[slot].measure(targets[slot], results[slot]) for slot in shared}
         fine = bool(left) and all(self.limits[slot].admits(difference) for slot, difference in left.items())
         return Leftover(max((difference.rel for difference in left.values()), default=float("inf")), fine)
 

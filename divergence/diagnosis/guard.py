@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from divergence.diagnosis.ledger import Ledger, Line
 from divergence.diagnosis.pair import Pair, listed
@@ -15,46 +15,47 @@ from divergence.trace.schema import Entry, Unchecked
 _GROSS = 0.5  # with no control to go by, results this far apart are still not taken on trust
 
 
-def settle_results(pair: Pair, ledger: Ledger, run_control: Callable[[], None], excuse: str | None) -> None:
-    """Settle the lines of the step's results. An `excuse` says why a control need not cover them."""
+def settle_results(
+    pair: Pair, ledger: Ledger, controls: Sequence[Callable[[], None]], excuse: str | None
+) -> None:
+    """Settle the lines of the step's results. An `excuse` says why a control need not cover them.
+
+    Each of `controls` runs one side's control, and is called only if something is still open.
+    """
     floor, waiting = output_limit(pair.coarsest_precision), {}
     for slot, line in ledger.results.items():
         if line.status != "unknown":
             continue
-        difference = pair.difference(slot)
-        if difference is None:
+        if (difference := pair.difference(slot)) is None:
             one_sided(pair, slot, line)
-        elif difference.gap <= floor or _within_control(pair, slot, difference):
+        elif difference.gap <= floor:
             line.agree()
         else:
             waiting[slot] = difference
-    if waiting:
-        run_control()
+    for run_control in controls:
+        if any(
+            difference.gap > (_allowed(pair, slot, difference) or 0) for slot, difference in waiting.items()
+        ):
+            run_control()
     for slot, difference in waiting.items():
-        line, allowed = ledger.results[slot], _allowed(pair, slot)
-        if _within_control(pair, slot, difference):
+        line, allowed = ledger.results[slot], _allowed(pair, slot, difference)
+        if allowed is not None and difference.gap <= allowed:
             line.agree()
         elif not format_of(pair.sides[1].entries[slot].tensor.dtype):
             line.leave("they are whole numbers, which rounding can move by any amount", essential=False)
         elif excuse:
-            line.leave(f"they are further apart than rounding alone is known to take them: {excuse}", False)
+            line.leave(f"no rounding control covers how far apart they are: {excuse}", essential=False)
         elif allowed is None:
             gross = pair.pooled(slot.role) > _GROSS
             line.leave("they differ, and there is no rounding control to say whether that is rounding", gross)
         else:
             line.leave("no layer is at fault, yet they are further apart than a rounding control explains")
-            line.what += f" ({difference.gap:.1e} apart, limit {allowed:.1e})"
+            line.figures = f"{difference.gap:.1e} apart at step {pair.step}, against a limit of {allowed:.1e}"
 
 
-def _allowed(pair: Pair, slot: Slot) -> float | None:
-    entries = [side.entries[slot] for side in pair.sides]
-    controls = [entry.control.rel for entry in entries if entry.control]
-    return max(controls) * control_margin(entries[0].tensor.size) if controls else None
-
-
-def _within_control(pair: Pair, slot: Slot, difference: Difference) -> bool:
-    allowed = _allowed(pair, slot)
-    return allowed is not None and difference.rel <= allowed * (2 if difference.estimated else 1)
+def _allowed(pair: Pair, slot: Slot, difference: Difference) -> float | None:
+    control, size = pair.control(slot), pair.sides[1].entries[slot].tensor.size
+    return control.rel * control_margin(size) * (2 if difference.estimated else 1) if control else None
 
 
 def one_sided(pair: Pair, slot: Slot, line: Line) -> None:
@@ -100,6 +101,8 @@ def nothing_tested(pair: Pair, ledger: Ledger, backward: bool) -> None:
             f"Both sides give NaN or inf in the model's {listed(spoiled)}; that counts as equal."
         )
     ran = [bool(recording.role("grad")) for recording in recordings]
+    if any(item.what == "the backward pass" for recording in recordings for item in recording.unchecked):
+        return  # the recording says why
     if not backward:
         ledger.gaps.append(Unchecked("the backward pass", "it was not run"))
     elif not all(ran):

@@ -21,6 +21,7 @@ class Line:
     what: str
     status: Literal["unknown", "agreed", "diverged", "explained"] = "unknown"
     reason: str = "nothing compared it"  # why it is still unknown
+    figures: str = ""  # to go with the reason
     essential: bool = True  # whether that stands in the way of agreement
     error: float | None = None  # of a call's own code
     limit: float = 0.0
@@ -82,13 +83,26 @@ class Ledger:
             if line := self.calls.get((CallKey(finding.layer, finding.call), phase)):
                 line.status = "diverged"
 
-    def unchecked(self, has_findings: bool) -> list[Unchecked]:
-        """The open lines, by reason. With no finding to point to, an explained line is open too."""
-        names: dict[tuple[str, bool], list[str]] = {}
+    def explain_results(self) -> None:
+        for line in self.results.values():
+            line.explain()
+
+    def unchecked(self, has_findings: bool, told: set[tuple[str, bool]]) -> list[Unchecked]:
+        """The open lines, by reason. With no finding to point to, an explained line is open too.
+
+        A reason is given once, at its first step: `told` has those of earlier steps, and gets these.
+        """
+        groups: dict[tuple[str, bool], list[Line]] = {}
         for line in [*self.calls.values(), *self.results.values()]:
-            if line.status == "unknown" or (line.status == "explained" and not has_findings):
-                names.setdefault((line.reason, line.essential), []).append(line.what)
-        return [*(Unchecked(listed(found), *why) for why, found in names.items()), *self.gaps]
+            is_open = line.status == "unknown" or (line.status == "explained" and not has_findings)
+            if is_open and (line.reason, line.essential) not in told:
+                groups.setdefault((line.reason, line.essential), []).append(line)
+        told.update(groups)
+        found = []
+        for (reason, essential), lines in groups.items():
+            figures = f" (the first is {lines[0].figures})" if lines[0].figures else ""
+            found.append(Unchecked(listed([line.what for line in lines]), reason + figures, essential))
+        return found + self.gaps
 
     def coverage(self) -> tuple[int, int]:
         """How many calls were compared, and how many there were."""

@@ -13,6 +13,7 @@ import numpy as np
 from divergence.diagnosis import align
 from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
+from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
 from divergence.spec import Tolerance
 from divergence.terms import TOTALS, CallKey, Cause, Phase, Role, Slot, picking_op
@@ -190,6 +191,15 @@ class Pair:
         ):  # what stands beside the masks and sentinels
             return replace(sketch.estimate(*wholes), row=sketch.estimate(*bulks).gap)
         return sketch.estimate(*wholes)
+
+    def control(self, slot: Slot) -> Limit | None:
+        """How far either side's rounding control moved a tensor, on the scale of the smaller of the two."""
+        controls = [side.entries[slot].control for side in self.sides]
+        if not any(controls) or (difference := self.difference(slot)) is None:
+            return None
+        norms = difference.scale, difference.other_scale
+        found = [c * (norm / min(norms) if all(norms) else 1) for c, norm in zip(controls, norms) if c]
+        return found[0] | found[-1]
 
     def sketch(self, stored: Stored) -> sketch.Sketch:
         return sketch.unpack(stored.dtype, stored.sketch or sketch.sketch(self.store.get(stored)))

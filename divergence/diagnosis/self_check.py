@@ -62,8 +62,7 @@ class SelfCheck:
         dtypes = {e.slot: coarsest([call.inner or call.dtype, e.tensor.dtype]) or "float32" for e in entries}
         least = {slot: Limit.nominal(dtype) for slot, dtype in dtypes.items()}
         errors = {
-            e.slot: measure(floor.truth[e.slot], self._store.get(e.tensor), screen=least[e.slot].worst)
-            for e in entries
+            e.slot: least[e.slot].measure(floor.truth[e.slot], self._store.get(e.tensor)) for e in entries
         }
         suspects = {slot: error for slot, error in errors.items() if not least[slot].admits(error)}
         limits = {**least, **floor.limits(suspects, dtypes, has_kinks(call.ops))}

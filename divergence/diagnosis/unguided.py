@@ -66,8 +66,8 @@ class UnguidedJudge:
 
     def _remember(self, pair: Pair) -> None:
         for a, b in pair.matched():
-            if controls := [entry.control for entry in (a, b) if entry.control]:
-                self._controls[b.slot] = controls[0] | controls[-1]
+            if control := pair.control(b.slot):
+                self._controls[b.slot] = control
             if checks := [entry.check for entry in (a, b) if entry.check]:
                 self._limits[b.slot] = checks[0].limit | checks[-1].limit
 
@@ -121,6 +121,10 @@ class UnguidedJudge:
                 line.leave("a trace holds only its checksum")
                 return []
             allowed = self._allowed(pair, calls, phase, slot, difference, drifted, after_finding)
+            if allowed is None:
+                line.leave("what it was given differs in shape, inf or NaN", essential=False)
+                line.explain()
+                return []
             if allowed.admits(difference):
                 continue
             inherited = pair.inherited(call.key, phase, slot)
@@ -128,8 +132,11 @@ class UnguidedJudge:
             if drifted or (inherited and jumps):
                 slight = difference.rel <= max(_SLIGHT, 8 * Limit.nominal(pair.precision(call.key)).rel)
                 # Where a result can jump, the last guard says whether it mattered.
-                reason = f"its error jumps at step {pair.step}, for no known reason"
-                line.leave(reason, essential=not slight and not jumps and not after_finding)
+                line.figures = f"from {inherited:.1e} to {difference.rel:.1e}, at step {pair.step}"
+                line.leave(
+                    "its error jumps for no known reason",
+                    essential=not slight and not jumps and not after_finding,
+                )
                 return []
             finding = pair.finding(call, phase, "kernel", slot, limit=allowed, detail=causes.UNEXPLAINED)
             finding.difference = pair.difference(slot, ulp=True, rows=True)
@@ -151,7 +158,7 @@ class UnguidedJudge:
         difference: Difference,
         drifted: bool,
         after_finding: bool,
-    ) -> Limit:
+    ) -> Limit | None:
         """The call's own rounding, and its control in proportion to how far apart its operands are."""
         dtype = pair.result_precision(calls[0].key, slot)
         own = Limit.nominal(dtype) | self._limits.get(slot, Limit())
@@ -159,8 +166,8 @@ class UnguidedJudge:
         if own.admits(difference):
             return own
         scale = self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=not after_finding)
-        if not scale:
-            return own
+        if scale in (0, math.inf):
+            return None if scale else own
         kinked = phase == "backward" and any(is_kink(op) for call in calls for op in call.ops)
         control, margin = self._controls.get(slot), control_margin(pair.sides[1].entries[slot].tensor.size)
         is_current = any(side.entries[slot].control for side in pair.sides)

@@ -14,8 +14,6 @@ from divergence.terms import PHASES
 from divergence.trace.result import Curves, Finding, Place, Result
 from divergence.trace.schema import Header, Unchecked
 
-_MOST_UNCHECKED = 40  # a long training could add one at every step
-
 
 class Summary:
     def __init__(
@@ -27,6 +25,7 @@ class Summary:
         self.unsettled_step: int | None = (
             None  # the first at which a call that both sides made stayed unknown
         )
+        self._reasons: set[tuple[str, bool]] = set()
         self._identical = True
         self._compared = self._calls = 0
         self._shown: tuple[bool, bool] | None = None
@@ -36,8 +35,7 @@ class Summary:
 
     def skip(self, *items: Unchecked) -> None:
         for item in items:
-            alike = [known for known in self.result.unchecked if known.essential == item.essential]
-            if item not in alike and len(alike) < _MOST_UNCHECKED:
+            if item not in self.result.unchecked:
                 self.result.unchecked.append(item)
 
     def add(self, pair: Pair, ledger: Ledger, rank: int = 0) -> list[Finding]:
@@ -72,7 +70,7 @@ class Summary:
         return new
 
     def _take_gaps(self, pair: Pair, ledger: Ledger, has_findings: bool) -> None:
-        self.skip(*ledger.unchecked(has_findings))
+        self.skip(*ledger.unchecked(has_findings, self._reasons))
         self.note(*ledger.notes)
         for side in pair.sides:
             self.skip(*side.recording.unchecked)

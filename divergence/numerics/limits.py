@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import astuple, dataclass, replace
 
-from divergence.numerics.formats import FORMATS, format_of
-from divergence.numerics.measure import Difference
+from divergence.numerics.formats import FORMATS, Array, format_of
+from divergence.numerics.measure import Difference, measure
+from divergence.spec import Tolerance
 
 _WORST_ELEMENT = 4  # the worst element may stray this many times further than the L2 error
 
@@ -38,7 +39,7 @@ class Limit:
         rel = floors(f.name) * f.unit / 2
         # A constant that is rounded leans by up to one unit. Tensor cores may truncate, which leans too.
         lean = f.unit if _is_short(f.name) and f.name != "tf32" else rel
-        return cls(rel, _WORST_ELEMENT * 2 * rel, 2 * rel, lean)
+        return cls(rel, _WORST_ELEMENT * 2 * rel, (2 if _is_short(f.name) else 16) * rel, lean)
 
     @classmethod
     def of_noise(cls, noise: Difference) -> Limit:
@@ -49,7 +50,9 @@ class Limit:
     @classmethod
     def of_floor(cls, floor: Difference, dtype: str) -> Limit:
         limit = cls.of_noise(floor) * floors(dtype)
-        return replace(limit, lean=limit.rel / 16 + 2 * floor.lean) if _is_short(dtype) else limit
+        if _is_short(dtype):
+            return replace(limit, lean=limit.rel / 16 + 2 * floor.lean)
+        return replace(limit, row=8 * limit.row)  # a long sum's error is not spread evenly over the rows
 
     def __or__(self, other: Limit) -> Limit:
         return Limit(*map(max, astuple(self), astuple(other)))
@@ -59,6 +62,10 @@ class Limit:
 
     def __mul__(self, factor: float) -> Limit:
         return Limit(self.rel * factor, self.worst * factor, self.row * factor, self.lean * factor)
+
+    def measure(self, a: Array, b: Array, tolerance: Tolerance | None = None) -> Difference:
+        """Measure b against a, only as closely as it takes to tell whether this limit admits it."""
+        return measure(a, b, screen=self.worst, row_screen=self.row, tolerance=tolerance)
 
     def load(self, difference: Difference) -> float:
         """The share of this limit that a difference takes up; above 1 it is not rounding."""

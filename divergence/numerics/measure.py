@@ -23,8 +23,8 @@ class Difference:
     scale: float = 0.0  # L2 norm of a
     other_scale: float = 0.0  # L2 norm of b
     worst: float = 0.0  # largest |b - a| / (|a| + RMS of a); an upper bound when under `screen`
-    row: float = 0.0  # the worst row's relative error, which huge values cannot hide; 0 when under `screen`
-    lean: float = 0.0  # how far b is a multiple of a other than 1; 0 when under `screen`
+    row: float = 0.0  # the worst row's relative error, which huge values cannot hide; 0 when screened out
+    lean: float = 0.0  # how far b is a multiple of a other than 1; 0 when screened out
     nonfinite: int = 0  # elements that disagree about inf or NaN
     mismatched: bool = False  # the shapes or kinds differ, so there are no figures
     estimated: bool = False  # from sketches
@@ -108,9 +108,19 @@ def _squares(x: np.ndarray) -> float:
 
 
 def measure(
-    a: Array, b: Array, *, ulp: bool = False, screen: float = 0.0, tolerance: Tolerance | None = None
+    a: Array,
+    b: Array,
+    *,
+    ulp: bool = False,
+    screen: float = 0.0,
+    row_screen: float = 0.0,
+    tolerance: Tolerance | None = None,
 ) -> Difference:
-    """Measure b against a. `worst` and the rows take more passes, spent only if they may exceed `screen`."""
+    """Measure b against a.
+
+    `worst` and the rows take more passes, spent only if they may exceed their screens.
+    An infinite `screen` asks for the L2 figures alone.
+    """
     if a.shape != b.shape or a.flat().size != b.flat().size:
         return Difference(mismatched=True, violates=True)
     if same_bits(a, b):
@@ -136,7 +146,7 @@ def measure(
         if worst > screen:
             worst = max(_worst(a, b, x, y, rms) for x, y in _pairs(a, b))
         typical = typical_size(a, b) if peak and screen < math.inf else 0.0
-        uneven = typical and peak > typical * screen / 8
+        uneven = typical and peak > typical * row_screen / 2
         row, lean = row_and_lean(a, b, typical, _work_type(a, b)) if uneven else (0.0, 0.0)
         violates = tolerance is not None and (nonfinite > 0 or _violates(a, b, tolerance))
     if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():

@@ -68,7 +68,7 @@ class Follower:
             )  # the guide made something new here
         mine, guide = tensors.to_array(tensor), self._guide.store.get(theirs.tensor)
         limit = Limit.nominal(coarsest([mine.dtype, guide.dtype]))
-        entry.own_error = measure(guide, mine, screen=limit.worst, tolerance=self._tolerance)
+        entry.own_error = limit.measure(guide, mine, self._tolerance)
         if entry.own_error.identical:
             return None
         if entry.role != "whole_grad" and (entry.own_error.violates or not limit.admits(entry.own_error)):
@@ -135,7 +135,7 @@ class Repairer(Recorder):
             entry.point == done.point for done in self.results[-1:] if entry.role == done.role == "param_grad"
         ):
             own = measure(
-                self._guide.store.get(theirs.tensor), repaired or tensors.to_array(tensor), screen=1e9
+                self._guide.store.get(theirs.tensor), repaired or tensors.to_array(tensor), screen=math.inf
             )
             self.results.append(replace(entry, own_error=own))
         return repaired
