@@ -179,6 +179,7 @@ class Variant:
     noise: str | None = None  # with the rounding noise of this dtype in every op
     amplitude: float = 1.0
     seed: int = 0
+    thorough: bool = False  # when ops are tested, also doubt those that agree with float64
     absorbed: frozenset[CallKey] = frozenset()  # children that count as the call's own code
 
 

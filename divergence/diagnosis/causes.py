@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis.pair import Index, Pair
-from divergence.numerics.formats import FORMATS, format_of
+from divergence.numerics.formats import FORMATS, coarsest, format_of
 from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import NESTED, Call, Diagnosis, Op, SideInfo, is_fused
@@ -47,8 +47,12 @@ def explain(
     found: list[Finding] = []
     for side, diagnosis in diagnoses.items():
         blamed = replace(base, side=side, experiments=[replace(e, side=side) for e in diagnosis.experiments])
+        if base.side == 1 - side:  # float64 shares this side's fault, so the distances from it mislead
+            blamed.errors = None, None
+        # The CPU's float64 kernel is independent evidence only beside a side that does not run on the CPU.
+        witness = len(sides) == 2 and not sides[1 - side].spec.startswith("cpu")
         found += _from_diagnosis(
-            blamed, pair.sides[side].calls[key], diagnosis, sides[side], base.side == side
+            blamed, pair.sides[side].calls[key], diagnosis, sides[side], base.side == side, witness
         )
     if not found:
         found = [_without_an_op(base, pair, key, diagnoses, sides)]
@@ -62,7 +66,7 @@ def explain(
 
 
 def _from_diagnosis(
-    base: Finding, call: Call, diagnosis: Diagnosis, info: SideInfo, is_wrong: bool
+    base: Finding, call: Call, diagnosis: Diagnosis, info: SideInfo, is_wrong: bool, witness: bool
 ) -> list[Finding]:
     if diagnosis.spread:
         return [varying(base, call, next((op for op in diagnosis.ops if op.varies), None))]
@@ -93,10 +97,10 @@ def _from_diagnosis(
         alone = len(ops) == 1 and not diagnosis.tf32
         own = (
             base
-            if alone
+            if alone or op.merged
             else replace(base, difference=op.error, limit=op.limit, against_float64=True, pattern=None)
         )
-        found.append(_from_op(own, op, diagnosis.tf32))
+        found.append(_from_op(own, op, diagnosis.tf32, witness))
         if op.overflow:
             break
     if not ops and (diagnosis.tf32 or (is_wrong and diagnosis.suspect and is_fused(diagnosis.suspect.name))):
@@ -113,7 +117,7 @@ def _from_diagnosis(
     return found
 
 
-def _from_op(base: Finding, op: Op, beneath_tf32: bool) -> Finding:
+def _from_op(base: Finding, op: Op, beneath_tf32: bool, witness: bool) -> Finding:
     base = replace(base, op=op, confirmed=True)
     if op.overflow:
         return replace(
@@ -121,6 +125,12 @@ def _from_op(base: Finding, op: Op, beneath_tf32: bool) -> Finding:
             cause="overflow",
             detail=f"{op.name} meets a value outside its dtype's range, where float64 stays finite",
         )
+    if op.merged:
+        detail = f"{op.name} gets whole numbers in {op.merged}, which cannot tell them all apart"
+        return replace(base, cause="precision", setting=op.merged, detail=detail)
+    if op.accumulator:
+        detail = f"{op.name} sums in {op.accumulator}: it is right when its sums are short"
+        return replace(base, cause="precision", detail=detail)
     if op.shortened:
         name = _SHORT_NAMES.get(op.shortened, op.shortened)
         return replace(
@@ -130,8 +140,14 @@ def _from_op(base: Finding, op: Op, beneath_tf32: bool) -> Finding:
             detail=f"rounding {op.name} to {name} reproduces the error",
         )
     how = "with TF32 off, " if beneath_tf32 else ""
+    detail = f"{how}{op.name} disagrees with float64 on the very same inputs"
+    if op.independent or witness:
+        return replace(base, cause="kernel", detail=detail)
     return replace(
-        base, cause="kernel", detail=f"{how}{op.name} disagrees with float64 on the very same inputs"
+        base,
+        cause="kernel",
+        confirmed=False,
+        detail=f"{detail}, but the CPU's float64 kernel could be the wrong one",
     )
 
 
@@ -150,6 +166,11 @@ def _without_an_op(
         return replace(
             base, cause="overflow", side=side, detail=f"inf or NaN first appears here, in {f.name}"
         )
+    casting = [side for side, call in enumerate(calls) if coarsest([call.dtype, call.inner]) != call.dtype]
+    if difference and difference.nonfinite and len(casting) == 1:
+        handed, inner = calls[casting[0]].dtype, calls[casting[0]].inner
+        detail = f"inf or NaN first appears here, where its own code casts {handed} to {inner}"
+        return replace(base, cause="overflow", side=casting[0], detail=detail)
     if base.side is not None and base.side not in diagnoses and sides[base.side].settings.get("tf32") == "on":
         products = any(word in op for op in calls[base.side].ops for word in _TF32_OPS)
         if products and difference and difference.rel <= 4 * _TF32_UNIT:
@@ -171,7 +192,8 @@ def _without_an_op(
         words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
         detail = "; ".join(["no op is wrong, so its own code takes another path", *words])
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
-    return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=any(e.fixed for e in tried))
+    # A switch that makes one side run the other's kernels cures any difference, whichever side is right.
+    return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=False)
 
 
 def with_backward(forward: list[Finding], backward: list[Finding]) -> list[Finding]:

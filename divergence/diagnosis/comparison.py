@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from divergence.diagnosis import align, drift, evidence, guard, setup, training
+from divergence.diagnosis.fix_search import add_fixes
 from divergence.diagnosis.guided import GuidedJudge
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, listed, same
@@ -144,6 +145,8 @@ class Comparison:
             if not findings and step == 0 and (found := drift.unexplained(pair, ledger)):
                 ledger.add(found)
                 ledger.explain_results()
+        if self.guided and not self._header.training:  # there, the optimizer has moved the weights by now
+            add_fixes(ledger.findings, pair, passes, self._progress)
         self._first = False
         self._findings += ledger.findings
         return self._summary.add(pair, ledger, self._rank)

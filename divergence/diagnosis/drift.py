@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from divergence.diagnosis import guard
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, same
-from divergence.numerics.formats import format_of
+from divergence.diagnosis.pair import Pair, listed, same
+from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
-from divergence.terms import CallKey, Slot, picking_op
+from divergence.terms import Slot, picking_op
 from divergence.trace.result import Effect, Finding
 from divergence.trace.schema import Call, Entry, Op
+
+THRESHOLD = "values within rounding of a threshold fall on different sides of it"
 
 
 def effects(pair: Pair) -> list[Effect]:
     found: list[Effect] = []
     for entry in pair.sides[1].recording.outputs():
-        if (difference := pair.difference(entry.slot, ulp=True)) is not None:
+        difference = pair.difference(entry.slot, ulp=True)
+        is_flag = not entry.tensor.shape and not format_of(entry.tensor.dtype) and bool(found)
+        if difference is not None and not (is_flag and difference.identical):
             other = pair.sides[0].entries[entry.slot]
             counts = (None, None) if difference.mismatched else _predictions(pair, other, entry, len(found))
             found.append(Effect(entry.path or "output", difference, *counts))
@@ -52,7 +58,12 @@ def tie(pair: Pair, slot: Slot) -> Finding | None:
     moved = any(d and d.rel > (rounding if format_of(e.tensor.dtype) else 0) for e, d in outputs)
     if not moved or not any(side.places.get(slot) in side.recording.used_indices for side in pair.sides):
         return None
-    call, name = index.calls[CallKey(slot.layer, slot.call)], picking_op(slot)
+    call, name = index.calls[slot.call_key], picking_op(slot)
+    choice = (
+        "gives vectors of the other sign, which are just as right"
+        if "linalg" in name
+        else "picks other indices among values that are equal or nearly so"
+    )
     return pair.finding(
         call,
         "forward",
@@ -60,7 +71,7 @@ def tie(pair: Pair, slot: Slot) -> Finding | None:
         slot,
         op=Op(name, "forward"),
         confirmed=True,
-        detail=f"{name} picks other indices among values that are equal or nearly so",
+        detail=f"{name} {choice}",
         difference=picked,
         order=index.places.get(slot, call.start),
         slots=[slot],
@@ -99,17 +110,49 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
         unit = f.unit if (f := format_of(pair.precision(call.key))) else 1e-7
         for entry in index.made.get((call.key, "forward"), []):
             floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
-            if (difference := pair.difference(entry.slot)) and floor < np.inf:
+            if (difference := pair.difference(entry.slot)) and floor < np.inf and entry.role != "index":
                 gains.append((difference.rel / floor, -index.places[entry.slot], call, entry.slot))
     if not gains or any(ledger.results[slot].status == "unknown" and pair.control(slot) for slot in apart):
         return []  # the control shows that rounding does not do this
     gain, place, call, slot = max(gains, key=lambda item: item[:2])
     finding = pair.finding(call, "forward", "amplified", slot, order=-place, limit=Limit(limit, np.inf))
     finding.difference = pair.difference(slot, ulp=True)
-    times = f"{gain:.2g} times" if gain < np.inf else "into inf or NaN"
-    finding.detail = f"no layer is at fault, but this one magnifies rounding {times}"
     finding.confirmed = all(ledger.results[slot].status == "agreed" for slot in apart)
-    return [finding]
+    line, dtypes = ledger.calls[call.key, "forward"], [side.calls[call.key].dtype for side in pair.sides]
+    whole_numbers = not any(format_of(index.entries[each].tensor.dtype) for each in apart)
+    if whole_numbers or (finding.difference and finding.difference.mismatched):
+        finding.confirmed = line.status == "agreed"
+        return [replace(finding, cause="tie", detail=THRESHOLD, limit=None)]
+    if line.status != "agreed":
+        for each in apart:
+            ledger.results[each].leave(
+                f"they differ from {call.layer or 'the model'} on, which was not seen in full"
+            )
+        return []
+    # Its operands hardly differ, and it agrees once both sides have the narrow side's state.
+    same_operands = pair.inherited(call.key, "forward", slot) < limit / 4
+    if (
+        same_operands
+        and call.uses
+        and dtypes[0] != dtypes[1]
+        and finding.difference
+        and line.error is not None
+        and line.error < finding.difference.rel / 4
+    ):
+        narrow = coarsest(dtypes)
+        detail = f"the cast to {narrow} rounds {listed(call.uses)}, and that alone makes the error"
+        return [
+            replace(
+                finding,
+                cause="precision",
+                side=dtypes.index(narrow),
+                detail=detail,
+                confirmed=True,
+                limit=None,
+            )
+        ]
+    times = f"{gain:.2g} times" if gain < np.inf else "into inf or NaN"
+    return [replace(finding, detail=f"no layer is at fault, but this one magnifies rounding {times}")]
 
 
 def hold_to_tolerance(pair: Pair, ledger: Ledger) -> None:

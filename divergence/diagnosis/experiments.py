@@ -74,7 +74,7 @@ class Experimenter:
 
     def _inspect(self, switches: Switches = (), rerun: bool = False) -> Diagnosis:
         with suppress(ReplayError):
-            return self._done.inspect(self._key, self._backward, switches, rerun)
+            return self._done.inspect(self._key, self._backward, Variant(switches, thorough=True), rerun)
         return Diagnosis(self._symptom.phase)
 
     def experiment(self, switch: tuple[str, str], base: Switches = ()) -> tuple[Experiment, Values]:

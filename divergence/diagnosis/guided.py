@@ -21,6 +21,8 @@ from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Diagnosis, Entry, Unchecked
 
+_CHAOTIC = 0.1
+
 
 @dataclass
 class Suspect:
@@ -88,6 +90,10 @@ class GuidedJudge:
                 line.explain()
                 return []
             self._nonfinite_seen = True
+        if over and any(e.own_error and e.own_error.mismatched for e in self._given(key, phase)):
+            line.leave("it was given tensors of other shapes", essential=False)
+            line.explain()
+            return []
         calls = [side.calls[key] for side in self._pair.sides]
         found: list[Finding] = []
         if over:
@@ -108,6 +114,11 @@ class GuidedJudge:
         flips = (slot for slot in differing if slot.role == "index")
         return found or [tie for slot in flips if (tie := drift.tie(self._free, slot))][:1]
 
+    def _given(self, key: CallKey, phase: Phase) -> list[Entry]:
+        """The first entries of the tensors that a call worked on. Those hold the measurements."""
+        entries, operands = self._guided.recording.entries, self._guided.operands(key, phase)
+        return [entry if entry.alias_of is None else entries[entry.alias_of] for entry in operands]
+
     def _is_float(self, slot: Slot) -> bool:
         return format_of(self._guided.entries[slot].tensor.dtype) is not None
 
@@ -127,6 +138,15 @@ class GuidedJudge:
             suspect.line.leave(
                 f"it differs by {error:.1e}, and could not be run again to size that ({unsized})"
             )
+            return []
+        forward_error = self._ledger.calls[suspect.key, "forward"].error or 0.0
+        if (
+            suspect.phase == "backward"
+            and forward_error > _CHAOTIC
+            and all(suspect.limits[s].rel > 1 for s in bad)
+        ):
+            suspect.line.leave("rounding changes its forward pass wholly, so any gradient is possible", False)
+            suspect.line.explain()
             return []
         return self._explain(suspect, bad)
 
@@ -176,12 +196,26 @@ class GuidedJudge:
         if base.side == self._lead and all(check and not check.failed for check in checks):
             return [replace(base, cause="code", side=None, detail=causes.OWN_FLOAT64, confirmed=True)]
         diagnoses = self._diagnoses(suspect, bad, base.side)
+        if not any(d.ops or d.spread for d in diagnoses.values()) and self._rounding_changes_shape(
+            suspect, slot
+        ):
+            return [replace(base, cause="tie", side=None, detail=drift.THRESHOLD, confirmed=True)]
         self._tf32_seen |= any(diagnosis.tf32 for diagnosis in diagnoses.values())
         if base.side == self._lead and suspect.differences[slot].nonfinite:
             self._ledger.gaps.append(
                 Unchecked(f"what follows {base.layer or 'the model'}", "it ran on inf or NaN")
             )
         return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
+
+    def _rounding_changes_shape(self, suspect: Suspect, slot: Slot) -> bool:
+        """Whether noise changes a result's count of elements about as much as the sides differ in it."""
+        if not suspect.differences[slot].mismatched or slot not in suspect.truth:
+            return False
+        with suppress(ReplayError):
+            floor = NoiseFloor(self._passes[1 - self._lead], suspect.key, suspect.phase == "backward")
+            apart = abs(suspect.values[0][slot].data.size - suspect.values[1][slot].data.size)
+            return 0 < apart <= 8 * floor.size_change(slot, suspect.dtypes[slot])
+        return False
 
     def _diagnoses(self, suspect: Suspect, bad: list[Slot], wrong_side: int | None) -> dict[int, Diagnosis]:
         """The wrong side's account of itself. If that names no op, the other side's too."""

@@ -82,26 +82,32 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
 
 
 def describe_weights(
-    a: Stored, b: Stored, sketches: tuple[np.ndarray, np.ndarray] | None, difference: Difference
+    a: Stored,
+    b: Stored,
+    sketches: tuple[np.ndarray, np.ndarray] | None,
+    difference: Difference,
+    unsaved: bool,
 ) -> str:
     """The same for two weights, of which only fingerprints are stored."""
     if a.shape != b.shape:
         return f"the shapes differ, {a.shape} against {b.shape}"
-    if difference.nonfinite:
-        return "one side holds inf or NaN"
+    norms = sorted([difference.scale, difference.other_scale])
+    if difference.nonfinite or 0 < norms[0] < norms[1] / 1e8:
+        return "one side holds inf, NaN or values of a wild size, as uninitialised memory does"
     for side, (mine, other) in enumerate(((a, b), (b, a))):
         f = format_of(mine.fits)
         if f and mine.fits != other.fits and difference.rel <= 2 * f.unit:
             return f"on side {side}, these weights went through {f.name}"
     if not difference.scale or not difference.other_scale:
-        return f"they are all zero on side {int(bool(difference.scale))}, as if never loaded"
+        never = "set" if unsaved else "loaded"
+        return f"they are all zero on side {int(bool(difference.scale))}, as if never {never}"
     fit = float(sketches[0] @ sketches[1] / (sketches[0] @ sketches[0] or 1.0)) if sketches else 1.0
     if sketches and fit and abs(fit - 1) > 10 * _CLOSE and _close(fit * sketches[0], sketches[1]):
         return f"they are scaled by {_factor(fit)}"
     if difference.rel > 0.01 and abs(difference.other_scale / difference.scale - 1) < 1e-6:
         return "they have the same norm but other places, as after a transpose or reordering"
+    if unsaved:
+        return "no checkpoint holds them, so each side made its own or left the memory uninitialised"
     if difference.gap > 0.5:
         return "they are unrelated, as if one side kept its initial values because they did not load"
-    if difference.rel < 1e-6:
-        return "they differ only in the last bits, as if computed again on each machine"
     return "they are close but not equal, as from another checkpoint"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from divergence.numerics.formats import Array
-from divergence.numerics.limits import Limit, control_margin, floors
+from divergence.numerics.limits import Limit, control_margin, floors, noise_samples
 from divergence.numerics.measure import Difference, measure
 from divergence.sides.base import Pass
 from divergence.spec import Variant
@@ -20,6 +20,12 @@ def has_kinks(ops: Iterable[str]) -> bool:
     """Whether a layer has a kink behind other arithmetic, where the last bit can decide the way."""
     names = {op.rstrip("_") for op in ops}
     return len(names) > 1 and any(map(is_kink, names))
+
+
+def _loud(dtype: str) -> tuple[float, float]:
+    """Louder noise and its mirror image between them trip every jump that real rounding could."""
+    loud = max(2.0, floors(dtype) / 16)
+    return loud, -loud
 
 
 def _apart(a: Values, b: Values, slots: Iterable[Slot]) -> dict[Slot, Difference]:
@@ -36,6 +42,14 @@ class NoiseFloor:
     def noisy(self, dtype: str, amplitude: float = 1.0, seed: int = 0) -> Values:
         variant = Variant(reference=True, noise=dtype, amplitude=amplitude, seed=seed)
         return self._done.replay(self._key, self._backward, variant)
+
+    def size_change(self, slot: Slot, dtype: str) -> int:
+        """The most by which noise changes how many elements a result has."""
+        runs = (self.noisy(dtype, amplitude) for amplitude in (1.0, *_loud(dtype)))
+        return max(
+            abs(values[slot].data.size - self.truth[slot].data.size) if slot in values else 0
+            for values in runs
+        )
 
     def limits(
         self,
@@ -68,9 +82,11 @@ class NoiseFloor:
             calmer = floor(base, self.noisy(dtype, seed=1))
             limits = {slot: limit & calmer[slot] for slot, limit in limits.items()}
         limits = {slot: limit | Limit.nominal(dtype) for slot, limit in limits.items()}
-        # Louder noise and its mirror image between them trip every jump that real rounding could.
-        loud = max(2.0, floors(dtype) / 16)
-        for amplitude in (loud, -loud) if kinks else ():
+        for seed in range(1, max(noise_samples(self.truth[slot].data.size) for slot in differences)):
+            if small := [slot for slot in over() if seed < noise_samples(self.truth[slot].data.size)]:
+                again = floor(base, self.noisy(dtype, seed=seed + 1))
+                limits.update({slot: limits[slot] | again[slot] for slot in small})
+        for amplitude in _loud(dtype) if kinks else ():
             if over():
                 jumps = _apart(base, self.noisy(dtype, amplitude), differences)
                 limits = {slot: limit | Limit.of_noise(jumps[slot]) * 2 for slot, limit in limits.items()}

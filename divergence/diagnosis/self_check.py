@@ -64,6 +64,8 @@ class SelfCheck:
         errors = {
             e.slot: least[e.slot].measure(floor.truth[e.slot], self._store.get(e.tensor)) for e in entries
         }
+        if any(errors[slot].mismatched and floor.size_change(slot, dtypes[slot]) for slot in errors):
+            raise ReplayError("rounding changes the shape of its results")
         suspects = {slot: error for slot, error in errors.items() if not least[slot].admits(error)}
         limits = {**least, **floor.limits(suspects, dtypes, has_kinks(call.ops))}
         for entry in entries:

@@ -9,7 +9,7 @@ from typing import Any
 
 from divergence.diagnosis.align import Structure
 from divergence.diagnosis.lookalike import describe_batch, describe_weights
-from divergence.diagnosis.pair import Pair, same
+from divergence.diagnosis.pair import Index, Pair, listed, same
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
@@ -28,6 +28,7 @@ from divergence.trace.schema import (
 
 _STAGES: tuple[Cause, ...] = ("inputs", "weights", "mode", "code")  # the order of set-up findings
 _STAGE = 1e9
+_LAST_BITS = 1e-6
 
 
 @dataclass
@@ -121,6 +122,7 @@ def _weights(
 ) -> None:
     states = [{(e.layer, e.path): e for e in side.recording.role("state")} for side in pair.sides]
     used = {name for side in pair.sides for call in side.recording.calls for name in call.uses}
+    recomputed: list[str] = []
     lone_layers = {call.layer for _, call in structure.extra}
     differing: dict[str, list[tuple[Entry, str, Difference | None]]] = {}
     for key in {**states[0], **states[1]}:
@@ -134,12 +136,25 @@ def _weights(
         difference = pair.between(a.tensor, b.tensor)
         if same(a.tensor, b.tensor) or (any(asked_for) and _is_cast(a.tensor, b.tensor, difference)):
             continue
+        if (
+            difference
+            and difference.rel < min(_LAST_BITS, Limit.nominal(a.tensor.dtype).rel)
+            and a.tensor.dtype == b.tensor.dtype
+        ):
+            recomputed.append(state_name(*key))
+            continue
         drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
         sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
-        detail = describe_weights(a.tensor, b.tensor, sketches, difference or Difference())
+        detail = describe_weights(
+            a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved
+        )
         if _is_cast(a.tensor, b.tensor, difference):
             detail = f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
         differing.setdefault(key[0], []).append((b, detail, difference))
+    if recomputed:
+        found.notes.append(
+            f"{listed(recomputed)}: the last bits differ, as if each machine computed its own."
+        )
     calls = pair.sides[1].recording.calls
     for layer, items in differing.items():
         names = {state_name(layer, entry.path) for entry, _, _ in items}
@@ -147,9 +162,9 @@ def _weights(
         found.excused.update(structure.absorbed.get(c.key, c.key) for c in readers)
         unread = Call(layer, 0, "", start=readers[0].start if readers else calls[0].stop)
         call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
-        _, detail, difference = items[0]
+        first, detail, difference = items[0]
         paths = ", ".join(entry.path for entry, _, _ in items[:4]) + (" and more" if len(items) > 4 else "")
-        found.add(pair, call, "weights", detail, tensor=paths, difference=difference)
+        found.add(pair, call, "weights", detail, tensor=paths, difference=difference, unsaved=first.unsaved)
 
 
 def _mode_matters(pair: Pair, call: Call, drawing: set[CallKey]) -> bool:
@@ -207,32 +222,76 @@ def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
 
 
 def _cut_gradients(pair: Pair, found: SetUp) -> None:
-    """A gradient that flows on one side only."""
-    recordings = [side.recording for side in pair.sides]
-    a, b = (recording.inputs_with_gradients for recording in recordings)
-    if a != b or not all(recording.backward for recording in recordings):
+    """A gradient that a call's own code makes on one side only."""
+    a, b = (side.recording for side in pair.sides)
+    if a.inputs_with_gradients != b.inputs_with_gradients or not (a.backward and b.backward):
         return
-    for side, recording in enumerate(recordings):
+    for side, index in enumerate(pair.sides):
         other = pair.sides[1 - side]
-        for entry in recording.role("grad"):
-            key, tensor = CallKey(entry.layer, entry.call), entry.tensor
-            if entry.slot in other.entries or key not in other.calls:
+        for entry in index.recording.role("grad"):
+            key, tensor = entry.slot.call_key, entry.tensor
+            if entry.slot in other.entries or key not in other.calls or not (tensor.ref or tensor.sketch):
                 continue
-            source = pair.sides[side].differentiated(entry)
-            if (
-                source
-                and not source.slot.is_written_state
-                and (tensor.ref or tensor.sketch)
-                and pair.sketch(tensor).norm
-            ):
-                call = pair.sides[side].calls[key]
-                blamed = recording.calls[max(call.parent, 0)] if source.slot.call_key == key else call
-                detail = f"only side {side} sends a gradient back through {key.layer or 'the model'}"
-                found.add(
-                    pair, blamed, "code", f"{detail}, as if the other detached or froze what is before it"
-                )
-                found.excused.add(blamed.key)
-                return
+            source = index.differentiated(entry)
+            if source is None or source.slot.is_written_state or not pair.sketch(tensor).norm:
+                continue
+            call = index.calls[key]
+            if handed_on := _handed_on(index, other, source, call):
+                if not _passes_through(pair, entry, handed_on):
+                    detail = (
+                        f"only side {side} changes the gradient here; the other hands the tensor on as it is"
+                    )
+                    found.findings.append(
+                        pair.finding(
+                            call,
+                            "backward",
+                            "code",
+                            entry.slot,
+                            detail=detail,
+                            confirmed=True,
+                            order=-call.start,
+                        )
+                    )
+                continue
+            has_gradient = source.slot in other.entries and other.entries[source.slot].point is not None
+            blamed = (
+                index.recording.calls[max(call.parent, 0)]
+                if source.slot.call_key == key and not has_gradient
+                else call
+            )
+            detail = f"only side {side} sends a gradient back through {key.layer or 'the model'}"
+            found.add(pair, blamed, "code", f"{detail}, as if the other detached or froze what is before it")
+            found.excused.add(blamed.key)
+            return
+
+
+def _handed_on(index: Index, other: Index, source: Entry, call: Call) -> list[Entry]:
+    """The total gradients of what a call makes where the other side's hands `source` itself on."""
+    theirs = other.entries.get(source.slot)
+    totals: dict[int | None, Entry] = {}
+    for made in index.made.get((call.key, "forward"), []) if theirs and theirs.point is not None else ():
+        total = index.entries.get(
+            made.slot.with_role("input_grad" if made.role == "input" else "output_grad")
+        )
+        if (
+            total
+            and theirs
+            and (same_slot := other.entries.get(made.slot))
+            and same_slot.point == theirs.point
+        ):
+            totals[made.point] = total
+    return list(totals.values())
+
+
+def _passes_through(pair: Pair, gradient: Entry, totals: list[Entry]) -> bool:
+    """Whether a gradient is just the sum of these, as behind a clamp that changes nothing."""
+    if any(total.tensor.shape != gradient.tensor.shape for total in totals):
+        return False
+    own = pair.sketch(gradient.tensor)
+    apart = own.projections - sum(pair.sketch(total.tensor).projections for total in totals)
+    return (
+        math.hypot(*apart) <= 2 * Limit.nominal(coarsest([gradient.tensor.dtype, "float32"])).rel * own.norm
+    )
 
 
 def _flipped(pair: Pair) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from divergence.diagnosis.ledger import CallPhase, Ledger, Line
+from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.limits import Limit
 from divergence.terms import CallKey, Phase, RowStatus, Slot
@@ -25,7 +25,7 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
     places: list[tuple[Call, Phase]] = [
         (call, "forward") for call in sorted(calls, key=lambda call: (call.stop, -call.start))
     ]
-    places += [(call, "backward") for call in reversed(calls) if (call.key, "backward") in results]
+    places += [(call, "backward") for call in reversed(calls) if (call.key, "backward") in ledger.calls]
     table, tainted = [], any(finding.phase == "setup" for finding in findings)
     for call, phase in places:
         measured = (
@@ -33,7 +33,7 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
         )
         widest = max(filter(None, measured), key=lambda d: (d.rel, not d.identical), default=None)
         nominal = Limit.nominal(pair.precision(call.key)).rel
-        line = ledger.calls.get((call.key, phase), Line(call.layer))
+        line = ledger.calls[call.key, phase]
         error, limit = line.error, max(line.limit, nominal)
         status: RowStatus
         tainted |= any(f.phase == "forward" and f.order < call.stop for f in findings)

@@ -80,6 +80,11 @@ class Limit:
         return self.admits(replace(difference, row=0.0, lean=0.0))
 
 
+def noise_samples(size: int) -> int:
+    """How often to try noise on a result before calling it wrong. A few elements can stay put by luck."""
+    return 4 if size < 16 else 1
+
+
 def control_noise(dtype: str | None) -> float:
     """The most by which the rounding control moves each result of an op: several times what kernels do."""
     return Limit.nominal(dtype or "float32").rel / 2

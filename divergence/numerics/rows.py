@@ -69,5 +69,6 @@ def row_and_lean(a: Array, b: Array, typical: float, work: type[np.floating]) ->
         return worst, 0.0
     slope = float((products / scale).sum()) / weight
     between_rows = float((((products - slope * squares) / scale) ** 2).sum()) / weight**2
-    within_rows = max(float((errors / scale).sum()) / weight - slope**2, 0.0) / (weight * width)
-    return worst, max(abs(slope) - _SIGMAS * math.sqrt(max(between_rows, within_rows)), 0.0)
+    noise = max(float((errors / scale).sum()) / weight - slope**2, 0.0)
+    chance = _SIGMAS * math.sqrt(max(between_rows, noise / (weight * width)))
+    return worst, max(abs(slope) - chance - noise, 0.0)  # noise in `a` flattens the slope by its own square

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from divergence.fixes import Fix, python_lines
 from divergence.report import sides
-from divergence.report.switches import python_lines
 from divergence.report.text import listed, number
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Experiment, SideInfo
@@ -13,8 +14,7 @@ from divergence.trace.schema import Experiment, SideInfo
 _BY_CAUSE = {
     "inputs": "Give both sides the same batch: check the preprocessing, the vocabulary and the order of "
     "the data. The model is not at fault.",
-    "weights": "Load the same checkpoint on both sides with strict=True. A tensor that is neither a "
-    "parameter nor a persistent buffer is not saved in a state_dict.",
+    "weights": "Load the same checkpoint on both sides, with strict=True.",
     "mode": "Call model.eval() on both sides for inference, or model.train() on both for training.",
     "code": "Run the same code on both sides: pin the library versions, and pass this layer's arguments "
     "explicitly, since defaults change.",
@@ -34,6 +34,13 @@ _BY_CAUSE = {
 }
 _OPTIMIZER = "Try the optimizer's plain implementation (fused=False, foreach=False), or float32 weights."
 _OPTIMIZER_CODE = "Build the optimizer with the same class and options on both sides."
+_UNSAVED = (
+    "No state_dict holds this tensor, so loading cannot restore it. Compute it in the same way on both sides "
+    "after loading, or make it a persistent buffer and save again."
+)
+_UNCONFIRMED = (
+    "Which side is right is not confirmed: check this op by hand before you change kernels or report it."
+)
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
 
@@ -47,6 +54,12 @@ class Remedy(NamedTuple):
 def _advice(finding: Finding) -> str:
     if finding.phase == "optimizer" and finding.cause != "tolerance":
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
+    if finding.unsaved:
+        return _UNSAVED
+    if finding.cause == "kernel" and not finding.confirmed:
+        return _UNCONFIRMED
+    if finding.cause in ("tie", "amplified") and not finding.confirmed:
+        return _BY_CAUSE[finding.cause].removeprefix("Neither side is wrong. ")
     return _BY_CAUSE.get(finding.cause, "Look at this layer on both sides.")
 
 
@@ -66,6 +79,8 @@ def remedy(result: Result, finding: Finding) -> Remedy:
         price = "" if slowdown is None else f", at {slowdown:.2f} times the run time"
         lines = _lines(switch, sides.info(result, 0))
         return _offer(f"{switch} made the runs identical{price}", lines, switch, "")
+    if finding.fix:
+        return _tried_on_the_model(result, finding, finding.fix)
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
         return _cured(result, finding, cures)
     side = sides.info(result, finding.side)
@@ -88,20 +103,42 @@ def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
     cure, side = cures[0], sides.info(result, cures[0].side)
     where = f"On side {cure.side}, " if len(sides.distinct(result)) > 1 else ""
     left = f" ({number(cure.error)} is left)" if cure.error else ""
-    text = f"{where}{cure.switch} removes the error{left}"
+    text = f"{where}{cure.switch} removes this layer's error{left}"
     if cure.switch == "tf32=off" and sides.emulates(side):
         text = "tf32=off removes the emulated error. On an NVIDIA GPU, that is"
-    if cure.switch.startswith("dtype=") and side and side.settings.get("autocast", "off") != "off":
-        text += ", outside autocast"
-    others = list(dict.fromkeys(e.switch for e in cures if e.switch != cure.switch))
-    advice = [f"{listed(others)} works too."] if others else []
+    return _offer(text, _lines(cure.switch, side), cure.switch, _beside_a_cure(finding, cure.switch))
+
+
+def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
+    side, names = sides.info(result, fix.side), [name or "the model" for name, _ in fix.modules]
+    change = f"{fix.switch} in {listed(names, 2)}" if names else fix.switch
+    where = f"On side {fix.side}, "
+    figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
+    helps = fix.after < fix.before / 2
+    if not helps and not any(e.fixed and e.switch == fix.switch for e in finding.experiments):
+        return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(finding)}")
+    text = (
+        f"{where}{change} takes {figures}"
+        if helps
+        else f"{where}{change} cures this layer, and takes {figures}"
+    )
+    return _offer(
+        text, tuple(fix.lines(side.spec if side else "cpu")), fix.switch, _beside_a_cure(finding, fix.switch)
+    )
+
+
+def _error(value: float) -> str:
+    return number(value) if math.isfinite(value) else "inf or NaN"
+
+
+def _beside_a_cure(finding: Finding, switch: str) -> str:
+    others = list(dict.fromkeys(e.switch for e in finding.experiments if e.fixed and e.switch != switch))
+    advice = [f"{listed(others)} cures the layer too."] if others else []
     if finding.setting == "tf32":
         advice.append(_TF32)
     elif finding.cause == "kernel":
-        advice.append("It is still a fault to report.")
-    elif cure.switch.startswith("dtype="):
-        advice.append("It is enough to run this one layer in that dtype.")
-    return _offer(text, _lines(cure.switch, side), cure.switch, " ".join(advice))
+        advice.append("It is still a fault to report." if finding.confirmed else _UNCONFIRMED)
+    return " ".join(advice)
 
 
 def experiments(result: Result, finding: Finding) -> list[Experiment]:

@@ -7,6 +7,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from divergence.fixes import Fix
 from divergence.numerics.measure import Difference
 from divergence.numerics.ulp import Ulp
 from divergence.report import advice, overview, privacy, sides, wording
@@ -74,6 +75,8 @@ def _figures(difference: Difference | None) -> _Object:
         "rel_error": difference and difference.rel,
         "ulp": difference and _ulp(difference.ulp),
         "worst_error": difference and difference.worst,
+        "row_error": difference and difference.row,
+        "lean": difference and difference.lean,
         "nonfinite": difference and difference.nonfinite,
         "mismatched": bool(difference and difference.mismatched),
         "estimated": bool(difference and difference.estimated),
@@ -113,8 +116,18 @@ def _finding(result: Result, position: int) -> _Object:
             "switch": remedy.switch,
             "python": remedy.lines,
             "advice": remedy.advice,
+            "tried": finding.fix and _fix(finding.fix),
         },
         "cost": finding.cost and {**asdict(finding.cost), "share": wording.removed(finding)},
+    }
+
+
+def _fix(fix: Fix) -> _Object:
+    return {
+        "layers": [name for name, _ in fix.modules],
+        "of": fix.of,
+        "before": fix.before,
+        "after": fix.after,
     }
 
 

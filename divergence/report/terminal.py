@@ -32,7 +32,7 @@ _CLAIMS = (
     "gap", "note", "further gap", "further note", "Differs", "advice", "advice", "blank", "Model",
 )  # fmt: skip
 _OUTCOME = ("Runs", "Spread", "No cure", "Outputs", "Bits")  # these facts stand above the curves
-_LISTED = 6  # the most findings, notes or unchecked items that compete for the screen
+_LISTED = 6  # the most findings, notes, unchecked items or lines of code that compete for the screen
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
 
@@ -111,7 +111,10 @@ def _blocks(result: Result, verdict: overview.Verdict, encoding: str) -> list[Bl
     blocks = [prose("remark", "", verdict.remark)] if verdict.remark else []
     if lead := verdict.lead:
         told = [prose(label, label, text) for label, text, _ in lead.facts]
-        remedy = [prose("Fix", "Fix", lead.remedy.text, _code(lead.remedy.lines))]
+        code = _code(lead.remedy.lines)
+        if len(code) > _LISTED:
+            code = [Line("", f"  ({len(code)} lines to paste: see --all, or any other report)", "cyan")]
+        remedy = [prose("Fix", "Fix", lead.remedy.text, code)]
         remedy += [prose("advice", "", lead.remedy.advice)] if lead.remedy.advice else []
         # With TF32 alone, the lines that turn it off are the answer.
         first, second = (remedy, told) if wording.is_tf32(lead.finding) else (told, remedy)

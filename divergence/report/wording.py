@@ -143,6 +143,10 @@ def _error(result: Result, finding: Finding) -> str:
     text += f"; rounding limit {number(limit.rel)}"
     if difference.gap <= limit.rel and difference.worst > limit.worst:
         text += f"; the worst element is off by {number(difference.worst)}, limit {number(limit.worst)}"
+    elif difference.gap <= limit.rel and difference.row > limit.row > 0:
+        text += f"; the worst row is off by {number(difference.row)}, limit {number(limit.row)}"
+    elif difference.gap <= limit.rel and difference.lean > limit.lean > 0:
+        text += f"; it leans one way by {number(difference.lean)}, limit {number(limit.lean)}"
     return text
 
 

@@ -7,9 +7,9 @@ import re
 import textwrap
 from dataclasses import dataclass
 
+from divergence.fixes import python_lines
 from divergence.numerics.formats import FORMATS, coarsest
 from divergence.numerics.limits import Limit, floors
-from divergence.report.switches import python_lines
 from divergence.repro.calls import call_of
 from divergence.repro.case import Case, literal
 from divergence.repro.operands import Operand

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from divergence.numerics.formats import Array
 from divergence.numerics.measure import Difference
-from divergence.spec import Switches, Tolerance, Variant
+from divergence.spec import Tolerance, Variant
 from divergence.terms import CallKey, Slot
 from divergence.trace.schema import Diagnosis, Entry, Recording, SideInfo
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
+
+
+class Trial(NamedTuple):
+    """A pass after some lines of Python. Its entries hold their errors against another side's."""
+
+    recording: Recording
+    failed_in: str | None  # the layer that raised, if one did
 
 
 class Runner(Protocol):
@@ -73,6 +80,9 @@ class Runner(Protocol):
     def repair(self, number: int, slots: Collection[Slot], backward: bool) -> list[Entry]:
         """Run free with a guided pass's error at `slots` taken out; measure outputs and gradients."""
 
+    def try_lines(self, number: int, lines: list[str], right: Recording, backward: bool) -> Trial:
+        """Run a pass again after `lines` have changed the model, and measure it against `right`."""
+
     def replay(self, number: int, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
         """What one call's own code makes, run again alone. Raises ReplayError if it cannot be."""
 
@@ -103,11 +113,11 @@ class Pass:
         )
 
     def inspect(
-        self, key: CallKey, backward: bool, switches: Switches = (), rerun: bool = False
+        self, key: CallKey, backward: bool, variant: Variant | None = None, rerun: bool = False
     ) -> Diagnosis:
         assert self.runner is not None
         return self.runner.inspect(
-            self.number, key, Variant(switches, absorbed=self.absorbed), backward, rerun
+            self.number, key, replace(variant or Variant(), absorbed=self.absorbed), backward, rerun
         )
 
     @property

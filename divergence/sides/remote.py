@@ -47,6 +47,7 @@ class RemoteRunner(Runner):
     update = _forwarded(Runner.update)
     unwatched = _forwarded(Runner.unwatched)
     repair = _forwarded(Runner.repair)
+    try_lines = _forwarded(Runner.try_lines)
     replay = _forwarded(Runner.replay)
     inspect = _forwarded(Runner.inspect)
     seconds = _forwarded(Runner.seconds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from divergence.fixes import Fix
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
@@ -45,6 +46,8 @@ class Finding:
     setting: str | None = None  # the one setting that explains all of `layers`: tf32, bfloat16 or mode
     layers: list[str] = field(default_factory=list)
     cost: Cost | None = None
+    fix: Fix | None = None
+    unsaved: bool = False  # about state that no checkpoint holds
     operands: dict[str, Stored] = field(default_factory=dict)  # the layer's inputs and weights
     allowed: bool = False
     order: float = 0.0  # when it happened, within its pass
@@ -78,7 +81,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class Curves:
-    """Two trainings, step by step. The control is side 0 with its weights moved by one ULP."""
+    """Two trainings, step by step. The control is one of them again, with rounding noise in every op."""
 
     steps: list[int] = field(default_factory=list)
     losses: tuple[list[float | None], list[float | None]] = field(default_factory=lambda: ([], []))

@@ -93,6 +93,7 @@ class Entry:
     own_error: Difference | None = stored_as("own")  # guided recordings: against the leading side
     check: Check | None = None
     control: Limit | None = None  # how far rounding noise in the whole pass moved it
+    unsaved: bool = False  # state that a state_dict leaves out
     requires_grad: bool = False  # a tensor of the batch that asks for a gradient
 
     @property
@@ -125,6 +126,9 @@ class Op:
     error: Difference | None = None  # against float64, or against itself when `varies`
     limit: Limit | None = None
     shortened: str | None = None  # the shorter format that reproduces the error
+    accumulator: str | None = None  # the narrow dtype in which it sums
+    merged: str | None = None  # the dtype in which its operand's distinct whole numbers became equal
+    independent: bool = False  # its reference shared no kernel with it
     overflow: bool = False
     varies: bool = False
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
-from divergence.diagnosis import setup
+from divergence.diagnosis import drift, setup
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
@@ -12,8 +13,8 @@ from divergence.sides.live import LiveSide
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.spec import Job, SideSpec, Training
-from divergence.trace.result import Result
-from divergence.trace.schema import Unchecked
+from divergence.trace.result import Effect, Result
+from divergence.trace.schema import Recording, Unchecked
 from divergence.workloads.context import Context
 from divergence.workloads.diff import suggest_next
 from divergence.workloads.steps import compare_steps
@@ -62,6 +63,14 @@ def job_of(stored: StoredSide, asked: Job) -> Job:
     return job
 
 
+def _outputs_on_own_batch(context: Context, live: LiveSide, theirs: Recording, step: int) -> list[Effect]:
+    with suppress(DivergenceError):  # the finding says what is wrong with that batch
+        return drift.effects(
+            Pair(theirs, live.runner.record(step, live.batch(step))[1], context.writer, step)
+        )
+    return []
+
+
 def against(
     context: Context, runners: Runners, spec: SideSpec, stored: StoredSide, own_batch: bool
 ) -> Result:
@@ -99,5 +108,14 @@ def against(
     context.require_space(runner, source or runner.batch(0), 2)
     compare_steps(context, summary, [stored, live], range(first, first + job.steps))
     result = summary.finish()
+    if (
+        source is not None
+        and any(finding.cause == "inputs" for finding in result.findings)
+        and not job.training
+    ):
+        result.outputs = _outputs_on_own_batch(context, live, theirs, first)
+        summary.note(
+            "The outputs are those of this side's own batch. The layers were compared on the trace's."
+        )
     suggest_next(summary, trace, has_model=True)
     return context.publish(result)

@@ -59,5 +59,5 @@ def test_record_suggests_a_command_that_works(model, capsys):
 
 
 def test_the_reports_import_nothing_heavy():
-    script = f"{WITHOUT}from divergence.report import html, json_report, markdown, switches, terminal"
+    script = f"{WITHOUT}from divergence.report import html, json_report, markdown, terminal"
     assert subprocess.run([sys.executable, "-c", script, "torch,h5py"]).returncode == 0

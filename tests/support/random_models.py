@@ -123,7 +123,7 @@ def build(seed, broken):
 
 
 def plain_gap(seed):
-    """By plain torch, the most that the fault changes an output, a gradient or state that is not mere noise."""
+    """By plain torch, the most that the fault changes an output, a gradient or state."""
     results = []
     for broken in (False, True):
         model, batch, train = build(seed, broken)

@@ -136,6 +136,10 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
         where = f"The backward pass, on reaching layer {last.layer!r},"
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
         remedy = "Use a smaller batch or --no-backward."
+    elif isinstance(error, OSError):
+        remedy = "The model's own code could not read or write something. Check what it opens."
+    elif 'missing the required "forward"' in text:
+        remedy = "That module has no forward method. Name one that has, or call its parts from your own."
     elif "does not have a deterministic implementation" in text:
         remedy = "Drop deterministic=on."
     elif isinstance(error, NotImplementedError) or re.search(

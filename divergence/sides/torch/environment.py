@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +67,23 @@ def _processor() -> str:
     return found[1] if found else platform.processor() or "unknown"
 
 
-def describe(side: SideSpec, dtype: str | None = None) -> SideInfo:
+def _libraries(model: torch.nn.Module) -> dict[str, str]:
+    """The versions of the installed packages that define the model's layers."""
+    packages = {
+        kind.__module__.partition(".")[0] for layer in model.modules() for kind in type(layer).__mro__
+    }
+    modules = {name: sys.modules.get(name) for name in sorted(packages - {"torch", "divergence"})}
+    installed = (
+        name for name, module in modules.items() if "-packages" in str(getattr(module, "__file__", ""))
+    )
+    return {
+        name: str(version)[:40]
+        for name in installed
+        if (version := getattr(modules[name], "__version__", None))
+    }
+
+
+def describe(side: SideSpec, dtype: str | None = None, model: torch.nn.Module | None = None) -> SideInfo:
     """The side's environment, with the settings that are in force right now."""
     environment = {
         "hardware": _processor(),
@@ -75,6 +92,7 @@ def describe(side: SideSpec, dtype: str | None = None) -> SideInfo:
         "numpy": np.__version__,
         "system": f"{platform.system()} {platform.machine()}",
         "divergence": __version__,
+        **(_libraries(model) if model is not None else {}),
     }
     if side.device_type in ("cuda", "xpu"):
         environment["processor"] = environment["hardware"]

@@ -90,6 +90,11 @@ def overload_name(op: Any) -> str:
     return op._overloadname
 
 
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """The op written in other ops, if torch has it so."""
+    return private("torch._decomp.decomposition_table").get(op)
+
+
 def wrapped_function(name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Wrap one of the native functions that torch.nn's recurrent layers call."""
     return _wrapped(f"torch._VF.{name}", wrap)
@@ -163,6 +168,12 @@ def wrapped_module_call(wrap: Callable[[Any], Any]) -> AbstractContextManager[No
 
 def call_uncompiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def is_in_state_dict(module: nn.Module, name: str) -> bool:
+    return name in module._parameters or (
+        name in module._buffers and name not in module._non_persistent_buffers_set
+    )
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

@@ -130,12 +130,12 @@ class Observer:
             side = SideSpec(str(held[0].device) if held else "cpu")
             if step == wanted.first_step:
                 dtype = coarsest(tensors.dtype_name(t.dtype) for t in held if isinstance(t, nn.Parameter))
-                info, kind = environment.describe(side, dtype), side.device_type
+                info, kind = environment.describe(side, dtype, model), side.device_type
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                     info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
                 info = replace(info, dtype=coarsest([dtype, info.settings["autocast"]]))
                 self._send("side", info, type(subject.model).__name__)
-            marks = fingerprints(state)
+            marks = fingerprints(state, subject)
             store = self._store if full else _Sketcher()
             capture = self._capture = Capture(
                 Recorder(store, Guide(Recording(), store)),

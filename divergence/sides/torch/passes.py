@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,15 +70,21 @@ class Passes:
         backward: bool,
         keep: bool = False,
         noise: RoundingNoise | None = None,
+        lines: Sequence[str] = (),
+        outcome: Outcome | None = None,
     ) -> Outcome:
-        """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`."""
-        subject, job, side, outcome = self._subject, self._job, self._side, Outcome()
+        """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`.
+
+        `lines` of Python change the model first. An `outcome` that is given is filled even if the pass fails.
+        """
+        subject, job, side, outcome = self._subject, self._job, self._side, outcome or Outcome()
         tensors.release_memory()
         state = for_pass(placement)
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
             self._prepare(stack, state, step)
             (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
+            exec("\n".join(lines), {"torch": torch, "model": subject.model})
             capture = None
             if sink is not None:  # only now: installing a cuDNN RNN moves its weights
                 capture = outcome.capture = Capture(

@@ -18,10 +18,10 @@ from torch import nn
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
-from divergence.sides.base import Numbered
+from divergence.sides.base import Numbered, Trial
 from divergence.sides.torch import batches, environment, settings, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.capture.sinks import Control, Follower, Guide, Recorder, Repairer
+from divergence.sides.torch.capture.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
@@ -70,7 +70,9 @@ class TorchRunner:
         own = coarsest(tensors.dtype_name(t.dtype) for t in parameters or batch)
         with settings.applied(self._side, self._passes.flags):
             return environment.describe(
-                self._side, coarsest([self._side.get("dtype") or own, self._side.get("autocast")])
+                self._side,
+                coarsest([self._side.get("dtype") or own, self._side.get("autocast")]),
+                self._subject.model,
             )
 
     def about(self) -> tuple[str, str, list[str]]:
@@ -92,7 +94,7 @@ class TorchRunner:
         ]
 
     def fingerprints(self) -> list[Entry]:
-        return fingerprints(self._placement)
+        return fingerprints(self._placement, self._subject)
 
     def adopt(self, weights: list[Entry]) -> None:
         self._loaded = with_values(self._loaded, weights, self._store)
@@ -192,7 +194,7 @@ class TorchRunner:
         placement = self._placement if training else convert(self._placement, torch.clone)
         for tensor in {id(t): t for t in placement.values()}.values():
             noise.jitter(tensor)
-        sink = Control(guide, noise.jitter, everywhere)
+        sink = Measurer(guide, everywhere, noise.jitter)
         try:
             outcome = self._passes.run(
                 step, sink, guide, placement, backward=free.backward, keep=training, noise=noise
@@ -270,6 +272,19 @@ class TorchRunner:
         self._passes.run(stage.step, sink, stage.guide, self._leaves(), backward=backward)
         return sink.results
 
+    def try_lines(self, number: int, lines: list[str], right: Recording, backward: bool) -> Trial:
+        stage, outcome = self._kept[number][0], Outcome()
+        sink = Measurer(Guide(right, self._store), everywhere=True)
+        try:
+            self._passes.run(
+                stage.step, sink, stage.guide, self._leaves(), backward=backward, lines=lines, outcome=outcome
+            )
+        except DivergenceError:
+            failed = outcome.capture and outcome.capture.failed
+            return Trial(Recording(), failed[0] if failed else "")
+        assert outcome.capture is not None
+        return Trial(outcome.capture.recording, None)
+
     # Single calls
 
     def _replayed(
@@ -302,7 +317,7 @@ class TorchRunner:
         return self._replayed(number, key, variant, backward).results
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
-        inspector = Inspector(self._store, rerun)
+        inspector = Inspector(self._store, rerun, variant.thorough)
         self._replayed(number, key, variant, backward, inspector)
         phase: Phase = "backward" if backward else "forward"
         return Diagnosis(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -105,6 +106,12 @@ def applied(side: SideSpec, base: dict[str, Any] | None = None) -> Iterator[None
         write_flags(before)
 
 
+def _card_has_tf32(device: str) -> bool:
+    """The flags do nothing before Ampere, or where the driver's variable overrules them."""
+    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0)
+    return not is_old and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
 def effective(side: SideSpec) -> dict[str, str]:
     """The settings in force right now, in a side's own words, then the raw precision flags."""
     flags = read_flags()
@@ -112,6 +119,7 @@ def effective(side: SideSpec) -> dict[str, str]:
     reduced = any(
         v in ("tf32", "bf16") for k, v in flags.items() if k.startswith(family) and k not in _LEGACY
     )
+    reduced &= side.device_type != "cuda" or _card_has_tf32(side.device)
     kernels = [kernel for kernel in _SDPA if flags[f"sdpa.{kernel}"]]
     matmul = _backends.cuda.matmul
     settings = {

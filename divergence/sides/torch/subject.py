@@ -56,6 +56,10 @@ class Anatomy:
     def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
         return (Cell(name, *place) for place in attributes.places(layer, torch.Tensor))
 
+    def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
+        """Whether a checkpoint holds this state."""
+        return internals.is_in_state_dict(layer, cell.path)
+
     def scope(self, device: torch.device) -> AbstractContextManager[Any]:
         """Entered whenever any of the model's code runs on `device`."""
         return nullcontext()
@@ -140,7 +144,7 @@ def with_values(placement: Placement, weights: list[Entry], store: Store) -> Pla
     return convert(placement, change)
 
 
-def fingerprints(placement: Placement) -> list[Entry]:
+def fingerprints(placement: Placement, subject: Subject) -> list[Entry]:
     """The state as hashes and sketches."""
     done: dict[int, Stored] = {}
     for tensor in placement.values():
@@ -153,7 +157,17 @@ def fingerprints(placement: Placement) -> list[Entry]:
                 sha256=sketch.sha256(array),
                 fits=sketch.narrowest(array),
             )
-    return [Entry(cell.layer, 0, "state", cell.path, done[id(t)]) for cell, t in placement.items()]
+    return [
+        Entry(
+            cell.layer,
+            0,
+            "state",
+            cell.path,
+            done[id(t)],
+            unsaved=not subject.anatomy.is_saved(subject.layers[cell.layer], cell),
+        )
+        for cell, t in placement.items()
+    ]
 
 
 def for_pass(placement: Placement) -> Placement:

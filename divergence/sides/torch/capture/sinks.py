@@ -76,11 +76,11 @@ class Follower:
         return None if entry.role in ("grad", "param_grad") else guide
 
 
-class Control(Recorder):
-    """Runs free on a batch that `jitter` has moved, and measures the step's results or every tensor."""
+class Measurer(Recorder):
+    """Runs free, and measures the step's results or every tensor. `jitter` moves the batch first."""
 
     def __init__(
-        self, guide: Guide, jitter: Callable[[torch.Tensor], torch.Tensor], everywhere: bool
+        self, guide: Guide, everywhere: bool, jitter: Callable[[torch.Tensor], object] | None = None
     ) -> None:
         super().__init__(None, guide)
         self._jitter, self._everywhere = jitter, everywhere
@@ -88,9 +88,9 @@ class Control(Recorder):
     def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
         if entry.role == "draw":
             return super().take(entry, tensor, recording)
-        if entry.role == "input" and entry.owner < 0 and entry.alias_of is None:
+        if self._jitter and entry.role == "input" and entry.owner < 0 and entry.alias_of is None:
             self._jitter(tensor)
-        wanted = entry.alias_of is None if self._everywhere else is_result(entry.slot)
+        wanted = is_result(entry.slot) or (self._everywhere and entry.alias_of is None)
         if wanted and (theirs := self._guide.values(entry.slot)) is not None:
             entry.own_error = measure(
                 theirs, tensors.to_array(tensor), screen=0 if self._everywhere else math.inf

@@ -44,9 +44,25 @@ def caller() -> str | None:
 
 
 def definition(layer: torch.nn.Module) -> str | None:
-    """Where a user's own layer defines `forward`."""
-    forward = vars(type(layer)).get("forward")
-    while hasattr(forward, "__wrapped__"):
-        forward = forward.__wrapped__  # type: ignore[union-attr]
-    code: CodeType | None = getattr(forward, "__code__", None)
-    return _line(code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None
+    """Where a user's own layer defines `forward`: the line of its `def`, inside any decorators."""
+    forward = inspect.unwrap(type(layer).forward)
+    enclosed = (
+        inspect.getclosurevars(forward).nonlocals.values()
+        if inspect.isfunction(forward) and forward.__name__ != "forward"
+        else ()
+    )
+    forward = next((f for f in enclosed if getattr(f, "__name__", None) == "forward"), forward)
+    code: CodeType | None = getattr(inspect.unwrap(forward), "__code__", None)
+    return _definition_line(code) if code and _is_users(code.co_filename) else None
+
+
+@cache
+def _definition_line(code: CodeType) -> str:
+    numbers = range(code.co_firstlineno, code.co_firstlineno + 60)
+    is_decorated = linecache.getline(code.co_filename, numbers[0]).lstrip().startswith("@")
+    lines = (
+        n
+        for n in numbers
+        if is_decorated and linecache.getline(code.co_filename, n).lstrip().startswith("def ")
+    )
+    return _line(code.co_filename, next(lines, numbers[0]))

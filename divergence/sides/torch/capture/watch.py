@@ -12,7 +12,7 @@ from divergence.numerics.formats import MASK, coarsest
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture import draws
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.ops import Facts, facts, picked, tensors_in
+from divergence.sides.torch.ops import SIGNED_VECTORS, Facts, facts, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
 from divergence.trace.schema import COLLECTIVE
@@ -73,7 +73,28 @@ class Watch(internals.Mode):
         if op.draws or op.picks:
             with internals.unwatched():
                 (self._draw if op.draws else self._pick)(position, func, op, op.bind(args, kwargs), result)
+        elif op.name in SIGNED_VECTORS:
+            with internals.unwatched():
+                self._share_signs(position, op, result)
         return result
+
+    def _share_signs(self, position: int, op: Facts, result: Any) -> None:
+        """Each vector's sign is a choice, like an index among equal values, and is shared in the same way."""
+        columns_at, rows_at = SIGNED_VECTORS[op.name]
+        columns = result[columns_at].detach()
+        if columns.dim() < 2 or not columns.numel() or columns.is_complex():
+            return
+        direction = draws.normal("signs", (columns.shape[-2], 1)).to(columns)
+        along = (columns * direction).sum(-2)
+        slot, signs = self._slot(position, "index", op.name), (along < 0).to(torch.int8)
+        self._capture.emit(slot.with_role("picked"), along.abs(), position)
+        self._capture.emit(slot, signs, position)
+        self._capture.recording.used_indices.append(len(self._capture.recording.entries) - 1)
+        factors = torch.where(signs.bool() == (along < 0), 1, -1).to(columns.dtype)
+        tensors.overwrite(columns, columns * factors[..., None, :])
+        if rows_at is not None:
+            rows = result[rows_at].detach()[..., : factors.shape[-1], :]
+            tensors.overwrite(rows, rows * factors[..., : rows.shape[-2], None])
 
     def _slot(self, position: int, role: Role, kind: str = "") -> Slot:
         call = self._capture.recording.calls[position]

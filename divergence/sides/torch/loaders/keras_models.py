@@ -130,6 +130,9 @@ class KerasAnatomy(Anatomy):
             if id(child) not in self._listed:
                 yield from self._variables(child, prefix + re.sub(r"_\d+$", "", child.name) + ".")
 
+    def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
+        return True
+
     def scope(self, device: torch.device) -> AbstractContextManager[Any]:
         return sys.modules["keras"].device(str(device))
 

@@ -122,7 +122,8 @@ class NarrowArithmetic:
         if not op.computes or op.draws or not operands or not all(map(tensors.is_dense, operands)):
             return func(*args, **kwargs)
         certain = op.name in PRODUCTS and not op.writes  # a sum of products is all but never exact
-        shaken = map_tensors((args, kwargs), self.jitter) if op.writes or certain else None
+        statistics = op.written_undeclared(args, kwargs)
+        shaken = map_tensors((args, kwargs), self.jitter) if op.writes or certain or statistics else None
         result = func(*shaken[0], **shaken[1]) if certain and shaken else func(*args, **kwargs)
         outputs = list(tensors_in(result))
         floats = [
@@ -140,7 +141,13 @@ class NarrowArithmetic:
             # A sum that cancels can be exact too, by luck; it gives itself away by how far it moves.
             if is_exact and not any(self._magnified(outputs[i], moved[i]) for i in floats):
                 return result
-        terms = {i: _terms(op.name, operands, moved[i]) for i in floats if moved[i].shape == outputs[i].shape}
+        for kept, new in zip(statistics, op.written_undeclared(*shaken) if shaken else ()):
+            # A running mean may be zero in truth. It then holds the error of a sum of all the elements.
+            spread = operands[0].std() * self._size * self._accumulator / 8
+            tensors.overwrite(kept, self.round(new + spread * self._sign))
+        terms = {
+            i: summed_terms(op.name, operands, moved[i]) for i in floats if moved[i].shape == outputs[i].shape
+        }
         summing = {} if op.writes else self._summation_errors(func, shaken, moved, terms)
         for i in terms:
             new = self.round(moved[i] + summing.get(i, 0.0))
@@ -189,7 +196,7 @@ def _partial_sums(func: Any, given: Any, results: list[torch.Tensor]) -> dict[in
     }
 
 
-def _terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) -> float:
+def summed_terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) -> float:
     """About how many terms each element of the output sums. A long sum gathers more error."""
     sizes = sorted((t.numel() for t in operands), reverse=True)
     if name in PRODUCTS and output.dim() > 1:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from divergence.report.switches import python_lines
+from divergence.fixes import python_lines
 from divergence.sides.torch import settings
 from divergence.spec import CHOICES, SideSpec
 
