@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from divergence.fixes import python_lines
+from divergence.fixes import Fix, python_lines
 from divergence.sides.torch import settings
 from divergence.spec import CHOICES, SideSpec
+from tests.support import zoo
 
 FLAGS = ("tf32", "cudnn", "benchmark", "cudnn_deterministic", "onednn", "deterministic", "fastpath", "sdpa")
 SWITCHES = [(name, value) for name in FLAGS for value in CHOICES[name] if value != "emulate"]
@@ -38,19 +39,28 @@ def test_tf32_goes_off_under_a_global_setting_and_old_flags_stay_readable():
             torch.backends.fp32_precision = before
 
 
-@pytest.mark.parametrize(
-    ("switch", "dtype"), [("dtype=float64", torch.float64), ("autocast=bfloat16", torch.bfloat16)]
-)
-def test_the_lines_change_the_dtype(switch, dtype):
-    names = paste(switch, model=torch.nn.Linear(2, 2), x=torch.ones(2, 2))
-    assert names["model"](names["x"]).dtype == dtype
+AWKWARD = ["it's", 'a "b"', "x y\n); print(1", "ü"]
 
 
-def test_the_lines_change_the_layout():
-    names = {"model": torch.nn.Conv2d(3, 4, 3), "x": torch.ones(1, 3, 5, 5)}
-    for layout in ("channels_last", "contiguous"):
-        names = paste(f"layout={layout}", model=names["model"], x=names["x"])
-        assert names["model"](names["x"]).is_contiguous() == (layout == "contiguous")
+def test_layer_names_stay_text_in_the_lines():
+    model = zoo.chain(**{name: torch.nn.Linear(2, 2) for name in [*AWKWARD, "untouched"]}).half()
+    lines = Fix("dtype=float32", 1, tuple((name, "float16") for name in AWKWARD)).lines("cpu+dtype=float16")
+    exec("\n".join(lines), {"torch": torch, "model": model})
+    assert [layer.weight.dtype for layer in model] == [torch.float32] * 4 + [torch.float16]
+    assert model(torch.ones(2).half()).dtype == torch.float16
+
+
+def test_a_stored_fix_cannot_bring_its_own_code():
+    assert Fix("dtype=float32); evil(", 0, (("a", None),)).lines("cpu") == []
+    assert "evil" not in "".join(Fix("dtype=float32", 0, (("a", "evil()"),)).lines('cpu"); evil("'))
+
+
+def test_the_lines_make_a_layers_input_contiguous():
+    model = zoo.chain(a=torch.nn.Conv2d(3, 4, 3)).to(memory_format=torch.channels_last)
+    exec(
+        "\n".join(Fix("layout=contiguous", 1, (("a", None),)).lines("cpu")), {"torch": torch, "model": model}
+    )
+    assert model(torch.ones(1, 3, 5, 5).to(memory_format=torch.channels_last)).is_contiguous()
 
 
 def test_what_must_precede_python_is_a_comment():

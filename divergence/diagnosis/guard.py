@@ -12,6 +12,7 @@ from divergence.numerics.measure import Difference
 from divergence.terms import Slot
 from divergence.trace.schema import Entry, Unchecked
 
+_BACKWARD = "the backward pass"
 _GROSS = 0.5  # with no control to go by, results this far apart are still not taken on trust
 
 
@@ -72,41 +73,43 @@ def one_sided(pair: Pair, slot: Slot, line: Line) -> None:
 
 
 def nothing_tested(pair: Pair, ledger: Ledger, backward: bool) -> None:
-    """Equal results say nothing if they hold no number."""
+    """Equal results say nothing if they hold no number, or if the pass that was asked for never ran."""
     recordings = [side.recording for side in pair.sides]
-    outputs = [entry for entry in recordings[1].outputs() if entry.slot in pair.sides[0].entries]
-    floats = [entry for entry in outputs if format_of(entry.tensor.dtype)] or outputs
-    gradients = [b for _, b in pair.matched("param_grad")]
-
-    def has_numbers(entry: Entry) -> bool:
-        return any(pair.finite_count(side.entries[entry.slot].tensor) != 0 for side in pair.sides)
-
-    when = " from some step on" if pair.step else ""
-    if not any(recording.outputs() for recording in recordings):
-        ledger.gaps.append(Unchecked("the model's outputs", "the model returns no value", essential=True))
-    elif floats and not any(entry.tensor.size for entry in floats):
-        ledger.gaps.append(
-            Unchecked("the model's outputs", "they are empty; use a larger batch", essential=True)
-        )
-    elif floats and not any(map(has_numbers, floats)):
-        ledger.gaps.append(Unchecked(f"the model's outputs{when}", "both sides give only inf or NaN", True))
-    elif gradients and not any(map(has_numbers, gradients)):
-        ledger.gaps.append(Unchecked(f"the gradients{when}", "both sides give only inf or NaN", True))
-    elif spoiled := [
-        entry.path or "output"
-        for entry in floats
-        if pair.both_have_nan(entry.slot) or (entry.tensor.size and not has_numbers(entry))
-    ]:
-        ledger.notes.append(
-            f"Both sides give NaN or inf in the model's {listed(spoiled)}; that counts as equal."
-        )
-    ran = [bool(recording.role("grad")) for recording in recordings]
-    if any(item.what == "the backward pass" for recording in recordings for item in recording.unchecked):
+    if gap := _without_numbers(pair, ledger):
+        ledger.gaps.append(gap)
+    if any(item.what == _BACKWARD for recording in recordings for item in recording.unchecked):
         return  # the recording says why
+    ran = [bool(recording.role("grad")) for recording in recordings]
     if not backward:
-        ledger.gaps.append(Unchecked("the backward pass", "it was not run"))
+        ledger.gaps.append(Unchecked(_BACKWARD, "it was not run"))
     elif not all(ran):
         reason = (
             f"side {ran.index(False)} has none" if any(ran) else "nothing has a gradient; pass --no-backward"
         )
-        ledger.gaps.append(Unchecked("the backward pass", reason, essential=True))
+        ledger.gaps.append(Unchecked(_BACKWARD, reason, essential=True))
+
+
+def _without_numbers(pair: Pair, ledger: Ledger) -> Unchecked | None:
+    def has_numbers(entry: Entry) -> bool:
+        return any(pair.finite_count(side.entries[entry.slot].tensor) != 0 for side in pair.sides)
+
+    if not any(side.recording.outputs() for side in pair.sides):
+        return Unchecked("the model's outputs", "the model returns no value", essential=True)
+    outputs = [entry for entry in pair.sides[1].recording.outputs() if entry.slot in pair.sides[0].entries]
+    outputs = [entry for entry in outputs if format_of(entry.tensor.dtype) and entry.tensor.shape] or outputs
+    gradients = [b for _, b in pair.matched("param_grad", "input_grad") if b.slot in ledger.results]
+    later = " in later steps" if pair.step else ""
+    if outputs and not any(entry.tensor.size for entry in outputs):
+        return Unchecked("the model's outputs", "they are empty; use a larger batch", essential=True)
+    if gradients and not any(map(has_numbers, gradients)):
+        return Unchecked(f"the gradients{later}", "both sides give only inf or NaN", essential=True)
+    if outputs and not any(map(has_numbers, outputs)):
+        # One bad term spoils a lone loss, and its gradients still test the rest.
+        is_loss = bool(gradients) and all(entry.tensor.size == 1 for entry in outputs)
+        return Unchecked(
+            f"the model's outputs{later}", "both sides give only inf or NaN", essential=not is_loss
+        )
+    spoiled = [e for e in outputs if pair.both_have_nan(e.slot) or (e.tensor.size and not has_numbers(e))]
+    if names := listed([entry.path or "output" for entry in spoiled]):
+        ledger.notes.append(f"Both sides give NaN or inf in the model's {names}; that counts as equal.")
+    return None

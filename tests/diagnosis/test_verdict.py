@@ -184,9 +184,7 @@ def test_watching_that_changes_the_result_is_said_and_blocks_agreement():
     assert (result.verdict, result.exit_status) == ("inconclusive", 2)
 
 
-@pytest.mark.parametrize(
-    "forward", [lambda self, x: float(self.a(x).sum().detach()), lambda self, x: x.long()]
-)
+@pytest.mark.parametrize("forward", [lambda self, x: (self.a(x), None)[1], lambda self, x: x.long()])
 def test_no_agreement_is_claimed_for_outputs_or_a_pass_that_were_not_compared(forward):
     result = divergence.compare(zoo.Net(forward, a=nn.Linear(4, 4)), torch.randn(2, 4), devices="cpu,cpu")
     assert (result.verdict, result.exit_status) == ("inconclusive", 2)

@@ -169,5 +169,9 @@ CASES = {
 }
 
 
+def places(result):
+    return [(f.layer, f.phase) for f in result.findings]
+
+
 def answers(result):
     return [(f.layer, f.phase, f.cause, f.op and f.op.name) for f in result.findings]

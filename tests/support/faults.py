@@ -9,6 +9,22 @@ FAULTY = "cpu+onednn=off"
 PAIR = f"cpu,{FAULTY}"
 
 
+def faulty():
+    """For faults in a model's own code, which float64 shares."""
+    return not torch.backends.mkldnn.enabled
+
+
+class GradientTimes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None
+
+
 def oneDNN_is_off(x):
     return not torch.backends.mkldnn.enabled and x.dtype == torch.float32
 

@@ -7,24 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.faults import GradientTimes, faulty
 from tests.support.zoo import Net
 
 WIDTH, LENGTH = 16, 16  # every block maps (batch, WIDTH, LENGTH) to the same shape
-
-
-def faulty():
-    return not torch.backends.mkldnn.enabled
-
-
-class GradientTimes(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, factor):
-        ctx.factor = factor
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.factor, None
 
 
 def _conv():

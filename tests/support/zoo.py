@@ -40,6 +40,19 @@ def chain(**layers):
     return model
 
 
+def around(function, **parts):
+    """A model and its batch: `function(self, x)` as the layer `middle`, between convolutions."""
+    torch.manual_seed(0)
+    a, b = (nn.Conv1d(16, 16, 3, padding=1) for _ in range(2))
+    return chain(a=a, middle=Net(function, **parts), b=b), torch.randn(4, 16, 32)
+
+
+def ending_in(function, **parts):
+    """The same, with `function` as the layer `last`."""
+    torch.manual_seed(0)
+    return chain(a=nn.Conv1d(16, 16, 3, padding=1), last=Net(function, **parts)), torch.randn(4, 16, 32)
+
+
 def residual(width):
     def forward(self, x):
         y = self.norm(self.conv(x))

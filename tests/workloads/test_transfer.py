@@ -11,33 +11,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import divergence
-from divergence import commands
 from divergence.diagnosis.lookalike import describe_batch
-from divergence.sides.opening import Live
-from divergence.spec import Job, SideSpec
 from tests.support import zoo
 from tests.support.cases import CASES, answers
 from tests.support.faults import FAULTY
+from tests.support.ways import compared, record
 
 WAYS = ["against", "diff", "light diff", "light against"]
 
 
-def record(path, model, batch, side="cpu", light=False, **job):
-    return commands.record_side(
-        commands.Request(path), Live(model, batch), Job(**job), SideSpec.parse(side), light, 0
-    )
-
-
 @pytest.fixture
 def transfer(tmp_path):
-    def run(way, cloud, laptop, sides=("cpu", FAULTY), **job):
-        record(tmp_path / "a.h5", *cloud, sides[0], "light" in way, **job)
-        if "against" in way:
-            return divergence.compare(laptop[0], against=tmp_path / "a.h5", device=sides[1])
-        record(tmp_path / "b.h5", *laptop, sides[1], "light" in way, **job)
-        return divergence.diff(tmp_path / "a.h5", tmp_path / "b.h5")
-
-    return run
+    return lambda way, *args, **job: compared(way, tmp_path, *args, **job)
 
 
 @pytest.mark.filterwarnings("ignore")
