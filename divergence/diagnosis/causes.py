@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from divergence.diagnosis.pair import Index, Pair
+from divergence.diagnosis.index import Index
+from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import FORMATS, coarsest, format_of
 from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding

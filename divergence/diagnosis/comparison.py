@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from divergence.diagnosis import align, drift, evidence, guard, setup, training
+from divergence.diagnosis import align, drift, evidence, guard, one_sided, setup, training
 from divergence.diagnosis.fix_search import add_fixes
 from divergence.diagnosis.guided import GuidedJudge
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, listed, same
+from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.self_check import SelfCheck, note_watching
 from divergence.diagnosis.totals import wrong_totals
 from divergence.diagnosis.unguided import UnguidedJudge
@@ -66,7 +67,7 @@ class Comparison:
         leader, follower = passes[self._lead], passes[1 - self._lead]
         same_weights = not drifted or leader.runner is not None  # a running leader hands its weights over
         if follower.runner and leader.can_lead and same_weights:
-            if free.first_difference or free.structure.extra or setup.has_one_sided_parts(free):
+            if free.first_difference or free.structure.extra or one_sided.has_tensors(free):
                 self._guide(free, passes, ledger)
         else:
             self._without_guide(free, passes, ledger, drifted)
@@ -104,10 +105,10 @@ class Comparison:
         guided = [replace(done, absorbed=frozenset(pair.structure.absorbed)) for done in guided]
         # Which calls are made can depend on the values, so that is judged on the leader's.
         excused = self._set_up(free, pair.structure, passes, ledger)
-        set_up = [finding for finding in ledger.findings if finding.phase == "setup"]
+        same_set_up = not ledger.findings
         self._progress("Checking suspects against float64")
         GuidedJudge(pair, free, guided, lead, ledger).run(excused)
-        if not set_up:
+        if same_set_up:
             own_loss = self._header.training is not None or not leader.recording.role("upstream")
             ledger.add(wrong_totals(pair, lead, own_loss))
         evidence.add(ledger.findings, free, pair, guided, lead, self._progress)
@@ -132,7 +133,8 @@ class Comparison:
         pair = self._pair(step, passes)
         ledger.open_results(pair)
         ledger.add(training.updates(pair))
-        guard.nothing_tested(pair, ledger, self._header.backward)
+        validates = self._loops is not None and not any(done.recording.backward for done in passes)
+        guard.nothing_tested(pair, ledger, self._header.backward and not validates)
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
         imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from divergence.diagnosis import guard
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, listed, same
+from divergence.diagnosis.pair import Pair, same
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.terms import Slot, picking_op
@@ -112,7 +113,9 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
             floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
             if (difference := pair.difference(entry.slot)) and floor < np.inf and entry.role != "index":
                 gains.append((difference.rel / floor, -index.places[entry.slot], call, entry.slot))
-    if not gains or any(ledger.results[slot].status == "unknown" and pair.control(slot) for slot in apart):
+    same_shape = [slot for slot in apart if (d := pair.difference(slot)) and not d.mismatched]
+    floats = [slot for slot in same_shape if format_of(index.entries[slot].tensor.dtype)]
+    if not gains or any(ledger.results[slot].status == "unknown" and pair.control(slot) for slot in floats):
         return []  # the control shows that rounding does not do this
     gain, place, call, slot = max(gains, key=lambda item: item[:2])
     finding = pair.finding(call, "forward", "amplified", slot, order=-place, limit=Limit(limit, np.inf))

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from divergence.diagnosis.pair import Index, Pair
+from divergence.diagnosis.index import Index
+from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import fold
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass, Runner

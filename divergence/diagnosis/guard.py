@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger, Line
-from divergence.diagnosis.pair import Pair, listed
+from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import format_of
-from divergence.numerics.limits import control_margin, output_limit
+from divergence.numerics.limits import control_margin, control_noise, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import Slot
 from divergence.trace.schema import Entry, Unchecked
@@ -55,8 +57,13 @@ def settle_results(
 
 
 def _allowed(pair: Pair, slot: Slot, difference: Difference) -> float | None:
-    control, size = pair.control(slot), pair.sides[1].entries[slot].tensor.size
-    return control.rel * control_margin(size) * (2 if difference.estimated else 1) if control else None
+    if (control := pair.control(slot)) is None:
+        return None
+    allowed = control.rel * control_margin(pair.sides[1].entries[slot].tensor.size)
+    if slot.role in ("state", "update") and pair.adapts_its_steps:
+        # Such an optimizer makes a whole step of a gradient's sign, which is a kink like a ReLU's.
+        allowed = max(allowed, 30 * math.sqrt(control_noise(pair.coarsest_precision)))
+    return allowed * (2 if difference.estimated else 1)
 
 
 def one_sided(pair: Pair, slot: Slot, line: Line) -> None:
@@ -99,8 +106,12 @@ def _without_numbers(pair: Pair, ledger: Ledger) -> Unchecked | None:
     outputs = [entry for entry in outputs if format_of(entry.tensor.dtype) and entry.tensor.shape] or outputs
     gradients = [b for _, b in pair.matched("param_grad", "input_grad") if b.slot in ledger.results]
     later = " in later steps" if pair.step else ""
-    if outputs and not any(entry.tensor.size for entry in outputs):
-        return Unchecked("the model's outputs", "they are empty; use a larger batch", essential=True)
+    for what, entries in (
+        ("the batch", pair.sides[1].recording.role("batch")),
+        ("the model's outputs", outputs),
+    ):
+        if entries and not any(entry.tensor.size for entry in entries):
+            return Unchecked(what, "empty tensors test nothing", essential=not pair.step)
     if gradients and not any(map(has_numbers, gradients)):
         return Unchecked(f"the gradients{later}", "both sides give only inf or NaN", essential=True)
     if outputs and not any(map(has_numbers, outputs)):

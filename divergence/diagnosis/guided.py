@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from divergence.diagnosis import causes, drift, setup
 from divergence.diagnosis.experiments import Experimenter, Symptom
+from divergence.diagnosis.index import is_poisoned
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks, limits_without_float64
-from divergence.diagnosis.pair import Pair, is_poisoned
+from divergence.diagnosis.pair import Pair
 from divergence.errors import ReplayError
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, output_limit

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from divergence.diagnosis.pair import Pair, listed, result_name, same
+from divergence.diagnosis.index import listed, result_name
+from divergence.diagnosis.pair import Pair, same
 from divergence.terms import LAYER_PHASES, CallKey, Phase, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Unchecked

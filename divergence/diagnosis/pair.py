@@ -8,116 +8,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from divergence.diagnosis import align
+from divergence.diagnosis.index import Index
 from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
 from divergence.spec import Tolerance
-from divergence.terms import TOTALS, CallKey, Cause, Phase, Role, Slot, picking_op
+from divergence.terms import CallKey, Cause, Phase, Role, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_result, state_name
-
-
-class Index:
-    """A recording, arranged by the call whose own code made or received each tensor."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.calls = {call.key: call for call in recording.calls}
-        self.entries = recording.slots()
-        self.places = {entry.slot: place for place, entry in enumerate(recording.entries)}
-        self.made: dict[tuple[CallKey, Phase], list[Entry]] = {}
-        self.children: dict[CallKey, list[Call]] = {}
-        self._received: dict[tuple[CallKey, Phase], list[Entry]] = {}
-        for call in recording.calls[1:]:
-            self.children.setdefault(recording.calls[call.parent].key, []).append(call)
-        self._at_point: dict[int | None, list[Entry]] = {}
-        self._state = {state_name(entry.layer, entry.path): entry for entry in recording.role("state")}
-        for entry in recording.entries:
-            key = entry.slot.call_key
-            if entry.role in ("input", "output") and entry.point is not None:
-                self._at_point.setdefault(entry.point, []).append(entry)
-            if entry.is_own_work:
-                self.made.setdefault((recording.calls[entry.owner].key, entry.phase), []).append(entry)
-            if entry.role in TOTALS and entry.owner >= 0:
-                self._received.setdefault((recording.calls[entry.owner].key, "backward"), []).append(entry)
-            elif entry.role in ("input", "draw"):
-                self._received.setdefault((key, "forward"), []).append(entry)
-            elif entry.role == "output" and key in self.calls and self.calls[key].parent >= 0:
-                parent = recording.calls[self.calls[key].parent].key
-                self._received.setdefault((parent, "forward"), []).append(entry)
-
-    def operands(self, key: CallKey, phase: Phase, before: Slot | None = None) -> list[Entry]:
-        """What a call's own code worked on: inputs, children's outputs and, in backward, gradients."""
-        forward = self._received.get((key, "forward"), [])
-        received = forward + self._received.get((key, "backward"), []) if phase == "backward" else forward
-        if before not in self.places:
-            return received
-        return [entry for entry in received if self.places[entry.slot] < self.places[before]]
-
-    def state_of(self, call: Call) -> list[Entry]:
-        return [self._state[name] for name in call.uses if name in self._state]
-
-    def differentiated(self, gradient: Entry) -> Entry | None:
-        """What a `grad` entry is the gradient of: its call's input, or a child's input or output."""
-        key = gradient.slot.call_key
-        family = {key, *(child.key for child in self.children.get(key, []))}
-        return next((e for e in self._at_point.get(gradient.point, []) if e.slot.call_key in family), None)
-
-    def order(self, call: Call, phase: Phase, after: int | None, slot: Slot | None = None) -> float:
-        """When something happened within its pass: by the children done before it, else by its tensor."""
-        children = self.children.get(call.key, [])
-        if after is None and phase == "forward" and slot in self.places:
-            return self.places[slot]
-        if after is None:  # backward: a gradient for a child's output was made after that child ran forward
-            source = self.differentiated(self.entries[slot]) if slot in self.entries else None
-            keys = [child.key for child in children]
-            after = keys.index(source.slot.call_key) + 1 if source and source.slot.call_key in keys else 0
-        position = children[min(after, len(children)) - 1].stop - 0.5 if after and children else call.start
-        return -position if phase == "backward" else position
-
-    def label(self, slot: Slot, owner: CallKey) -> str:
-        """A tensor of the call `owner`, in words."""
-        name = slot.path.partition(".")[2]
-        if slot.role == "grad":
-            source = self.differentiated(self.entries[slot])
-            if source is None:
-                return f"the gradient of {slot.path.lstrip('/')}"
-            if source.slot.call_key != owner:
-                return f"the gradient of {source.layer}'s {source.role}"
-            return f"the gradient of its {source.role}" + (
-                "" if source.path in ("", "0") else f" {source.path}"
-            )
-        if slot.is_written_state:
-            return f"the state {name} that it writes" + (
-                f" into {slot.layer}" if slot.call_key != owner else ""
-            )
-        if slot.role == "input" and slot.call_key != owner:
-            return f"what it passes to {slot.layer}"
-        if slot.role in ("index", "picked"):
-            return f"the {'indices' if slot.role == 'index' else 'values'} from {picking_op(slot)}"
-        if slot.is_effect:
-            return f"its argument {name}"
-        return f"its {slot.role.replace('_grad', ' gradient')} {slot.path}".strip()
-
-
-def result_name(slot: Slot) -> str:
-    """One of a step's results, in words."""
-    name = state_name(slot.layer, slot.path.partition(".")[2] if slot.is_effect else slot.path)
-    if slot.role in ("param_grad", "update"):
-        return f"the {'update' if slot.role == 'update' else 'gradient'} of {name}"
-    if slot.role == "state" or slot.is_written_state:
-        return name
-    what = f"{slot.role.removesuffix('_grad')} {name}".strip()
-    return f"the model's {what}" if slot.role == "output" else f"the gradient of {what}"
-
-
-def listed(names: list[str], most: int = 3) -> str:
-    unique = list(dict.fromkeys(name or "the model" for name in names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_result
 
 
 class Pair:
@@ -145,6 +45,10 @@ class Pair:
         """The first entry whose bits differ. A `whole_grad` depends on the kernels, so it does not count."""
         differing = (b for a, b in self.matched() if not same(a.tensor, b.tensor) and b.role != "whole_grad")
         return min(differing, key=lambda e: e.phase != "setup", default=None)
+
+    @cached_property
+    def index_flipped(self) -> bool:
+        return any(not same(a.tensor, b.tensor) for a, b in self.matched("index"))
 
     def own_work(self, key: CallKey, phase: Phase) -> list[tuple[Entry, Entry]]:
         """What a call's own code made on either side, where both sides have it."""
@@ -252,6 +156,11 @@ class Pair:
     def coarsest_precision(self) -> str | None:
         return coarsest(self.precision(call.key) for call in self.shared)
 
+    @property
+    def adapts_its_steps(self) -> bool:
+        """Whether the optimizer is of Adam's kind, whose step is not in proportion to the gradient."""
+        return any(side.recording.optimizer.get("type", "SGD") != "SGD" for side in self.sides)
+
     def finding(
         self, call: Call, phase: Phase, cause: Cause, slot: Slot | None = None, **fields: Any
     ) -> Finding:
@@ -270,13 +179,3 @@ def same(a: Stored, b: Stored) -> bool:
         and (a.checksum, a.dtype, a.shape) == (b.checksum, b.dtype, b.shape)
         and (a.sha256 == b.sha256 or None in (a.sha256, b.sha256))
     )
-
-
-def is_poisoned(index: Index, store: Store, key: CallKey, phase: Phase) -> bool:
-    """Whether a call was handed NaN or inf. In the forward pass, -inf is only a mask."""
-    for entry in index.operands(key, phase):
-        if entry.tensor.ref and format_of(entry.tensor.dtype):
-            values = store.get(entry.tensor).values()
-            if (np.isnan(values) | (values == np.inf)).any():
-                return True
-    return False

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis.experiments import Experimenter, Symptom
+from divergence.diagnosis.index import Index, is_poisoned, listed
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
-from divergence.diagnosis.pair import Index, is_poisoned, listed
 from divergence.errors import ReplayError
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit, output_limit

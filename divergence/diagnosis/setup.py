@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
+from divergence.diagnosis import one_sided
 from divergence.diagnosis.align import Structure
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.lookalike import describe_batch, describe_weights
-from divergence.diagnosis.pair import Index, Pair, listed, same
+from divergence.diagnosis.pair import Pair, same
+from divergence.diagnosis.set_up_findings import SetUp
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.terms import LAYER_PHASES, CallKey, Cause
+from divergence.terms import LAYER_PHASES, CallKey
 from divergence.trace.result import Finding
 from divergence.trace.schema import (
     COMPILED,
@@ -26,22 +28,7 @@ from divergence.trace.schema import (
     state_name,
 )
 
-_STAGES: tuple[Cause, ...] = ("inputs", "weights", "mode", "code")  # the order of set-up findings
-_STAGE = 1e9
 _LAST_BITS = 1e-6
-
-
-@dataclass
-class SetUp:
-    findings: list[Finding] = field(default_factory=list)
-    excused: set[CallKey] = field(default_factory=set)  # calls whose results a finding here explains
-    notes: list[str] = field(default_factory=list)
-
-    def add(self, pair: Pair, call: Call, cause: Cause, detail: str, **fields: Any) -> None:
-        order = _STAGES.index(cause) * _STAGE + call.start
-        self.findings.append(
-            pair.finding(call, "setup", cause, detail=detail, confirmed=True, order=order, **fields)
-        )
 
 
 def check(
@@ -53,21 +40,12 @@ def check(
     _modes(pair, structure, found)
     _structure(pair, structure, found)
     _arguments(pair, found)
-    if not found.findings and not structure.absorbed and not _flipped(pair):
-        _cut_gradients(pair, found)
+    if not found.findings and not structure.absorbed and not pair.index_flipped:
+        one_sided.cut_gradients(pair, found)
     _draws(pair, found, shared_draws)
-    _one_sided_writes(pair, structure, found)
-    _unasked_precision(pair, found, infos)
+    one_sided.writes(pair, structure, found)
+    one_sided.precision(pair, found, infos)
     return found
-
-
-def has_one_sided_parts(pair: Pair) -> bool:
-    """Whether a side has a tensor that the other lacks. Equal bits elsewhere then settle nothing."""
-    a, b = (
-        {slot for slot in side.entries if slot.role in ("output", "input", "grad", "draw")}
-        for side in pair.sides
-    )
-    return a != b
 
 
 def casts(sides: Sequence[SideInfo]) -> tuple[str | None, str | None]:
@@ -197,7 +175,7 @@ def _mode_detail(side_1: Call) -> str:
 
 
 def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
-    flipped = _flipped(pair)
+    flipped = pair.index_flipped
     for side, call in structure.extra:
         parent = pair.sides[side].recording.calls[call.parent]
         other = pair.sides[1 - side].calls[parent.key]
@@ -219,83 +197,6 @@ def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
             found.add(pair, call, "code", "the sides call its children in different orders, on other inputs")
             found.excused |= {call.key, *(child.key for child in children)}
     found.excused |= {c.key for side in pair.sides for c in side.recording.calls if COMPILED in c.ops}
-
-
-def _cut_gradients(pair: Pair, found: SetUp) -> None:
-    """A gradient that a call's own code makes on one side only."""
-    a, b = (side.recording for side in pair.sides)
-    if a.inputs_with_gradients != b.inputs_with_gradients or not (a.backward and b.backward):
-        return
-    for side, index in enumerate(pair.sides):
-        other = pair.sides[1 - side]
-        for entry in index.recording.role("grad"):
-            key, tensor = entry.slot.call_key, entry.tensor
-            if entry.slot in other.entries or key not in other.calls or not (tensor.ref or tensor.sketch):
-                continue
-            source = index.differentiated(entry)
-            if source is None or source.slot.is_written_state or not pair.sketch(tensor).norm:
-                continue
-            call = index.calls[key]
-            if handed_on := _handed_on(index, other, source, call):
-                if not _passes_through(pair, entry, handed_on):
-                    detail = (
-                        f"only side {side} changes the gradient here; the other hands the tensor on as it is"
-                    )
-                    found.findings.append(
-                        pair.finding(
-                            call,
-                            "backward",
-                            "code",
-                            entry.slot,
-                            detail=detail,
-                            confirmed=True,
-                            order=-call.start,
-                        )
-                    )
-                continue
-            has_gradient = source.slot in other.entries and other.entries[source.slot].point is not None
-            blamed = (
-                index.recording.calls[max(call.parent, 0)]
-                if source.slot.call_key == key and not has_gradient
-                else call
-            )
-            detail = f"only side {side} sends a gradient back through {key.layer or 'the model'}"
-            found.add(pair, blamed, "code", f"{detail}, as if the other detached or froze what is before it")
-            found.excused.add(blamed.key)
-            return
-
-
-def _handed_on(index: Index, other: Index, source: Entry, call: Call) -> list[Entry]:
-    """The total gradients of what a call makes where the other side's hands `source` itself on."""
-    theirs = other.entries.get(source.slot)
-    totals: dict[int | None, Entry] = {}
-    for made in index.made.get((call.key, "forward"), []) if theirs and theirs.point is not None else ():
-        total = index.entries.get(
-            made.slot.with_role("input_grad" if made.role == "input" else "output_grad")
-        )
-        if (
-            total
-            and theirs
-            and (same_slot := other.entries.get(made.slot))
-            and same_slot.point == theirs.point
-        ):
-            totals[made.point] = total
-    return list(totals.values())
-
-
-def _passes_through(pair: Pair, gradient: Entry, totals: list[Entry]) -> bool:
-    """Whether a gradient is just the sum of these, as behind a clamp that changes nothing."""
-    if any(total.tensor.shape != gradient.tensor.shape for total in totals):
-        return False
-    own = pair.sketch(gradient.tensor)
-    apart = own.projections - sum(pair.sketch(total.tensor).projections for total in totals)
-    return (
-        math.hypot(*apart) <= 2 * Limit.nominal(coarsest([gradient.tensor.dtype, "float32"])).rel * own.norm
-    )
-
-
-def _flipped(pair: Pair) -> bool:
-    return any(not same(a.tensor, b.tensor) for a, b in pair.matched("index"))
 
 
 def _is_computed(pair: Pair, call: Call, name: str) -> bool:
@@ -361,49 +262,3 @@ def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
                 pair.finding(call, "forward", "random", detail=detail, confirmed=True, setting="seed")
             )
             found.excused.add(call.key)
-
-
-def _one_sided_writes(pair: Pair, structure: Structure, found: SetUp) -> None:
-    """State that a layer writes on one side only."""
-    if found.findings or _flipped(pair) or not all(side.recording.holds_state for side in pair.sides):
-        return
-    written = [
-        {
-            state_name(e.layer, e.path.partition(".")[2]): e
-            for e in side.recording.entries
-            if e.slot.is_written_state
-        }
-        for side in pair.sides
-    ]
-    for side, (mine, other) in enumerate((written, written[::-1])):
-        for name, entry in mine.items():
-            call = pair.sides[side].recording.calls[entry.owner]
-            if name not in other and call.key not in structure.absorbed and call.key not in found.excused:
-                detail = f"only side {side} writes the state {name}"
-                found.findings.append(pair.finding(call, "forward", "code", detail=detail, confirmed=True))
-                found.excused.add(call.key)
-
-
-def _unasked_precision(pair: Pair, found: SetUp, infos: Sequence[SideInfo]) -> None:
-    """A side that computes in a narrower dtype than its weights, its settings or the other side."""
-    for call in pair.shared:
-        inner = [side.calls[call.key].inner for side in pair.sides]
-        if None in inner or inner[0] == inner[1] or call.key in found.excused:
-            continue
-        side = inner.index(coarsest(inner))
-        promised = coarsest([inner[1 - side], *(info.dtype for info in infos)])
-        if coarsest([inner[side], promised]) == promised:
-            continue
-        for _, entry in pair.own_work(call.key, "forward"):
-            difference = pair.difference(entry.slot, ulp=True)
-            if difference and not Limit.nominal(promised).admits_whole(difference):
-                detail = f"on side {side} its own code computes in {inner[side]}, which nobody asked for"
-                finding = pair.finding(
-                    call, "forward", "precision", entry.slot, side=side, detail=detail, confirmed=True
-                )
-                found.findings.append(
-                    replace(
-                        finding, setting=inner[side], difference=difference, limit=Limit.nominal(promised)
-                    )
-                )
-                break

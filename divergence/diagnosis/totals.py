@@ -9,7 +9,7 @@ from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
 from divergence.terms import TOTALS
 from divergence.trace.result import Finding
-from divergence.trace.schema import Entry
+from divergence.trace.schema import Entry, is_result
 
 
 def wrong_totals(pair: Pair, lead: int, own_loss: bool) -> list[Finding]:
@@ -21,7 +21,11 @@ def wrong_totals(pair: Pair, lead: int, own_loss: bool) -> list[Finding]:
         parts.setdefault(entry.point, []).append(entry)
     # Totals with a part that was not recorded or not measured.
     used_inside = {e.point for e in leader.recording.role("whole_grad")}
-    partial = {e.point for e in [*recording.role("whole_grad"), *recording.outputs()]}
+    partial = {
+        e.point
+        for e in [*recording.role("whole_grad"), *recording.role("output")]
+        if e.role != "output" or is_result(e.slot)
+    }
     partial |= {
         e.point
         for e in recording.role(*TOTALS)
@@ -43,7 +47,9 @@ def wrong_totals(pair: Pair, lead: int, own_loss: bool) -> list[Finding]:
         if error.nonfinite or error.distance > 2 * sum(d.distance for d in differences) + rounding * norms:
             call = guided.calls.get(total.slot.call_key, recording.calls[0])
             finding = pair.finding(call, "backward", "overflow" if error.nonfinite else "kernel", total.slot)
-            finding.detail = "its parts agree, but autograd's sum of them does not"
+            finding.detail = (
+                "its parts agree but their total does not: that is autograd's sum, or a hook on the tensor"
+            )
             finding.difference, finding.order = error, -call.stop
             found.append(finding)
     return found

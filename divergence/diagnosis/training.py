@@ -13,10 +13,12 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.sketch import Sketch
 from divergence.terms import CallKey, Cause, Slot
 from divergence.trace.result import Curves, Finding
-from divergence.trace.schema import IMPLEMENTATION, Call, Entry
+from divergence.trace.schema import IMPLEMENTATION, Call, Entry, state_name
 
 _LOSS_GAIN = 1e4  # how much a loss may magnify an error in the outputs
 _ADAPTIVE_SLACK = 0.25  # Adam and its kin make full-sized steps out of gradients that are pure noise
+_ONE_WEIGHT_SLACK = 0.95
+_AGREEING = 1e-2  # gradients further apart than this say nothing about the moves
 
 
 class ScriptLoops:
@@ -24,7 +26,9 @@ class ScriptLoops:
 
     def __init__(self) -> None:
         self._first_loss: float | None = None
-        self._gradient_gap = 0.0  # the widest so far: momentum and accumulation remember it
+        # The widest so far, since momentum and accumulation remember them: of all gradients, and of each.
+        self._pooled_gap = 0.0
+        self._gradient_gaps: dict[Slot, float] = {}
         self._last: tuple[Pair, dict[Slot, list[Sketch]]] | None = None
 
     def losses(self, pair: Pair, drifted: bool) -> list[Finding]:
@@ -62,43 +66,52 @@ class ScriptLoops:
 
     def moves(self, pair: Pair) -> list[Finding]:
         """The weights moved differently in the step before, although the gradients agreed."""
-        trained = {e.slot.with_role("state") for _, e in pair.matched("param_grad")}
-        trained |= set(self._last[1]) if self._last else set()
+        gaps = dict(self._gradient_gaps)
+        for _, gradient in pair.matched("param_grad"):
+            slot, difference = gradient.slot.with_role("state"), pair.difference(gradient.slot)
+            self._gradient_gaps[slot] = max(gaps.get(slot, 0.0), difference.gap if difference else 0.0)
         weights = {
             b.slot: [pair.sketch(a.tensor), pair.sketch(b.tensor)]
             for a, b in pair.matched("state")
-            if b.slot in trained
+            if b.slot in self._gradient_gaps
             and a.tensor.sketch
             and b.tensor.sketch
             and (a.tensor.dtype, a.tensor.shape) == (b.tensor.dtype, b.tensor.shape)
         }
-        last, gradient_gap = self._last, self._gradient_gap
-        self._last, self._gradient_gap = (pair, weights), max(gradient_gap, pair.pooled("param_grad"))
-        if (
-            last is None
-            or gradient_gap > 1e-2
-            or not (slots := [slot for slot in weights if slot in last[1]])
-        ):
+        last, pooled_gap = self._last, self._pooled_gap
+        self._last, self._pooled_gap = (pair, weights), max(pooled_gap, pair.pooled("param_grad"))
+        if last is None or pooled_gap > _AGREEING:
             return []
-        a, b = (
-            np.concatenate([weights[s][side].projections - last[1][s][side].projections for s in slots])
-            for side in (0, 1)
-        )
-        before, root = last[0], last[0].shared[0]
-        f = format_of(before.precision(root.key))
-        rounding = (
-            4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[slot][0].norm for slot in slots))
-        )
-        linear = all(side.recording.optimizer.get("type", "SGD") == "SGD" for side in before.sides)
-        slack = 1e-3 + 10 * gradient_gap if linear or not gradient_gap else _ADAPTIVE_SLACK
-        apart, step = float(np.linalg.norm(a - b)), float(max(map(np.linalg.norm, (a, b))))
-        if not apart > slack * step + rounding:
-            return []
-        detail = (
-            f"the gradients agree, but the weights' moves are {apart / step:.0%} apart; "
-            "look at clipping, zero_grad, accumulation and when the optimizer steps"
-        )
-        return [before.finding(root, "optimizer", "code", detail=detail)]
+        before, slots = last[0], [slot for slot in weights if slot in last[1]]
+        f = format_of(before.coarsest_precision)
+        # All the weights together show a slight difference, and each by itself a gross one.
+        groups = [
+            (slots, pooled_gap, _ADAPTIVE_SLACK),
+            *(([s], gaps.get(s, 0.0), _ONE_WEIGHT_SLACK) for s in slots),
+        ]
+        for group, gap, slack in groups if slots else ():
+            a, b = (
+                np.concatenate([weights[s][n].projections - last[1][s][n].projections for s in group])
+                for n in (0, 1)
+            )
+            rounding = (
+                4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[s][0].norm for s in group))
+            )
+            if group is slots and not (before.adapts_its_steps and gap):
+                slack = 1e-3 + 10 * gap
+            apart, step = float(np.linalg.norm(a - b)), float(max(map(np.linalg.norm, (a, b))))
+            if gap <= _AGREEING and apart > slack * step + rounding:
+                what = (
+                    "the weights' moves"
+                    if group is slots
+                    else f"the moves of {state_name(group[0].layer, group[0].path)}"
+                )
+                detail = (
+                    f"the gradients agree, but {what} are {apart / step:.0%} apart; "
+                    "look at clipping, zero_grad, accumulation and when the optimizer steps"
+                )
+                return [before.finding(before.shared[0], "optimizer", "code", detail=detail)]
+        return []
 
 
 def updates(pair: Pair) -> list[Finding]:

@@ -6,8 +6,10 @@ import math
 from dataclasses import replace
 
 from divergence.diagnosis import causes, setup
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
-from divergence.diagnosis.pair import Pair, listed, same
+from divergence.diagnosis.pair import Pair, same
+from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, control_margin, control_noise
 from divergence.numerics.measure import Difference
 from divergence.terms import CallKey, Phase, Slot
@@ -16,8 +18,9 @@ from divergence.trace.schema import COMPILED, Call, SideInfo, Unchecked, is_jump
 
 # An inherited error can lie along a layer's most sensitive direction, where the control's noise does not.
 _SENSITIVE = {"forward": 32.0, "backward": 1024.0}
+_TRAINED = 2.0  # weights part along their gradients, which matters more than noise of that size
 _UNKNOWN_GAIN = 100.0
-_SLIGHT = 0.01  # an unexplained jump up to this is listed, but left to the last guard
+_SLIGHT = 0.01  # once the weights have parted, a jump of this size proves nothing
 
 
 class UnguidedJudge:
@@ -128,15 +131,10 @@ class UnguidedJudge:
             if allowed.admits(difference):
                 continue
             inherited = pair.inherited(call.key, phase, slot)
-            jumps = any(is_jump(op) for each in calls for op in each.ops)
-            if drifted or (inherited and jumps):
-                slight = difference.rel <= max(_SLIGHT, 8 * Limit.nominal(pair.precision(call.key)).rel)
-                # Where a result can jump, the last guard says whether it mattered.
-                line.figures = f"from {inherited:.1e} to {difference.rel:.1e}, at step {pair.step}"
-                line.leave(
-                    "its error jumps for no known reason",
-                    essential=not slight and not jumps and not after_finding,
-                )
+            slight = _size(pair, slot, difference) <= _slight(pair, calls, slot, inherited, drifted)
+            if slight or drifted:
+                line.figures = f"from {inherited:.1e} to {difference.gap:.1e}, at step {pair.step}"
+                line.leave("its error jumps for no known reason", essential=not slight and not after_finding)
                 return []
             finding = pair.finding(call, phase, "kernel", slot, limit=allowed, detail=causes.UNEXPLAINED)
             finding.difference = pair.difference(slot, ulp=True, rows=True)
@@ -163,6 +161,13 @@ class UnguidedJudge:
         dtype = pair.result_precision(calls[0].key, slot)
         own = Limit.nominal(dtype) | self._limits.get(slot, Limit())
         own = replace(own * 2, lean=own.lean)
+        if (
+            not format_of(pair.sides[1].entries[slot].tensor.dtype)
+            and own.rel <= 2 * Limit.nominal(dtype).rel
+        ):
+            return (
+                Limit() if self._operand_scale(pair, calls[1], phase, slot, dtype, True) < math.inf else None
+            )
         if own.admits(difference):
             return own
         scale = self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=not after_finding)
@@ -180,7 +185,11 @@ class UnguidedJudge:
             flips = min(10 * math.sqrt(control_noise(dtype)), 0.08) if kinked else 0.0
             control = own * (gain / 4) | Limit(flips)
         systematic = (
-            _SENSITIVE[phase] if drifted and not is_current else 32.0 if after_finding or drifted else margin
+            _SENSITIVE[phase]
+            if drifted and not is_current
+            else _SENSITIVE["forward"]
+            if after_finding
+            else margin
         )
         within_noise = margin if kinked else min(margin, _SENSITIVE[phase] * scale)
         allowed = own | (control | own * (1 / 8)) * (
@@ -200,8 +209,28 @@ class UnguidedJudge:
         for entry in operands:
             if (difference := pair.difference(entry.slot, rows=True)) and not difference.identical:
                 control = self._controls.get(entry.slot, Limit()) | Limit.nominal(dtype) * (1 / 4)
-                scale = max(scale, difference.gap / control.rel if whole_only else control.load(difference))
+                load = difference.gap / control.rel if whole_only else control.load(difference)
+                scale = max(scale, load * (_TRAINED if entry.role == "state" else 1))
         return scale
+
+
+def _size(pair: Pair, slot: Slot, difference: Difference) -> float:
+    """One figure for a jump. For results of two shapes, it is what the missing elements would weigh."""
+    if not difference.mismatched:
+        return max(difference.gap, difference.row if difference.estimated else 0.0)
+    few, many = sorted(side.entries[slot].tensor.size for side in pair.sides)
+    return math.sqrt(1 - few / many) if few < many else math.inf
+
+
+def _slight(pair: Pair, calls: list[Call], slot: Slot, inherited: float, drifted: bool) -> float:
+    """The largest jump that is only listed, and left to the last guard."""
+    is_exact = format_of(pair.sides[1].entries[slot].tensor.dtype) is None
+    can_jump = is_exact or any(is_jump(op) for call in calls for op in call.ops)
+    # An element crosses a threshold with a chance of about its error, so Markov's inequality bounds the jump.
+    crossing = 100 * math.sqrt(inherited) if can_jump else 0.0
+    return (
+        max(crossing, _SLIGHT, 8 * Limit.nominal(pair.precision(calls[0].key)).rel) if drifted else crossing
+    )
 
 
 def _gaps(pair: Pair) -> list[Unchecked]:

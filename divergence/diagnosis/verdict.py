@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis import drift, table, training
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, listed
+from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.spec import Tolerance

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from divergence.numerics.formats import MASK, Array, coarsest, format_of
-from divergence.numerics.rows import row_and_lean, typical_size
+from divergence.numerics.rows import Scale, row_and_lean, scale_of
 from divergence.numerics.ulp import CHUNK, Ulp, distances, ulp_summary
 from divergence.spec import Tolerance
 
@@ -145,9 +145,9 @@ def measure(
         worst = peak / rms if rms else 0.0
         if worst > screen:
             worst = max(_worst(a, b, x, y, rms) for x, y in _pairs(a, b))
-        typical = typical_size(a, b) if peak and screen < math.inf else 0.0
-        uneven = typical and peak > typical * row_screen / 2
-        row, lean = row_and_lean(a, b, typical, _work_type(a, b)) if uneven else (0.0, 0.0)
+        usual = scale_of(a, b) if peak and screen < math.inf else Scale(0.0)
+        uneven = usual.typical and peak > usual.typical * row_screen / 2
+        row, lean = row_and_lean(a, b, usual, _work_type(a, b)) if uneven else (0.0, 0.0)
         violates = tolerance is not None and (nonfinite > 0 or _violates(a, b, tolerance))
     if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
         distance = worst = 1.0  # integers too large for float64 to tell apart

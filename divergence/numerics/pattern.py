@@ -10,7 +10,7 @@ import numpy as np
 from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
-from divergence.numerics.rows import typical_size
+from divergence.numerics.rows import scale_of
 from divergence.numerics.ulp import CHUNK
 
 _CELLS = 48
@@ -47,7 +47,7 @@ def pattern(a: Array, b: Array, difference: Difference, limit: Limit) -> Pattern
     shape, total = a.shape or (1,), a.data.size
     rms = scale / math.sqrt(total) or 1e-300
     if limit.admits_whole(difference):  # only rows show it, so huge values must not set the scale
-        threshold, rms = min(limit.rel, difference.row / 2), typical_size(a, b) or rms
+        threshold, rms = min(limit.rel, difference.row / 2), scale_of(a, b).typical or rms
     split = max(1, len(shape) - 2) if len(shape) > 3 else len(shape) - 1
     columns = math.prod(shape[split:])
     rows = total // columns

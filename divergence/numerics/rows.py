@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +13,38 @@ from divergence.numerics.ulp import CHUNK
 
 _SHORTEST_ROW = 16
 _TOWERING = 8  # an element counts for at most this many typical ones
+_LEAST_MASK = 16
 _SAMPLE = 1024
 _SIGMAS = 3
 
 
-def typical_size(a: Array, b: Array) -> float:
-    """The median magnitude, without zeros and masks. A sample sets this scale; it judges no element."""
+class Scale(NamedTuple):
+    typical: float  # the median magnitude, without zeros and masks
+    masks: float = MASK  # the magnitude from which values count as masks
+
+
+def scale_of(a: Array, b: Array) -> Scale:
+    """A sample sets the scale; it judges no element."""
     stride = a.flat().size // _SAMPLE | 1
     x, y = (decode(t.dtype, t.flat()[::stride]).astype(np.float64) for t in (a, b))
-    usable = _usable(x, y)
-    sizes = (np.sort(np.abs(values[usable & (values != 0)])) for values in (x, y))
+    usable = _usable(x, y, MASK)
     # The larger of the two, because one kernel may leave noise where another leaves zeros.
-    return max((float(found[found.size // 2]) for found in sizes if found.size), default=0.0)
+    return max(_scale(np.sort(np.abs(values[usable & (values != 0)]))) for values in (x, y))
 
 
-def _usable(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    masked = ((x == y) & (np.abs(x) >= MASK)) | ((x <= -MASK) & (y <= -MASK))
+def _scale(sizes: np.ndarray) -> Scale:
+    if not sizes.size:
+        return Scale(0.0)
+    median = float(sizes[sizes.size // 2])
+    rest = sizes[sizes < median / 2]
+    # A smaller mask gives itself away: most values are about the same, and tower over all the others.
+    if median > _LEAST_MASK and rest.size and rest[-1] < median / 16 and sizes[-1] < 1.2 * sizes[rest.size]:
+        return Scale(float(rest[rest.size // 2]), median / 2)
+    return Scale(median)
+
+
+def _usable(x: np.ndarray, y: np.ndarray, masks: float) -> np.ndarray:
+    masked = (np.minimum(x, y) >= masks) | (np.maximum(x, y) <= -masks)
     return np.isfinite(x) & np.isfinite(y) & ~masked
 
 
@@ -40,35 +57,35 @@ def _width(shape: tuple[int, ...]) -> int:
     return min(width, CHUNK)
 
 
-def _row_sums(a: Array, b: Array, typical: float, work: type[np.floating]) -> Iterator[np.ndarray]:
+def _row_sums(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> Iterator[np.ndarray]:
     """For each row, <a, a>, <b - a, a> and <b - a, b - a>, with towering elements cut down."""
     width = _width(a.shape)
     step = CHUNK // width * width
     for start in range(0, a.flat().size, step):
         x, y = (t.numbers(start, start + step, work) for t in (a, b))
         size = np.maximum(np.abs(x), np.abs(y))
-        if not size.max() < MASK:
-            usable = _usable(x, y)
+        if not size.max() < scale.masks:
+            usable = _usable(x, y, scale.masks)
             x, y, size = (np.where(usable, values, 0) for values in (x, y, size))
-        unit = np.maximum(size / _TOWERING, typical)
+        unit = np.maximum(size / _TOWERING, scale.typical)
         x, d = (np.pad(v, (0, -v.size % width)) if v.size % width else v for v in (x / unit, (y - x) / unit))
         x, d = x.reshape(-1, width), d.reshape(-1, width)
         yield np.stack([np.einsum("ij,ij->i", p, q) for p, q in ((x, x), (d, x), (d, d))]).astype(np.float64)
 
 
-def row_and_lean(a: Array, b: Array, typical: float, work: type[np.floating]) -> tuple[float, float]:
+def row_and_lean(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> tuple[float, float]:
     """The largest relative L2 error of a row, and the mean slope of b - a over a that chance cannot explain.
 
     A row is the last dimension, or the last few if that is short. A small row counts as a typical one.
     """
-    squares, products, errors = np.concatenate(list(_row_sums(a, b, typical, work)), axis=1)
+    squares, products, errors = np.concatenate(list(_row_sums(a, b, scale, work)), axis=1)
     width = _width(a.shape)
-    scale = np.maximum(squares, width / 4)
-    worst, weight = math.sqrt((errors / scale).max()), float((squares / scale).sum())
+    norms = np.maximum(squares, width / 4)
+    worst, weight = math.sqrt((errors / norms).max()), float((squares / norms).sum())
     if not weight:
         return worst, 0.0
-    slope = float((products / scale).sum()) / weight
-    between_rows = float((((products - slope * squares) / scale) ** 2).sum()) / weight**2
-    noise = max(float((errors / scale).sum()) / weight - slope**2, 0.0)
+    slope = float((products / norms).sum()) / weight
+    between_rows = float((((products - slope * squares) / norms) ** 2).sum()) / weight**2
+    noise = max(float((errors / norms).sum()) / weight - slope**2, 0.0)
     chance = _SIGMAS * math.sqrt(max(between_rows, noise / (weight * width)))
     return worst, max(abs(slope) - chance - noise, 0.0)  # noise in `a` flattens the slope by its own square

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from divergence.diagnosis.pair import listed
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.sides.stored import open_ranks

@@ -98,3 +98,14 @@ def test_an_error_from_outside_the_selected_layers_is_not_called_amplified():
     model, x = zoo.around(lambda self, x: x * (1 + faulty()))
     result = divergence.compare(model, x, devices=PAIR, layers=["b"])
     assert (result.findings, result.verdict) == ([], "inconclusive")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_adam_may_take_a_whole_step_on_a_gradient_that_is_all_rounding(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 64))
+    steps = Training(2, "adam", loss="cross_entropy")
+    result = divergence.compare(
+        model, torch.randn(32, 16), devices="cpu,cpu+autocast=bfloat16", train=True, steps=steps
+    )
+    assert result.exit_status == 0

@@ -15,6 +15,7 @@ from tests.support.ways import WAYS, compared
 HUGE = {
     "sentinel": lambda y: y + 1e9 * torch.eye(16, 32),
     "mostly masked": lambda y: y.masked_fill(torch.arange(32) > 3, -1e9),
+    "added mask": lambda y: y + 1e4 * (torch.arange(32) > 10),
     "mask of 1e4": lambda y: y.masked_fill(torch.arange(32) > 20, -1e4),
 }
 
@@ -153,6 +154,23 @@ def test_tf32_excuses_only_what_ten_bits_explain(name, way, tmp_path):
 
 def test_the_report_says_where_a_fault_could_hide(tmp_path):
     notes = " ".join(divergence.compare(*zoo.attention(), devices="cpu,cpu+dtype=bfloat16").notes)
-    assert "In bfloat16, a fault under 1.6%" in notes and "results of k" in notes
+    assert "In bfloat16, a fault under 1.6%" in notes
+    notes = " ".join(divergence.compare(*zoo.cancelling(), devices="cpu,cpu+dtype=float64").notes)
+    assert "so large in some results of" in notes and "spread" in notes
     light = compared("light diff", tmp_path, zoo.cnn(), sides=("cpu", "cpu+dtype=float64"))
     assert any("few wrong elements" in note for note in light.notes)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_round_trip_through_bfloat16_on_one_side_is_precision(way, tmp_path):
+    result = compared(way, tmp_path, zoo.around(lambda self, x: x.bfloat16().float() if faulty() else x))
+    assert [found[:3] for found in answers(result)] == [("middle", "forward", "precision")]
+
+
+def test_a_small_mask_on_most_elements_hides_nothing_in_bfloat16():
+    def build(error):
+        return zoo.ending_in(lambda self, y: y * (1 + error * faulty()) - 1000 * (torch.arange(32) > 10))
+
+    devices = f"{PAIR}+dtype=bfloat16"
+    assert divergence.compare(*build(0), devices=devices).exit_status == 0
+    assert places(divergence.compare(*build(0.2), devices=devices, backward=False)) == [("last", "forward")]

@@ -78,3 +78,51 @@ def test_healthy_light_traces_agree(name, sides, tmp_path):
     for path, side in zip(("a.h5", "b.h5"), sides):
         record(tmp_path / path, *zoo.MODELS[name](), side, light=True, train=True)
     assert divergence.diff(tmp_path / "a.h5", tmp_path / "b.h5").exit_status == 0
+
+
+def train(path, model, x, enabled, kind=torch.optim.SGD, before_step=lambda model: None, validate=False):
+    optimizer = kind(model.parameters(), lr=0.01)
+    with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None), divergence.record(path, steps=4):
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            before_step(model)
+            optimizer.step()
+            if validate:
+                with torch.no_grad():
+                    model(x)
+    return path
+
+
+def test_a_threshold_in_a_layer_does_not_excuse_a_gross_jump(tmp_path):
+    def forward(self, x):
+        self.calls += 1
+        return x * (x > 0) * (2 if faulty() and self.calls > 2 else 1)
+
+    a, b = (train(tmp_path / f"{on}.h5", *zoo.around(forward, calls=0), on) for on in (True, False))
+    assert divergence.diff(a, b).exit_status != 0
+
+
+def test_one_small_weight_that_moves_the_other_way_is_found(tmp_path):
+    a = train(tmp_path / "a.h5", *zoo.cnn(), True, torch.optim.Adam)
+    b = train(
+        tmp_path / "b.h5", *zoo.cnn(), False, torch.optim.Adam, lambda model: model.head.bias.grad.neg_()
+    )
+    assert "head.bias" in divergence.diff(a, b).findings[0].detail
+
+
+def test_a_validation_call_is_a_step_with_no_backward_pass(tmp_path):
+    a, b = (train(tmp_path / f"{on}.h5", *zoo.cnn(), on, validate=True) for on in (True, False))
+    assert divergence.diff(a, b).exit_status == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_detach_is_blamed_on_the_layer_that_does_it(way, tmp_path):
+    result = compared(way, tmp_path, zoo.around(lambda self, x: x.detach() if faulty() else x * 1))
+    assert [(finding.layer, finding.cause) for finding in result.findings] == [("middle", "code")]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_whole_numbers_have_no_rounding(way, tmp_path):
+    model = zoo.Net(lambda self, x: (x * 2, torch.tensor([10**9 + faulty()])))
+    assert places(compared(way, tmp_path, (model, torch.ones(2)))) == [("", "forward")]

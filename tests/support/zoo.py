@@ -398,3 +398,10 @@ def fixture():
     for parameter in model.parameters():
         parameter.data = (torch.arange(parameter.numel()) * 37 % 101 / 101 - 0.5).reshape(parameter.shape)
     return model, torch.arange(48.0).reshape(6, 8) / 16 - 1
+
+
+def overflowing_fixture():
+    """The same, with a first layer whose results leave float16's range."""
+    model, x = fixture()
+    model.a.weight.data *= 1e5
+    return chain(a=model.a, norm=nn.LayerNorm(16), act=model.act, drop=model.drop, b=model.b), x

@@ -68,12 +68,12 @@ def test_a_result_keeps_each_findings_operands(tmp_path):
         assert trace.get(finding.op.operands[0]).shape == (4, 24, 8, 8)
 
 
-@pytest.mark.parametrize("name", ["v1-result.h5", "v1-trace.h5", "v1-light.h5"])
-def test_format_version_1_opens_whole(name):
+@pytest.mark.parametrize("name", [f"v{n}-{kind}.h5" for n in (1, 2) for kind in ("result", "trace", "light")])
+def test_every_released_format_opens_whole(name):
     with divergence.open_trace(FIXTURES / name) as trace:
         entries = [entry for key in trace.keys for entry in trace.verified(key).entries]
         assert {"input", "output", "grad", "param_grad", "draw"} <= {entry.role for entry in entries}
-        assert trace.layers() == ["", "a", "act", "drop", "b"]
+        assert [name for name in trace.layers() if name != "norm"] == ["", "a", "act", "drop", "b"]
         assert trace.tensor("", "batch").tolist() == (np.arange(48).reshape(6, 8) / 16 - 1).tolist()
         assert trace.header.sides[0].environment["torch"].startswith("2.13")
 
@@ -94,6 +94,27 @@ def test_format_version_1_still_means_the_same():
     assert divergence.diff(FIXTURES / "v1-trace.h5", FIXTURES / "v1-light.h5").verdict == "identical"
     model = zoo.fixture()[0]
     assert divergence.compare(model, against=FIXTURES / "v1-trace.h5").verdict in ("identical", "rounding")
+
+
+@pytest.mark.parametrize("old", ["v1-trace.h5", "v1-light.h5"])
+@pytest.mark.parametrize("new", ["v2-trace.h5", "v2-light.h5"])
+def test_traces_of_two_formats_can_be_compared(old, new):
+    assert divergence.diff(FIXTURES / old, FIXTURES / new).exit_status == 0
+    assert divergence.diff(FIXTURES / new, FIXTURES / old).exit_status == 0
+
+
+def test_what_format_1_lacks_is_listed_and_is_no_finding():
+    model = zoo.fixture()[0]
+    model.b.register_forward_hook(lambda layer, _, output: setattr(layer, "kept", output.detach()))
+    result = divergence.compare(model, against=FIXTURES / "v1-trace.h5")
+    assert result.exit_status == 0 and any("format 1" in item.reason for item in result.unchecked)
+
+
+def test_format_2_keeps_the_control_and_the_tried_fix():
+    with divergence.open_trace(FIXTURES / "v2-light.h5") as trace:
+        assert 1e-7 < trace.recording(trace.keys[0]).slots()["b", 0, "output", ""].control.rel < 1e-4
+    with divergence.open_trace(FIXTURES / "v2-result.h5") as trace:
+        assert trace.result().findings[0].fix.modules == (("a", None), ("norm", "float16"))
 
 
 def _editing(change):

@@ -86,3 +86,16 @@ def test_against_with_another_batch_shows_that_batchs_outputs(tmp_path):
     assert effect.difference.rel == pytest.approx(
         float((model.eval()(x * 255) - model(x)).norm() / model(x).norm()), rel=1e-3
     )
+
+
+def test_a_compiled_function_that_ran_uncompiled_is_named():
+    squash = torch.compile(lambda x: x.tanh() * 2, backend="eager")
+    result = divergence.compare(*zoo.around(lambda self, x: squash(x)), devices="cpu,cpu")
+    assert [item.what for item in result.unchecked] == ["the compiled code in middle"]
+
+
+def test_a_hook_that_is_not_run_is_named():
+    model, x = zoo.around(lambda self, x: x)
+    model.a.bias.register_post_accumulate_grad_hook(lambda _: setattr(model.a.bias, "data", torch.zeros(16)))
+    (item,) = divergence.compare(model, x, devices="cpu,cpu").unchecked
+    assert "a.bias" in item.what and model.a.bias.any()

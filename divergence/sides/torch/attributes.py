@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import random
 import sys
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,7 +17,8 @@ from divergence.sides.torch import internals, trees
 
 _DEPTH = 4
 _LONGEST = 1024  # of a container inside another; a longer one is a vocabulary or a data set
-_MAPPINGS, _COLLECTIONS = (dict, OrderedDict, defaultdict), (list, deque, set)
+LARGEST_ARRAY = 1 << 24  # bytes; a larger NumPy array is taken for a table that nothing writes to
+_MAPPINGS, _COLLECTIONS = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
 _NEVER_HOLDERS = (type(None), bool, int, float, str, torch.Tensor, nn.Module, type)
 # Their objects, such as loggers and locks, are not the model's state.
 _LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "keras", "divergence"]) - {"types"}
@@ -92,14 +96,30 @@ def places(module: nn.Module, kinds: Any) -> Iterator[tuple[str, Any, Any]]:
                 yield f"{prefix}{key}", holder, key
 
 
+def _rewinder(value: Any) -> Callable[[], object] | None:
+    """For an array or a random generator, a function that puts it back as it is now."""
+    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= LARGEST_ARRAY:
+        return partial(np.copyto, value, value.copy())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
+
+
 class Snapshot:
     """All that a module keeps, at one moment. Tensors are held, not copied."""
 
     def __init__(self, module: nn.Module) -> None:
-        _, *inner = ((holder, items) for _, holder, items in _holders(module))
-        self._saved = [(vars(module), list(vars(module).items())), *inner]
+        held = [(holder, items) for _, holder, items in _holders(module)]
+        whole = vars(module), vars(module)[internals.CHILDREN]
+        self._saved = [*((table, list(table.items())) for table in whole), *held[1:]]
+        values = (value for _, items in held for _, value in items if not isinstance(value, _NEVER_HOLDERS))
+        self._rewinders = list(filter(None, map(_rewinder, values)))
 
     def restore(self) -> None:
+        for rewind in self._rewinders:
+            rewind()
         for holder, items in self._saved:
             if isinstance(holder, list | deque | set):
                 holder.clear()

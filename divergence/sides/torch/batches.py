@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 import torch
 
-from divergence.errors import DivergenceError, summary
+from divergence.errors import DivergenceError
 from divergence.sides.torch import loaders, tensors, trees
 from divergence.sides.torch.capture import draws
-from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.sinks import Guide
 from divergence.sides.torch.subject import Subject, onto
 from divergence.sides.torch.trees import Batch
@@ -114,43 +111,3 @@ def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtyp
     if any(e.path != path and e.point == total.point for e in source.recording.outputs() if e.path < path):
         return torch.zeros_like(values)  # the same tensor, returned twice
     return values - sum(tensors.from_array(source.store.get(e.tensor)).to(values.dtype) for e in parts)
-
-
-def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture | None) -> DivergenceError:
-    """The model's own failure, with the layer, the shapes and what to do."""
-    text, where = summary(error), "The model"
-    if inner := re.search(
-        r"\x1b\[1m(.{1,300}?)(\x1b|\n)", str(error)
-    ):  # Keras puts the cause on a later line
-        text = f"{type(error).__name__}: {inner[1]}"
-    if capture and capture.failed:
-        name, shapes = capture.failed
-        layer = subject.layers[name]
-        weight = getattr(layer, "weight", None)
-        sizes = f" and a weight of shape {tuple(weight.shape)}" if isinstance(weight, torch.Tensor) else ""
-        given = ", ".join(map(str, shapes[:4])) or "none"
-        who = f"Layer {name!r}" if name else "The model"
-        where = f"{who} ({type(layer).__name__}), given shape {given}{sizes},"
-    elif capture and capture.recording.backward:
-        last = capture.recording.entries[-1]
-        where = f"The backward pass, on reaching layer {last.layer!r},"
-    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
-        remedy = "Use a smaller batch or --no-backward."
-    elif isinstance(error, OSError):
-        remedy = "The model's own code could not read or write something. Check what it opens."
-    elif 'missing the required "forward"' in text:
-        remedy = "That module has no forward method. Name one that has, or call its parts from your own."
-    elif "does not have a deterministic implementation" in text:
-        remedy = "Drop deterministic=on."
-    elif isinstance(error, NotImplementedError) or re.search(
-        "not (currently )?implemented|No available kernel|dtypes? not supported|Unsupported dtype", text
-    ):
-        remedy = "This side lacks that op. Choose another device, dtype or setting."
-    elif re.search("same device|Input type|device type", text) or (side.get("dtype") and "dtype" in text):
-        remedy = "The model's code fixes a device or dtype. Make its tensors follow the input's."
-    elif (capture and capture.recording.backward) or "grad" in text:
-        remedy = "If only inference matters, pass --no-backward."
-    else:
-        origin = subject.batch_description or "from the trace"
-        remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
-    return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")

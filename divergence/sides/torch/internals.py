@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType, MethodType
@@ -168,6 +170,20 @@ def wrapped_module_call(wrap: Callable[[Any], Any]) -> AbstractContextManager[No
 
 def call_uncompiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def inside_compiled_function() -> bool:
+    """Whether the running code was called through `torch.compile`, which a dispatch mode makes run eagerly."""
+    frames = traceback.walk_stack(None) if "torch._dynamo" in sys.modules else ()
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def is_in_state_dict(module: nn.Module, name: str) -> bool:

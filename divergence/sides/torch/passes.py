@@ -12,7 +12,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from divergence.errors import DivergenceError
-from divergence.sides.torch import batches, environment, internals, settings, tensors, trees
+from divergence.sides.torch import batches, environment, failures, internals, settings, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture.boundaries import select
 from divergence.sides.torch.capture.capture import Capture, Sink
@@ -23,6 +23,7 @@ from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, for_pass, install
 from divergence.sides.torch.training import make_loss
 from divergence.spec import Job, SideSpec
+from divergence.terms import EFFECT
 
 
 @dataclass
@@ -46,6 +47,10 @@ class Passes:
         self._layers = select(subject.layers, job.layers, job.depth)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
+        self._with_accumulation_hooks = [
+            n for n, c in subject.cells.items() if internals.has_accumulation_hooks(c.get())
+        ][:3]
+        self.runs_hooks = True  # those that the user put on the parameters
         self.modes: dict[str, bool] = {}
 
     @contextmanager
@@ -56,7 +61,8 @@ class Passes:
         except DivergenceError:
             raise
         except Exception as error:
-            raise batches.explain(
+            failures.raise_if_ours(error)
+            raise failures.explain(
                 error, self._side, self._subject, outcome.capture if outcome else None
             ) from error
 
@@ -97,6 +103,10 @@ class Passes:
                     draw_key=str(step) if job.share_draws else None,
                 )
                 stack.callback(capture.close)
+                for name in self._with_accumulation_hooks:
+                    capture.skip(
+                        f"the post-accumulate hook of {name}", "it was not run, since it may change the model"
+                    )
                 capture.mark_parameters(self._layers if job.layers else None)
             if side.get("tf32") == "emulate":
                 stack.enter_context(EmulateTf32())
@@ -118,7 +128,11 @@ class Passes:
                 outcome.attributes = [Snapshot(layer) for layer in subject.layers.values()]
                 outcome.state = subject.state()
             elif backward:
-                _from_upstream(source, outcome, leaves)
+                # A loss that a layer keeps on itself, such as a router's, is for the user to add to theirs.
+                kept = [
+                    (EFFECT + c.name, t) for c, t in subject.state().items() if t.grad_fn and t.numel() == 1
+                ]
+                _from_upstream(source, outcome, leaves, kept)
         outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
         return outcome
 
@@ -132,6 +146,10 @@ class Passes:
         # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant
         # checkpoint would refuse that, though it reaches nothing but those leaves here.
         stack.enter_context(internals.reentrant_checkpoints_allowed())
+        hooked = {id(t): (t, subject.cells.get(cell.name)) for cell, t in state.items() if t.requires_grad}
+        for tensor, own in hooked.values() if self.runs_hooks else ():
+            for hook in internals.gradient_hooks(own.get()) if own else ():
+                stack.callback(tensor.register_hook(hook).remove)
         for snapshot in self.attributes:
             snapshot.restore()
         if self._job.train is not None:
@@ -169,8 +187,8 @@ def _node_names(ends: trees.Leaves) -> list[str]:
     return [node.name() for node in nodes]
 
 
-def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor]) -> None:
-    capture, ends = outcome.capture, _ends(outcome)
+def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor], losses: trees.Leaves) -> None:
+    capture, ends = outcome.capture, _ends(outcome) + losses
     with internals.unwatched():
         edges = [get_gradient_edge(tensor) for _, tensor in ends]
         kinds = [(path, tuple(t.shape), t.dtype, t.device) for path, t in ends]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import re
 import time
-import traceback
 import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure
 from divergence.sides.base import Numbered, Trial
-from divergence.sides.torch import batches, environment, settings, tensors, trees, updates
+from divergence.sides.torch import batches, environment, failures, settings, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch.passes import Outcome, Passes
@@ -179,6 +177,7 @@ class TorchRunner:
         self._passes.modes = {
             name: capture.modes.get(id(m), m.training) for name, m in self._subject.layers.items()
         }
+        self._passes.runs_hooks = False  # they may talk to other ranks, which have ended
         self._keep(step, Outcome(capture), self._placement, None)
 
     def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
@@ -200,7 +199,6 @@ class TorchRunner:
                 step, sink, guide, placement, backward=free.backward, keep=training, noise=noise
             )
         except DivergenceError as error:
-            _raise_if_ours(error.__cause__)
             raise ReplayError(summary(error.__cause__ or error)) from None
         return self._keep(step, outcome, placement, free)
 
@@ -307,7 +305,7 @@ class TorchRunner:
             except DivergenceError:
                 raise
             except Exception as error:
-                _raise_if_ours(error)
+                failures.raise_if_ours(error)
                 failure = failure or summary(error)
             else:
                 return replay
@@ -346,15 +344,6 @@ class TorchRunner:
             update = updates.Update(self._optimizer, self._placement, check)
             self._optimizer.step()
             return updates.options(self._optimizer), update.entries(self._store)
-
-
-def _raise_if_ours(error: BaseException | None) -> None:
-    """A mistake in our own code is a crash. It must never pass for a layer that cannot be run again."""
-    if isinstance(error, NameError | AttributeError | KeyError | AssertionError | ImportError):
-        file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        is_model = file.parent.name == "loaders"  # saved graphs are run by code there
-        if file.is_relative_to(Path(__file__).parents[2]) and not is_model:
-            raise error
 
 
 def _widest(differences: Iterable[Difference]) -> Difference:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -50,6 +50,14 @@ class Plan:
     end: int = 0  # the position after its last descendant in `calls`
 
 
+class _Plain(NamedTuple):
+    """A result that is no tensor."""
+
+    value: Any
+    made: torch.Tensor  # as the call returned it
+    recorded: torch.Tensor  # as the sink left it
+
+
 class Capture:
     """`draw_key` seeds the shared random draws; with None, the model's own draws stand."""
 
@@ -79,7 +87,7 @@ class Capture:
         self._sink, self._state, self._device, self._backward = sink, state, device, backward
         self._families = subject.families
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, int]] = {}
-        self._plain: dict[int, tuple[Any, torch.Tensor]] = {}  # the numbers and text that calls returned
+        self._plain: dict[int, _Plain] = {}  # by the value's id
 
     def mark_parameters(self, layers: Mapping[str, nn.Module] | None = None) -> None:
         for cell, tensor in self._state.items():
@@ -193,25 +201,28 @@ class Capture:
         for path, value in results:
             if values.carries_no_result(value):
                 continue
-            tensor = self._plain[id(value)][1] if id(value) in self._plain else values.as_tensor(value)
-            if tensor is None:
+            if (tensor := values.as_tensor(value)) is None:
                 if call.parent < 0:
                     self.skip(f"output {path}".strip(), f"a {type(value).__name__} cannot be compared", True)
                 continue
+            made = tensor.clone()
+            if (
+                (known := self._plain.get(id(value)))
+                and known.made.shape == made.shape
+                and known.made.equal(made)
+            ):
+                tensor = known.recorded  # a caller that hands it on unchanged has made nothing
             self._record(Slot(call.layer, call.call, "output", path), tensor, position)
             if type(value) is float and float(tensor) != value:
                 guided[id(value)] = float(tensor)
-            if isinstance(
-                value, float | int | str
-            ):  # it cannot change, so a caller that returns it made nothing
-                kept = guided.get(id(value), value)
-                self._plain[id(kept)] = kept, tensor
+                value, made = guided[id(value)], tensor
+            self._plain[id(value)] = _Plain(value, made, tensor)
         return guided
 
     def _cross_state(self, position: int, role: Role, layers: list[str], owner: int) -> None:
         """Record the state of these layers that the call `owner` wrote."""
         call = self.recording.calls[position]
-        # A float that came from no tensor, such as a timing, is no result.
+        # A number that came from no tensor, such as a timing, is no result.
         read_a_number = READS_NUMBER in self.recording.calls[owner].ops
         for name, value in self.writes.since_last_look(layers, read_a_number):
             path = name.removeprefix(f"{call.layer}.")

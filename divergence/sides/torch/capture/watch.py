@@ -15,7 +15,7 @@ from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import SIGNED_VECTORS, Facts, facts, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
-from divergence.trace.schema import COLLECTIVE
+from divergence.trace.schema import COLLECTIVE, is_jump
 
 if TYPE_CHECKING:
     from divergence.sides.torch.capture.capture import Capture
@@ -28,6 +28,11 @@ def _is_mask(tensor: torch.Tensor) -> bool:
             return False
         values = tensor.detach()
         return bool(((values == 0) | (values.abs() == 1) | (values <= -MASK)).all())
+
+
+def _is_exact_test(name: str, args: Any) -> bool:
+    """Comparing whole numbers, as when a mask is made, is no jump that rounding could trip."""
+    return is_jump(name) and not any(map(tensors.is_float, tensors_in(args)))
 
 
 class Watch(internals.Mode):
@@ -64,8 +69,16 @@ class Watch(internals.Mode):
                 self._capture.writes.in_place(tensor)
             result = func(*args, **kwargs)
             name = COLLECTIVE if op.collective else op.name
-            if (op.computes or op.name == "lift_fresh") and name not in call.ops:
+            if (
+                (op.computes or op.name == "lift_fresh")
+                and name not in call.ops
+                and not _is_exact_test(name, args)
+            ):
                 call.ops.append(name)
+                if internals.inside_compiled_function():
+                    self._capture.skip(
+                        f"the compiled code in {call.layer or 'the model'}", "it ran uncompiled"
+                    )
             for tensor in tensors_in(result) if op.computes else ():
                 dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
                 if dtype != call.inner and not _is_mask(tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,8 @@ from divergence.numerics.measure import measure
 from divergence.sides.torch import attributes, internals, tensors
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.trace.schema import state_name
+
+_FEW_ELEMENTS = 1 << 16
 
 
 def storage(tensor: torch.Tensor) -> int:
@@ -48,24 +51,34 @@ class Writes:
         return None if own is None else own + self._counts[storage(tensor)] + storage(tensor)
 
     def since_last_look(self, layers: list[str], numbers: bool = False) -> list[tuple[str, Any]]:
-        """These layers' new or changed state, by name. Python's floats count only with `numbers`."""
+        """These layers' new or changed state, by name. Python's numbers count only with `numbers`."""
         changed = []
         for layer in layers:
             for name, value in self._held(layer):
-                mark: object = id(value)
-                if isinstance(value, torch.Tensor):
-                    mark = id(value), storage(value), self._counts[storage(value)]
                 old, old_mark = self._known.get(name, (None, None))
-                self._known[name] = value, mark
-                if mark != old_mark and (numbers or type(value) is not float) and not _only_moved(old, value):
+                self._known[name] = value, (mark := self._mark(layer, value))
+                counts = numbers or isinstance(value, torch.Tensor | np.ndarray | np.generic)
+                if mark != old_mark and counts and not _only_moved(old, value):
                     changed.append((name, value))
         return changed
+
+    def _mark(self, layer: str, value: Any) -> object:
+        """Something that changes whenever the value does."""
+        if isinstance(value, np.ndarray):
+            return id(value), value.nbytes <= attributes.LARGEST_ARRAY and zlib.crc32(value.tobytes())
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        # No op shows a write through `.numpy()`, which only the user's own code would make.
+        exposed = value.is_cpu and not value.requires_grad and value.numel() <= _FEW_ELEMENTS
+        exposed = exposed and not type(self._subject.layers[layer]).__module__.startswith("torch.")
+        contents = exposed and zlib.crc32(tensors.to_array(value).bytes().data)
+        return id(value), storage(value), self._counts[storage(value)], contents
 
     def _held(self, layer: str) -> list[tuple[str, Any]]:
         module = self._subject.layers[layer]
         found = [(cell.name, cell.get()) for cell in self._subject.cells_of(layer)]
         found = [(name, tensor) for name, tensor in found if not nn.parameter.is_lazy(tensor)]
-        plain = attributes.places(module, float | np.floating | np.ndarray)
+        plain = attributes.places(module, float | int | np.generic | np.ndarray)
         return found + [(state_name(layer, path), holder[key]) for path, holder, key in plain]
 
     def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ import divergence
 from divergence.spec import Training
 from tests.support import zoo
 from tests.support.cases import places
-from tests.support.faults import PAIR, faulty
+from tests.support.faults import PAIR, GradientTimes, faulty
 from tests.support.ways import WAYS, compared
 
 
@@ -44,6 +45,9 @@ STATE = {
     "child's buffer": (lambda s, v: s.child.running_mean.copy_(v), lambda s: s.child.running_mean.clone()),
     "data in place": (lambda s, v: s.codes.data.mul_(0.5).add_(v), lambda s: s.codes.clone()),
     "data replaced": (lambda s, v: _set(s.codes, "data", v.clone()), lambda s: s.codes.clone()),
+    "array": (lambda s, v: np.add(s.array, v.numpy(), out=s.array), lambda s: torch.tensor(s.array)),
+    "through NumPy": (lambda s, v: np.copyto(s.pair[0].numpy(), v.numpy()), lambda s: s.pair[0].clone()),
+    "int": (lambda s, v: _set(s, "last", int(v.square().sum() * 20)), lambda s: s.last),
     "float": (lambda s, v: _set(s, "last", v.square().sum().item()), lambda s: s.last),
 }
 
@@ -59,6 +63,7 @@ def stateful(name, fault=lambda: False):
     return zoo.around(
         forward,
         last=0,
+        array=np.zeros(32, np.float32),
         pair=(torch.zeros(32), torch.zeros(32)),
         helper=Helper(),
         slotted=Slotted(),
@@ -126,3 +131,35 @@ def test_a_cache_may_follow_its_input_to_another_dtype():
 
     model, x = zoo.around(forward, table=torch.randn(32))
     assert divergence.compare(model, x, devices="cpu,cpu+autocast=bfloat16").exit_status == 0
+
+
+def test_generators_that_a_model_holds_are_rewound():
+    def forward(self, x):
+        return x + self.numbers.random() + torch.rand((), generator=self.generator)
+
+    model, x = zoo.around(forward, numbers=np.random.default_rng(0), generator=torch.Generator())
+    before = model.middle.generator.get_state()
+    assert divergence.compare(model, x, devices="cpu,cpu").verdict == "identical"
+    assert torch.equal(model.middle.generator.get_state(), before)
+    assert model.middle.numbers.random() == np.random.default_rng(0).random()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_loss_that_a_layer_keeps_gets_a_backward_pass(way, tmp_path):
+    def build(factor):
+        return zoo.around(
+            lambda self, x: (_set(self, "loss", GradientTimes.apply(x, factor()).square().mean()), x)[1]
+        )
+
+    assert compared(way, tmp_path, build(lambda: 1.0)).exit_status == 0
+    assert places(compared(way, tmp_path, build(lambda: 1.0 - 2 * faulty()))) == [("middle", "backward")]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_hook_on_a_parameter_runs(way, tmp_path):
+    model, x = zoo.around(lambda self, x: x)
+    model.a.weight.register_hook(lambda gradient: gradient * 1000)
+    assert compared(way, tmp_path, (model, x)).exit_status == 0
+    model.a.weight.register_hook(lambda gradient: -gradient if faulty() else gradient)
+    result = compared(way, tmp_path, (model, x))
+    assert places(result) == ([] if "diff" in way else [("a", "backward")]) and result.exit_status

@@ -1,0 +1,63 @@
+"""Whose fault an exception in a pass is, and what to tell the user."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from pathlib import Path
+
+import torch
+
+from divergence.errors import DivergenceError, summary
+from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.subject import Subject
+from divergence.spec import SideSpec
+
+
+def raise_if_ours(error: Exception) -> None:
+    """A mistake in our own code is a crash. It must never pass for the model's."""
+    if isinstance(error, NameError | AttributeError | KeyError | AssertionError | ImportError):
+        file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        is_model = file.parent.name == "loaders"  # saved graphs are run by code there
+        if file.is_relative_to(Path(__file__).parents[2]) and not is_model:
+            raise error
+
+
+def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture | None) -> DivergenceError:
+    """The model's own failure, with the layer, the shapes and what to do."""
+    text, where = summary(error), "The model"
+    if inner := re.search(
+        r"\x1b\[1m(.{1,300}?)(\x1b|\n)", str(error)
+    ):  # Keras puts the cause on a later line
+        text = f"{type(error).__name__}: {inner[1]}"
+    if capture and capture.failed:
+        name, shapes = capture.failed
+        layer = subject.layers[name]
+        weight = getattr(layer, "weight", None)
+        sizes = f" and a weight of shape {tuple(weight.shape)}" if isinstance(weight, torch.Tensor) else ""
+        given = ", ".join(map(str, shapes[:4])) or "none"
+        who = f"Layer {name!r}" if name else "The model"
+        where = f"{who} ({type(layer).__name__}), given shape {given}{sizes},"
+    elif capture and capture.recording.backward:
+        last = capture.recording.entries[-1]
+        where = f"The backward pass, on reaching layer {last.layer!r},"
+    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
+        remedy = "Use a smaller batch or --no-backward."
+    elif isinstance(error, OSError):
+        remedy = "The model's own code could not read or write something. Check what it opens."
+    elif 'missing the required "forward"' in text:
+        remedy = "That module has no forward method. Name one that has, or call its parts from your own."
+    elif "does not have a deterministic implementation" in text:
+        remedy = "Drop deterministic=on."
+    elif isinstance(error, NotImplementedError) or re.search(
+        "not (currently )?implemented|No available kernel|dtypes? not supported|Unsupported dtype", text
+    ):
+        remedy = "This side lacks that op. Choose another device, dtype or setting."
+    elif re.search("same device|Input type|device type", text) or (side.get("dtype") and "dtype" in text):
+        remedy = "The model's code fixes a device or dtype. Make its tensors follow the input's."
+    elif (capture and capture.recording.backward) or "grad" in text:
+        remedy = "If only inference matters, pass --no-backward."
+    else:
+        origin = subject.batch_description or "from the trace"
+        remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
+    return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")
