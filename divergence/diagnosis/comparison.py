@@ -71,6 +71,13 @@ class Comparison:
                 self._guide(free, passes, ledger)
         else:
             self._without_guide(free, passes, ledger, drifted)
+        # A call that is wrong going forward accounts for its own backward pass.
+        blamed = {(finding.layer, finding.call) for finding in ledger.findings if finding.phase != "backward"}
+        ledger.findings = [
+            f
+            for f in ledger.findings
+            if not (f.cause == "code" and f.phase == "backward" and (f.layer, f.call) in blamed)
+        ]
         return ledger
 
     def _pair(self, step: int, passes: list[Pass]) -> Pair:

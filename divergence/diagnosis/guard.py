@@ -31,7 +31,7 @@ def settle_results(
             continue
         if (difference := pair.difference(slot)) is None:
             one_sided(pair, slot, line)
-        elif difference.gap <= floor:
+        elif difference.gap <= floor or _is_last_bit_of_the_weights(pair, slot, difference):
             line.agree()
         else:
             waiting[slot] = difference
@@ -54,6 +54,14 @@ def settle_results(
         else:
             line.leave("no layer is at fault, yet they are further apart than a rounding control explains")
             line.figures = f"{difference.gap:.1e} apart at step {pair.step}, against a limit of {allowed:.1e}"
+
+
+def _is_last_bit_of_the_weights(pair: Pair, slot: Slot, difference: Difference) -> bool:
+    """An update that is smaller than the weights' own spacing is all rounding."""
+    weights = pair.sides[1].entries.get(slot.with_role("state"))
+    if slot.role != "update" or weights is None or not (f := format_of(weights.tensor.dtype)):
+        return False
+    return difference.rel < math.inf and difference.distance <= 4 * f.unit * pair.sketch(weights.tensor).norm
 
 
 def _allowed(pair: Pair, slot: Slot, difference: Difference) -> float | None:

@@ -142,7 +142,7 @@ class UnguidedJudge:
             line.explain()
             if calls[0].training != calls[1].training:
                 return [setup.as_mode(finding, calls[1])]
-            checked = all(side.entries[slot].check for side in pair.sides)
+            checked = all(each.checked for each in calls) and any(s.entries[slot].check for s in pair.sides)
             return [replace(finding, cause="code", detail=causes.OWN_FLOAT64) if checked else finding]
         line.agree()
         return []

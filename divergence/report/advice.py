@@ -103,7 +103,7 @@ def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
     cure, side = cures[0], sides.info(result, cures[0].side)
     where = f"On side {cure.side}, " if len(sides.distinct(result)) > 1 else ""
     left = f" ({number(cure.error)} is left)" if cure.error else ""
-    text = f"{where}{cure.switch} removes this layer's error{left}"
+    text = f"{where}{cure.switch} cures this layer{left}"
     if cure.switch == "tf32=off" and sides.emulates(side):
         text = "tf32=off removes the emulated error. On an NVIDIA GPU, that is"
     return _offer(text, _lines(cure.switch, side), cure.switch, _beside_a_cure(finding, cure.switch))

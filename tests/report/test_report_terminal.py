@@ -44,7 +44,7 @@ Op        convolution(input=float32[4,8,16,16] strides (2048,1,128,8),
           weight=float32[8,8,3,3], groups=1)
 Where     only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5
 Cost      95% of the output error: 4.0e-03, or 2.0e-04 once repaired
-Fix       On side 1, cudnn=off removes the error (2.0e-07 is left):
+Fix       On side 1, cudnn=off cures this layer (2.0e-07 is left):
             torch.backends.cudnn.enabled = False
 Also      #1 TF32 in 3 layers from stem, forward, 3% of the output error
 Outputs   4.0e-03 relative, 1 of 4 predictions changed

@@ -173,7 +173,7 @@ def call_uncompiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def inside_compiled_function() -> bool:
-    """Whether the running code was called through `torch.compile`, which a dispatch mode makes run eagerly."""
+    """Whether the running code was called through `torch.compile`. Under a mode, it runs eagerly."""
     frames = traceback.walk_stack(None) if "torch._dynamo" in sys.modules else ()
     return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
 

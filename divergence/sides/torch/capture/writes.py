@@ -76,10 +76,10 @@ class Writes:
 
     def _held(self, layer: str) -> list[tuple[str, Any]]:
         module = self._subject.layers[layer]
-        found = [(cell.name, cell.get()) for cell in self._subject.cells_of(layer)]
-        found = [(name, tensor) for name, tensor in found if not nn.parameter.is_lazy(tensor)]
         plain = attributes.places(module, float | int | np.generic | np.ndarray)
-        return found + [(state_name(layer, path), holder[key]) for path, holder, key in plain]
+        found = {state_name(layer, path): holder[key] for path, holder, key in plain}
+        found.update((cell.name, cell.get()) for cell in self._subject.cells_of(layer))
+        return [(name, value) for name, value in found.items() if not nn.parameter.is_lazy(value)]
 
     def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Put the parameters back. Gives each one that was written, with the values that the pass left."""
