@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,18 +29,19 @@ def _request(
     return commands.Request(None if output is None else Path(output), allow=causes, tolerance=tolerance)
 
 
-def _model(model: nn.Module | PathLike | Source, batch: Any) -> Source | Live:
+def _model(model: nn.Module | PathLike | Source, batch: Any, method: str | None) -> Source | Live:
     if not isinstance(model, str | os.PathLike | Source):
-        return Live(model, batch)
+        return Live(model, batch, method)
     if batch is not None and (isinstance(model, Source) or not isinstance(batch, str | os.PathLike)):
         raise DivergenceError(
             "A model that is given by name takes its batch by name too: a file or a code reference."
         )
-    return (
+    source = (
         model
         if isinstance(model, Source)
         else Source(os.fspath(model), input=os.fspath(batch) if batch else None)
     )
+    return replace(source, method=method or source.method)
 
 
 def _job(
@@ -57,6 +58,7 @@ def compare(
     devices: str | Sequence[str] | None = None,
     against: PathLike | None = None,
     device: str = "cpu",
+    method: str | None = None,
     train: bool = False,
     backward: bool = True,
     steps: int | Training | None = None,
@@ -76,11 +78,11 @@ def compare(
         if devices is not None:
             raise DivergenceError("The trace is one side, so give `device`, not `devices`, with `against`.")
         return commands.compare_against(
-            request, _model(model, batch), job, SideSpec.parse(str(device)), Path(against)
+            request, _model(model, batch, method), job, SideSpec.parse(str(device)), Path(against)
         )
     text = devices or "cpu,cuda"
     sides = parse_pair(text if isinstance(text, str) else ",".join(map(str, text)))
-    return commands.compare_sides(request, _model(model, batch), job, sides)
+    return commands.compare_sides(request, _model(model, batch, method), job, sides)
 
 
 def repeat(
@@ -89,6 +91,7 @@ def repeat(
     *,
     device: str = "cpu",
     runs: int = 6,
+    method: str | None = None,
     train: bool = False,
     backward: bool = True,
     steps: int | Training | None = None,
@@ -98,7 +101,7 @@ def repeat(
     """Run one side several times and name what changes."""
     job = _job(train, backward, steps, (), None)
     return commands.repeat_side(
-        _request(output, allow), _model(model, batch), job, SideSpec.parse(str(device)), runs
+        _request(output, allow), _model(model, batch, method), job, SideSpec.parse(str(device)), runs
     )
 
 
@@ -120,13 +123,13 @@ def record(
     model: nn.Module | None = None,
     *,
     step: int = 0,
-    steps: int = 1,
+    steps: int | None = None,
     full_step: int | None = None,
     light: bool = False,
     layers: Sequence[str] = (),
     depth: int | None = None,
 ) -> Iterator[Recorded]:
-    """Record what the block does with `model`; by default, the first module with parameters."""
+    """Record what the block does with `model`; by default, with every model."""
     recorded = Recorded()
     wanted = Watchlist(None, step, steps, full_step, tuple(layers), depth)
     with commands.record_block(_request(output), model, wanted, light) as collector:
@@ -134,8 +137,8 @@ def record(
     recorded.result = collector.result
     if recorded.result is None:
         raise DivergenceError(
-            f"Nothing was recorded: the block never made call {step} of the model. "
-            "Call model(batch) in it, without model.compile()."
+            f"Nothing was recorded: the block never called a model in step {step} or later. "
+            "Call model(batch) in it, outside any compiled function."
         )
 
 

@@ -107,9 +107,7 @@ def run_script(
         raise DivergenceError(f"There is no script {words[0]}. Name a Python file, or a module with -m.")
     with _of_this_rank(request).context(*words) as context:
         collector = observe.Collector(context, wanted, light)
-        status = observed.run_script(
-            words, as_module, wanted, context.writer, collector.receive, collector.finish
-        )
+        status = observed.run_script(words, as_module, wanted, context.writer, collector)
         return status, collector.result
 
 
@@ -119,7 +117,7 @@ def record_block(
 ) -> Iterator[observe.Collector]:
     with _of_this_rank(request).context() as context:
         collector = observe.Collector(context, wanted, light)
-        with observed.run_block(model, wanted, context.writer, collector.receive, collector.finish):
+        with observed.run_block(model, wanted, context.writer, collector):
             yield collector
 
 

@@ -107,6 +107,7 @@ class Source:
     text: tuple[str, ...] = ()
     image: tuple[str, ...] = ()
     trust: bool = False
+    method: str | None = None  # what to call in place of forward
 
     @property
     def gives_batch(self) -> bool:
@@ -185,22 +186,17 @@ class Variant:
 
 @dataclass(frozen=True)
 class Watchlist:
-    """What to record of code that runs a model by itself. A step is one call of the recorded module."""
+    """What to record of code that runs its models by itself. Without `steps`, a stated number of calls."""
 
-    module: str | None = None  # a class name, or a submodule's name; by default the outermost with parameters
+    module: str | None = None  # a class name, or a submodule's name; by default every model
     first_step: int = 0
-    steps: int = 1
-    full_step: int | None = None  # by default the first
+    steps: int | None = None
+    full_step: int | None = None  # by default, the first call of each kind
     layers: tuple[str, ...] = ()
     depth: int | None = None
 
     def __post_init__(self) -> None:
-        if not self.first_step <= self.full < self.first_step + self.steps:
-            last = self.first_step + self.steps - 1
+        if self.full_step is not None and self.full_step < self.first_step:
             raise DivergenceError(
-                f"--full-step {self.full} is not recorded. Give {self.first_step} to {last}."
+                f"--full-step {self.full_step} is not recorded. Give {self.first_step} or later."
             )
-
-    @property
-    def full(self) -> int:
-        return self.first_step if self.full_step is None else self.full_step

@@ -35,6 +35,8 @@ TOTALS: tuple[Role, ...] = ("input_grad", "output_grad", "param_grad")  # autogr
 EFFECT = "@"
 CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
+# In the recording of one part of a model, a layer whose name starts like this is named from the whole model.
+OUTSIDE = "/"
 
 
 class CallKey(NamedTuple):

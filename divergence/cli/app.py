@@ -160,16 +160,22 @@ def run(
     as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     module: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="The class or submodule to record; by default the outermost module."
-        ),
+        typer.Option(metavar="NAME", help="The class or submodule to record; by default every model."),
     ] = None,
     step: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The first call of that module to record.")
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="The first step to record: an optimizer step, or with no optimizer a call.",
+        ),
     ] = 0,
     steps: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many calls to record, with their optimizer steps.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="How many steps; by default up to 32 calls or 4 optimizer steps."
+        ),
+    ] = None,
     full_step: options.FullStep = None,
     layers: options.Layers = None,
     depth: options.Depth = None,
@@ -192,7 +198,7 @@ def run(
     if result is None:
         what = f"a module named {module}" if module else "a torch module that has parameters"
         output.fail(
-            f"Nothing was recorded: the script did not make call {step} of {what}. "
+            f"Nothing was recorded: the script did not call {what} in step {step} or later. "
             "Check --module and --step. "
             "For several processes, use: torchrun --nproc-per-node N -m divergence run -o a.h5 script.py"
         )

@@ -80,6 +80,10 @@ class ModelOptions:
         list[str] | None,
         _model("--image", metavar="FILE", help="A picture for a Hugging Face model. Repeatable."),
     ] = None
+    method: Annotated[
+        str | None,
+        _model("--method", metavar="NAME", help="Call this in place of forward, as in training_step."),
+    ] = None
     trust: Annotated[bool, _model("--trust", help="Allow a file that can run code as it loads.")] = False
 
     def source(self) -> Source:
@@ -103,6 +107,7 @@ class ModelOptions:
             tuple(self.text or ()),
             tuple(self.image or ()),
             self.trust,
+            self.method,
         )
 
 

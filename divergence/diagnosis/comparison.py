@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,15 +14,23 @@ from divergence.diagnosis.guided import GuidedJudge
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
+from divergence.diagnosis.scripts import ScriptLoops
 from divergence.diagnosis.self_check import SelfCheck, note_watching
 from divergence.diagnosis.totals import wrong_totals
 from divergence.diagnosis.unguided import UnguidedJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
+from divergence.numerics.limits import control_noise
 from divergence.sides.base import Pass, Side
-from divergence.terms import LAYER_PHASES, CallKey
+from divergence.terms import LAYER_PHASES, CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Recording, Store, Unchecked
+
+_CARRIED_GAIN, _CARRIED_MOST = 1000, 0.25
+
+
+def _model(pair: Pair) -> tuple[str, str]:
+    return pair.model, pair.sides[1].recording.prefix
 
 
 class Comparison:
@@ -39,10 +49,13 @@ class Comparison:
         self._summary, self._sides, self._store, self._progress = summary, sides, store, progress
         self._lead, self._rank, self._header = lead, rank, summary.result.header
         self._infos = [side.info for side in sides]
-        self._loops = training.ScriptLoops() if scripts else None
-        self._unguided = UnguidedJudge(self._infos)
+        self._scripts = scripts
+        self._loops: dict[tuple[str, str], ScriptLoops] = defaultdict(ScriptLoops)  # by model and prefix
+        self._unguided: dict[tuple[str, str], UnguidedJudge] = defaultdict(lambda: UnguidedJudge(self._infos))
+        self._part, self._has_trained = 0, False
+        self._carried = 0.0  # how far apart the outputs of a script's earlier calls were
         self._findings = [finding for finding in summary.result.findings if finding.rank == rank]
-        self._first = True
+        self._first, self._loaded = True, set[Slot]()
         self._excuse: str | None = None  # why the results may part further than a control does
         self.guided: Recording | None = None  # the latest step's guided pass, if it had one
 
@@ -53,15 +66,20 @@ class Comparison:
             self._summary.note(f"Side 1 knows {listed(moved)}; findings use side 1's names.")
         return align.renamed(a, names)
 
-    def judge_layers(self, step: int, passes: list[Pass]) -> Ledger:
+    def judge_layers(self, step: int, part: int, passes: list[Pass]) -> Ledger:
         """The set-up and each layer's own code. Call it before the optimizers move the weights."""
+        self._part = part
         free = self._pair(step, passes)
         ledger, self.guided = Ledger(free, skip_root=bool(self._header.layers)), None
         for side, done in enumerate(passes):
             if self._first and done.runner:
                 note_watching(done, f"side {side}")
-        drifted = step > 0 and not all(same(a.tensor, b.tensor) for a, b in free.matched("state"))
-        if drifted and self._first and self._loops:
+        self._loaded = self._loaded_state(free, passes)
+        drifted = not all(
+            same(a.tensor, b.tensor) or b.slot in self._loaded for a, b in free.matched("state")
+        )
+        drifted &= bool(step or part)
+        if drifted and self._first and self._scripts:
             reason = "the weights already differ; record from step 0"
             ledger.gaps.append(Unchecked(f"the steps before {step}", reason, essential=True))
         leader, follower = passes[self._lead], passes[1 - self._lead]
@@ -80,19 +98,40 @@ class Comparison:
         ]
         return ledger
 
+    def _loaded_state(self, pair: Pair, passes: list[Pass]) -> set[Slot]:
+        """The state that must be equal. Weights that part in a training are an effect, never a cause."""
+        if self._scripts:
+            any_training = self._has_trained or (
+                self._first and pair.step > 0 and passes[1].recording.backward
+            )
+            return self._loops[_model(pair)].loaded_state(pair, any_training)
+        if not self._first or pair.step or all(done.runner for done in passes):  # those start from one copy
+            return set()
+        return {entry.slot for done in passes for entry in done.recording.role("state")}
+
     def _pair(self, step: int, passes: list[Pass]) -> Pair:
-        return Pair(passes[0].recording, passes[1].recording, self._store, step, self._summary.tolerance)
+        return Pair(
+            passes[0].recording, passes[1].recording, self._store, step, self._summary.tolerance, self._part
+        )
 
     def _set_up(
         self, free: Pair, structure: align.Structure, passes: list[Pass], ledger: Ledger
     ) -> set[CallKey]:
         """Enter the differences in set-up. Gives the calls that they account for."""
-        # Two running sides start from the same weights, and those that part later are an effect, not a cause.
-        weights = self._first and free.step == 0 and not all(done.runner for done in passes)
-        found = setup.check(free, structure, self._infos, weights=weights, shared_draws=self._loops is None)
+        # A script may feed a model what an earlier call gave.
+        carried = (
+            math.inf
+            if self._findings and self._scripts
+            else min(_CARRIED_GAIN * self._carried, _CARRIED_MOST)
+        )
+        found = setup.check(free, structure, self._infos, self._loaded, not self._scripts, carried)
         ledger.add(found.findings)
         ledger.notes += found.notes
-        known = {(CallKey(f.layer, f.call), f.phase) for f in self._findings if f.cause != "precision"}
+        known = {
+            (CallKey(f.layer, f.call), f.phase)
+            for f in self._findings
+            if f.cause != "precision" and f.model == free.model + free.sides[1].recording.prefix
+        }
         for place in known | {(key, phase) for key in found.excused for phase in LAYER_PHASES}:
             if (line := ledger.calls.get(place)) and line.status == "unknown":
                 line.leave("the sides take different paths through it", essential=False)
@@ -129,18 +168,19 @@ class Comparison:
                     SelfCheck(done, self._store).run(skip_root=bool(self._header.layers))
                     side.add_control(free.step, done, everywhere=True)
         excused = self._set_up(free, free.structure, passes, ledger)
-        self._unguided.run(free, ledger, excused, drifted, after_finding=bool(self._findings))
-        if self._loops and not ledger.findings and not self._findings:
-            ledger.add(self._loops.losses(free, drifted))
+        self._unguided[_model(free)].run(free, ledger, excused, drifted, after_finding=bool(self._findings))
+        if self._scripts and not ledger.findings and not self._findings:
+            loops = self._loops[_model(free)]
+            ledger.add([] if training.other_loop_settings(free) else loops.losses(free, drifted))
             if self._header.world_size == 1:  # otherwise other ranks move the weights too
-                ledger.add(self._loops.moves(free))
+                ledger.add(loops.moves(free))
 
     def close_step(self, step: int, passes: list[Pass], ledger: Ledger) -> list[Finding]:
         """Judge the optimizer and the results, and enter the step in the summary. Gives its new findings."""
         pair = self._pair(step, passes)
         ledger.open_results(pair)
         ledger.add(training.updates(pair))
-        validates = self._loops is not None and not any(done.recording.backward for done in passes)
+        validates = self._scripts and not any(done.recording.backward for done in passes)
         guard.nothing_tested(pair, ledger, self._header.backward and not validates)
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
@@ -151,13 +191,22 @@ class Comparison:
             drift.hold_to_tolerance(pair, ledger)
         else:
             self._guard(pair, passes, ledger)
-            if not findings and step == 0 and (found := drift.unexplained(pair, ledger)):
+            if (
+                not findings
+                and step == 0
+                and not self._has_trained
+                and (found := drift.unexplained(pair, ledger))
+            ):
                 ledger.add(found)
                 ledger.explain_results()
         if self.guided and not self._header.training:  # there, the optimizer has moved the weights by now
             add_fixes(ledger.findings, pair, passes, self._progress)
         self._first = False
-        self._findings += ledger.findings
+        self._has_trained |= self._scripts and any(done.recording.backward for done in passes)
+        self._carried = max(self._carried, pair.pooled("output")) if self._scripts else 0.0
+        self._findings += [
+            replace(f, model=pair.model + pair.sides[1].recording.prefix) for f in ledger.findings
+        ]
         return self._summary.add(pair, ledger, self._rank)
 
     def _guard(self, pair: Pair, passes: list[Pass], ledger: Ledger) -> None:
@@ -170,9 +219,15 @@ class Comparison:
             self._excuse = "an index flipped between nearly equal values"
         elif trains and any(a.tensor.dtype != b.tensor.dtype for a, b in pair.matched("state")):
             self._excuse = "weights in a narrower dtype lose small updates"
-        elif pair.step and not any(e.control for side in pair.sides for e in side.recording.role("state")):
+        elif (pair.step or pair.part) and not any(
+            e.control for side in pair.sides for e in side.recording.role("state")
+        ):
             self._excuse = self._excuse or "no control trained beside them"
+        excuse = self._excuse
+        given = (pair.difference(b.slot) for _, b in pair.matched("batch", "output_grad") if b.layer == "")
+        if self._scripts and any(d and d.gap > control_noise(pair.coarsest_precision) for d in given):
+            excuse = excuse or "the script's own code made its inputs and the gradients of its outputs"
         controls = [
             partial(run_control, side) for side in (self._lead, 1 - self._lead) if passes[side].runner
         ]
-        guard.settle_results(pair, ledger, controls, self._excuse)
+        guard.settle_results(pair, ledger, controls, excuse)

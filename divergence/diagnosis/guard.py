@@ -120,7 +120,10 @@ def _without_numbers(pair: Pair, ledger: Ledger) -> Unchecked | None:
     ):
         if entries and not any(entry.tensor.size for entry in entries):
             return Unchecked(what, "empty tensors test nothing", essential=not pair.step)
-    if gradients and not any(map(has_numbers, gradients)):
+    is_scaled = (
+        pair.sides[1].recording.loss_scale is not None
+    )  # a GradScaler expects overflows, and skips them
+    if gradients and not is_scaled and not any(map(has_numbers, gradients)):
         return Unchecked(f"the gradients{later}", "both sides give only inf or NaN", essential=True)
     if outputs and not any(map(has_numbers, outputs)):
         # One bad term spoils a lone loss, and its gradients still test the rest.

@@ -13,6 +13,7 @@ from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Unchecked
 
 CallPhase = tuple[CallKey, Phase]
+_BY_LAYER = ("state", "param_grad", "update")
 
 
 @dataclass
@@ -59,12 +60,12 @@ class Ledger:
         for side, other in (pair.sides, pair.sides[::-1]):
             for call in side.recording.calls:
                 if call.key not in other.calls and call.key not in pair.structure.absorbed:
-                    line = self.calls[call.key, "forward"] = Line(call.layer)
+                    line = self.calls[call.key, "forward"] = Line(pair.named(call.layer))
                     line.leave("only one side made these calls", essential=False)
         self.open_results(pair)
 
     def _open_call(self, pair: Pair, call: Call, phase: Phase) -> None:
-        line = self.calls[call.key, phase] = Line(call.layer)
+        line = self.calls[call.key, phase] = Line(pair.named(call.layer))
         if all(same(a.tensor, b.tensor) for a, b in pair.own_work(call.key, phase)):
             line.agree()
 
@@ -72,7 +73,11 @@ class Ledger:
         """Add the lines of results that have none yet. Equal bits settle them at once."""
         for index in pair.sides:
             for slot in (entry.slot for entry in index.recording.results() if entry.slot not in self.results):
-                line = self.results[slot] = Line(result_name(slot))
+                line = self.results[slot] = Line(
+                    result_name(
+                        slot._replace(layer=pair.named(slot.layer)) if slot.role in _BY_LAYER else slot
+                    )
+                )
                 a, b = (side.entries.get(slot) for side in pair.sides)
                 if a and b and same(a.tensor, b.tensor):
                     line.agree()

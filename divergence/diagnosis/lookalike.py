@@ -81,6 +81,15 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
     return f"{np.mean(a != b):.1%} of the values differ"
 
 
+def describe_targets(a: np.ndarray, b: np.ndarray) -> str | None:
+    if a.shape == b.shape and a.dtype.kind in "iu" and b.dtype.kind in "iu":
+        pairs = np.unique(np.stack([a.reshape(-1), b.reshape(-1)]), axis=1).T
+        if len(pairs) == len(np.unique(a)) == len(np.unique(b)) < a.size:
+            old, new = next(pair for pair in pairs if pair[0] != pair[1])
+            return f"the labels are numbered differently: side 0's {old} is side 1's {new}"
+    return describe_batch(a, b)
+
+
 def describe_weights(
     a: Stored,
     b: Stored,

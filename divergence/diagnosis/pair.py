@@ -22,10 +22,17 @@ from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_re
 
 class Pair:
     def __init__(
-        self, a: Recording, b: Recording, store: Store, step: int = 0, tolerance: Tolerance | None = None
+        self,
+        a: Recording,
+        b: Recording,
+        store: Store,
+        step: int = 0,
+        tolerance: Tolerance | None = None,
+        part: int = 0,
     ):
         self.sides = Index(a), Index(b)
         self.store, self.step, self.tolerance = store, step, tolerance
+        self.part, self.model, self.named = part, b.model, b.named
         self.structure = align.structure(a, b)
         self.estimated = False
         self._measured: dict[tuple[object, ...], tuple[Difference | None, bool, bool]] = {}
@@ -169,7 +176,16 @@ class Pair:
         if slot is not None:
             fields["tensor"] = self.sides[slot in self.sides[1].entries].label(slot, call.key)
         return Finding(
-            call.layer, call.call, phase, cause, self.step, type=call.type, source=call.source, **fields
+            call.layer,
+            call.call,
+            phase,
+            cause,
+            self.step,
+            part=self.part,
+            model=self.model,
+            type=call.type,
+            source=call.source,
+            **fields,
         )
 
 

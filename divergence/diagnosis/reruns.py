@@ -77,6 +77,15 @@ class RerunJudge:
             first = pair.first_difference or index.recording.entries[0]
             self._add(pair, index.calls.get(CallKey(first.layer, first.call), root), first, measured=False)
 
+    def from_other_seeds(self, pair: Pair) -> None:
+        """Two runs that differ only in the global seeds, of a model that repeats under one seed."""
+        self.from_checksums(pair)
+        detail = "it draws random numbers in eval mode, so two calls differ unless they are seeded alike"
+        for place, finding in self._found.items():
+            self._found[place] = replace(
+                finding, cause="random", detail=detail, confirmed=True, setting="eval"
+            )
+
     def from_guided(self, pair: Pair, guided: Pass) -> None:
         recording = pair.sides[1].recording
         changed = [entry for entry in recording.entries if entry.own_error and not entry.own_error.identical]

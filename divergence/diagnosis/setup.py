@@ -3,40 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from divergence.diagnosis import one_sided
 from divergence.diagnosis.align import Structure
 from divergence.diagnosis.index import listed
-from divergence.diagnosis.lookalike import describe_batch, describe_weights
+from divergence.diagnosis.lookalike import describe_batch, describe_targets, describe_weights
 from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.set_up_findings import SetUp
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.terms import LAYER_PHASES, CallKey
+from divergence.terms import LAYER_PHASES, CallKey, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import (
-    COMPILED,
-    READS_NUMBER,
-    Call,
-    Entry,
-    Recording,
-    SideInfo,
-    Stored,
-    state_name,
-)
+from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, SideInfo, Stored, state_name
 
 _LAST_BITS = 1e-6
 
 
 def check(
-    pair: Pair, structure: Structure, infos: Sequence[SideInfo], *, weights: bool, shared_draws: bool
+    pair: Pair,
+    structure: Structure,
+    infos: Sequence[SideInfo],
+    loaded: Collection[Slot],
+    shared_draws: bool,
+    carried: float = 0.0,
 ) -> SetUp:
-    found = SetUp(inputs(pair))
-    if weights:
-        _weights(pair, structure, found, casts(infos))
+    """`loaded` is the state that must be equal. Earlier calls may have `carried` the batch apart."""
+    found = SetUp(inputs(pair, carried=carried))
+    _weights(pair, structure, found, casts(infos), loaded)
     _modes(pair, structure, found)
     _structure(pair, structure, found)
     _arguments(pair, found)
@@ -66,10 +62,16 @@ def _plain_values(structure: object) -> list[str]:
     return [] if structure is None else [repr(structure)]
 
 
-def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> list[Finding]:
+def inputs(
+    pair: Pair, batches: tuple[Recording, Recording] | None = None, carried: float = 0.0
+) -> list[Finding]:
     """A finding if the batches or targets differ. By default, those that the pair ran on."""
     recordings = batches or (pair.sides[0].recording, pair.sides[1].recording)
     a, b = (r.role("batch", "target") for r in recordings)
+    if batches or not all(
+        r.holds_state for r in recordings
+    ):  # only a script's own trace has its losses' targets
+        a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
     if {e.slot for e in a} == {e.slot for e in b}:
         b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
     found, root = SetUp(), pair.sides[1].recording.calls[0]
@@ -77,16 +79,19 @@ def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> li
     if len(plain) == 2 and plain[0] != plain[1]:
         found.add(pair, root, "inputs", "the arguments that are not tensors differ")
     elif len(a) != len(b):
-        found.add(pair, root, "inputs", f"side 0 has {len(a)} input tensors and side 1 has {len(b)}")
+        found.add(
+            pair, root, "inputs", f"side 0 has {len(a)} input and target tensors and side 1 has {len(b)}"
+        )
     for x, y in zip(a, b) if len(a) == len(b) else ():
         difference = pair.between(x.tensor, y.tensor, ulp=True)
         if same(x.tensor, y.tensor) or _is_cast(x.tensor, y.tensor, difference):
             continue
+        if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
+            continue
         detail = "the values differ"
         if x.tensor.ref and y.tensor.ref:
-            detail = (
-                describe_batch(pair.store.get(x.tensor).values(), pair.store.get(y.tensor).values()) or detail
-            )
+            describe = describe_targets if x.role == "target" else describe_batch
+            detail = describe(pair.store.get(x.tensor).values(), pair.store.get(y.tensor).values()) or detail
         if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
             detail = "the values differ only in their last bits, as if preprocessed with other kernels"
         what = "the targets" if x.role == "target" else f"input {x.path}"
@@ -96,9 +101,16 @@ def inputs(pair: Pair, batches: tuple[Recording, Recording] | None = None) -> li
 
 
 def _weights(
-    pair: Pair, structure: Structure, found: SetUp, asked_for: tuple[str | None, str | None]
+    pair: Pair,
+    structure: Structure,
+    found: SetUp,
+    asked_for: tuple[str | None, str | None],
+    loaded: Collection[Slot],
 ) -> None:
-    states = [{(e.layer, e.path): e for e in side.recording.role("state")} for side in pair.sides]
+    states = [
+        {(e.layer, e.path): e for e in side.recording.role("state") if e.slot in loaded}
+        for side in pair.sides
+    ]
     used = {name for side in pair.sides for call in side.recording.calls for name in call.uses}
     recomputed: list[str] = []
     lone_layers = {call.layer for _, call in structure.extra}
@@ -196,7 +208,6 @@ def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
         if any(d and d.rel > output_limit(pair.precision(call.key)) for d in given) and not flipped:
             found.add(pair, call, "code", "the sides call its children in different orders, on other inputs")
             found.excused |= {call.key, *(child.key for child in children)}
-    found.excused |= {c.key for side in pair.sides for c in side.recording.calls if COMPILED in c.ops}
 
 
 def _is_computed(pair: Pair, call: Call, name: str) -> bool:

@@ -26,6 +26,7 @@ class TraceSummary:
         found += [
             training.wrong_update(pair, 0, e) for e in recording.role("update") if e.check and e.check.failed
         ]
+        found = [replace(finding, layer=recording.named(finding.layer)) for finding in found]
         result.findings += [finding for finding in found if (finding.layer, finding.phase) not in seen]
         result.calls = max(result.calls, len(recording.calls))
         result.coverage = max(

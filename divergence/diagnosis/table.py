@@ -47,5 +47,7 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
         else:
             status = "inherited" if tainted and widest.rel > nominal else "rounding"
         built_up, ulp = (widest.rel, widest.ulp) if widest else (None, None)
-        table.append(Row(call.layer, call.call, phase, call.type, status, built_up, error, limit, ulp))
+        table.append(
+            Row(pair.named(call.layer), call.call, phase, call.type, status, built_up, error, limit, ulp)
+        )
     return table

@@ -1,117 +1,27 @@
-"""What happens between the passes of a training: the loss, the optimizer's step, and how the weights move."""
+"""The optimizer's step on two sides, and the curves of a training."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from divergence.diagnosis.pair import Pair, same
-from divergence.numerics.formats import format_of
-from divergence.numerics.limits import Limit
-from divergence.numerics.sketch import Sketch
-from divergence.terms import CallKey, Cause, Slot
+from divergence.terms import CallKey
 from divergence.trace.result import Curves, Finding
-from divergence.trace.schema import IMPLEMENTATION, Call, Entry, state_name
-
-_LOSS_GAIN = 1e4  # how much a loss may magnify an error in the outputs
-_ADAPTIVE_SLACK = 0.25  # Adam and its kin make full-sized steps out of gradients that are pure noise
-_ONE_WEIGHT_SLACK = 0.95
-_AGREEING = 1e-2  # gradients further apart than this say nothing about the moves
+from divergence.trace.schema import IMPLEMENTATION, Call, Entry
 
 
-class ScriptLoops:
-    """Follows two scripts' loops, step by step, for differences outside the model."""
-
-    def __init__(self) -> None:
-        self._first_loss: float | None = None
-        # The widest so far, since momentum and accumulation remember them: of all gradients, and of each.
-        self._pooled_gap = 0.0
-        self._gradient_gaps: dict[Slot, float] = {}
-        self._last: tuple[Pair, dict[Slot, list[Sketch]]] | None = None
-
-    def losses(self, pair: Pair, drifted: bool) -> list[Finding]:
-        """The same outputs got another loss, or other gradients back."""
-        root, recording = pair.shared[0], pair.sides[1].recording
-        a, b = (side.recording.loss for side in pair.sides)
-        self._first_loss = a if self._first_loss is None else self._first_loss
-        apart = max((d.rel for e in recording.outputs() if (d := pair.difference(e.slot))), default=0.0)
-        allowed = 4 * Limit.nominal(pair.precision(root.key)).rel + _LOSS_GAIN * apart
-        # Late in a training the loss can be all noise, so there it must move on the scale that it began on.
-        size = abs((self._first_loss if drifted else a) or 0.0)
-        moved = a is not None and b is not None and abs(a - b) > max(allowed, 1e-3) * max(size, abs(a))
-        returned = (pair.difference(e.slot.with_role("output_grad")) for e in recording.outputs())
-        gradient = next((d for d in returned if d and d.rel > allowed), None)
-        cause: Cause = "inputs"
-        detail = "the outputs agree but their gradients do not, so the targets or loss differ"
-        if not (gradient and (moved or not drifted)):
-            if not moved:
-                return []
-            cause, detail = (
-                "code",
-                f"the outputs agree, but the loss is {a:.6g} on side 0 and {b:.6g} on side 1",
-            )
-        return [
-            pair.finding(
-                root,
-                "backward",
-                cause,
-                tensor="the loss's gradient",
-                difference=gradient,
-                detail=detail,
-                order=-1e9,
-            )
-        ]
-
-    def moves(self, pair: Pair) -> list[Finding]:
-        """The weights moved differently in the step before, although the gradients agreed."""
-        gaps = dict(self._gradient_gaps)
-        for _, gradient in pair.matched("param_grad"):
-            slot, difference = gradient.slot.with_role("state"), pair.difference(gradient.slot)
-            self._gradient_gaps[slot] = max(gaps.get(slot, 0.0), difference.gap if difference else 0.0)
-        weights = {
-            b.slot: [pair.sketch(a.tensor), pair.sketch(b.tensor)]
-            for a, b in pair.matched("state")
-            if b.slot in self._gradient_gaps
-            and a.tensor.sketch
-            and b.tensor.sketch
-            and (a.tensor.dtype, a.tensor.shape) == (b.tensor.dtype, b.tensor.shape)
-        }
-        last, pooled_gap = self._last, self._pooled_gap
-        self._last, self._pooled_gap = (pair, weights), max(pooled_gap, pair.pooled("param_grad"))
-        if last is None or pooled_gap > _AGREEING:
-            return []
-        before, slots = last[0], [slot for slot in weights if slot in last[1]]
-        f = format_of(before.coarsest_precision)
-        # All the weights together show a slight difference, and each by itself a gross one.
-        groups = [
-            (slots, pooled_gap, _ADAPTIVE_SLACK),
-            *(([s], gaps.get(s, 0.0), _ONE_WEIGHT_SLACK) for s in slots),
-        ]
-        for group, gap, slack in groups if slots else ():
-            a, b = (
-                np.concatenate([weights[s][n].projections - last[1][s][n].projections for s in group])
-                for n in (0, 1)
-            )
-            rounding = (
-                4 * max(f.unit if f else 0.0, 2.0**-24) * math.hypot(*(weights[s][0].norm for s in group))
-            )
-            if group is slots and not (before.adapts_its_steps and gap):
-                slack = 1e-3 + 10 * gap
-            apart, step = float(np.linalg.norm(a - b)), float(max(map(np.linalg.norm, (a, b))))
-            if gap <= _AGREEING and apart > slack * step + rounding:
-                what = (
-                    "the weights' moves"
-                    if group is slots
-                    else f"the moves of {state_name(group[0].layer, group[0].path)}"
-                )
-                detail = (
-                    f"the gradients agree, but {what} are {apart / step:.0%} apart; "
-                    "look at clipping, zero_grad, accumulation and when the optimizer steps"
-                )
-                return [before.finding(before.shared[0], "optimizer", "code", detail=detail)]
-        return []
+def other_loop_settings(pair: Pair) -> str | None:
+    """How two scripts differ in their loss scaling or clipping, if they do."""
+    a, b = (side.recording for side in pair.sides)
+    if not (a.holds_state and b.holds_state and a.backward and b.backward):
+        return None
+    if (a.loss_scale or 1) != (b.loss_scale or 1):
+        return f"the loss is scaled by {a.loss_scale or 1:g} on side 0 and by {b.loss_scale or 1:g} on side 1"
+    words = [f"by {c.by} at {c.threshold:g}" if c else "not at all" for c in (a.clipping, b.clipping)]
+    if words[0] != words[1] and any(c and c.reached for c in (a.clipping, b.clipping)):
+        return f"the clipping threshold differs: side 0 clips {words[0]}, and side 1 {words[1]}"
+    return None
 
 
 def updates(pair: Pair) -> list[Finding]:
@@ -123,8 +33,7 @@ def updates(pair: Pair) -> list[Finding]:
         for name, value in options[1].items()
         if options[0].get(name, value) != value and not name.startswith(IMPLEMENTATION)
     ]
-    if changes:
-        detail = "the optimizer's " + "; ".join(changes[:3])
+    if detail := "the optimizer's " + "; ".join(changes[:3]) if changes else other_loop_settings(pair):
         return [pair.finding(index.recording.calls[0], "optimizer", "code", detail=detail, confirmed=True)]
     switched = [n for n in IMPLEMENTATION if options[0].get(n) != options[1].get(n)]
     found: dict[str, Finding] = {}
@@ -170,6 +79,9 @@ def extend_curves(curves: Curves, pair: Pair) -> None:
     """The losses of a step, and how far apart the weights that it trains were when it began."""
     recordings = [side.recording for side in pair.sides]
     trained = {b.slot.with_role("state") for _, b in pair.matched("param_grad")}
+    if curves.steps[-1:] == [pair.step]:  # a script's later call in that step takes the earlier one's place
+        for series in (curves.steps, *curves.losses, curves.loss_gap, curves.weight_gap):
+            series.pop()
     curves.steps.append(pair.step)
     for losses, recording in zip(curves.losses, recordings):
         losses.append(recording.loss)

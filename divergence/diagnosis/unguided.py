@@ -10,7 +10,7 @@ from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics.formats import format_of
-from divergence.numerics.limits import Limit, control_margin, control_noise
+from divergence.numerics.limits import Limit, control_margin, control_noise, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
@@ -118,6 +118,8 @@ class UnguidedJudge:
             line.leave("an index flipped in it, which makes any error possible", essential=False)
             return []
         calls = [side.calls[call.key] for side in pair.sides]
+        if any(COMPILED in each.ops for each in calls):
+            return _as_one_piece(pair, call, phase, slots, line, after_finding)
         for slot in slots:
             difference = pair.difference(slot, rows=True)
             if difference is None:
@@ -131,8 +133,10 @@ class UnguidedJudge:
             if allowed.admits(difference):
                 continue
             inherited = pair.inherited(call.key, phase, slot)
-            slight = _size(pair, slot, difference) <= _slight(pair, calls, slot, inherited, drifted)
-            if slight or drifted:
+            # Without a check of this call, nothing measured how what it inherits may grow.
+            unsure = drifted or bool(inherited and not any(each.checked for each in calls))
+            slight = _size(pair, slot, difference) <= _slight(pair, calls, slot, inherited, unsure)
+            if slight or unsure:
                 line.figures = f"from {inherited:.1e} to {difference.gap:.1e}, at step {pair.step}"
                 line.leave("its error jumps for no known reason", essential=not slight and not after_finding)
                 return []
@@ -183,10 +187,10 @@ class UnguidedJudge:
                 else _UNKNOWN_GAIN
             )
             flips = min(10 * math.sqrt(control_noise(dtype)), 0.08) if kinked else 0.0
-            control = own * (gain / 4) | Limit(flips)
+            control = (own * (gain / 4) | Limit(flips)) * _cancellation(pair, calls[1], phase, slot)
         systematic = (
             _SENSITIVE[phase]
-            if drifted and not is_current
+            if slot in self._controls and not is_current
             else _SENSITIVE["forward"]
             if after_finding
             else margin
@@ -214,6 +218,33 @@ class UnguidedJudge:
         return scale
 
 
+def _cancellation(pair: Pair, call: Call, phase: Phase, slot: Slot) -> float:
+    """How much smaller a gradient is than the largest that its call makes. A bias's may be all rounding."""
+    norms = {
+        b.slot: pair.sketch(b.tensor).norm for _, b in pair.own_work(call.key, phase) if phase == "backward"
+    }
+    return max(norms.values()) / norms[slot] if norms.get(slot) else 1.0
+
+
+def _as_one_piece(
+    pair: Pair, call: Call, phase: Phase, slots: list[Slot], line: Line, after_finding: bool
+) -> list[Finding]:
+    """A compiled, scripted or quantised layer has no check or control, so it has the outputs' limit."""
+    inherited, limit = pair.inherited(call.key, phase), output_limit(pair.precision(call.key))
+    forward = (pair.difference(b.slot) for _, b in pair.own_work(call.key, "forward") if phase == "backward")
+    inherited = max([inherited, *(difference.rel for difference in forward if difference)])
+    gaps = [d.gap / _cancellation(pair, call, phase, slot) for slot in slots if (d := pair.difference(slot))]
+    if max(gaps, default=math.inf) <= limit:
+        line.agree()
+    else:  # a kink or a quantiser may have flipped in it
+        slight = max(gaps, default=math.inf) <= 100 * math.sqrt(inherited)
+        line.leave(
+            "it differs, and only its layers could say why; record it uncompiled",
+            not slight and not after_finding,
+        )
+    return []
+
+
 def _size(pair: Pair, slot: Slot, difference: Difference) -> float:
     """One figure for a jump. For results of two shapes, it is what the missing elements would weigh."""
     if not difference.mismatched:
@@ -222,22 +253,17 @@ def _size(pair: Pair, slot: Slot, difference: Difference) -> float:
     return math.sqrt(1 - few / many) if few < many else math.inf
 
 
-def _slight(pair: Pair, calls: list[Call], slot: Slot, inherited: float, drifted: bool) -> float:
+def _slight(pair: Pair, calls: list[Call], slot: Slot, inherited: float, unsure: bool) -> float:
     """The largest jump that is only listed, and left to the last guard."""
     is_exact = format_of(pair.sides[1].entries[slot].tensor.dtype) is None
     can_jump = is_exact or any(is_jump(op) for call in calls for op in call.ops)
     # An element crosses a threshold with a chance of about its error, so Markov's inequality bounds the jump.
     crossing = 100 * math.sqrt(inherited) if can_jump else 0.0
-    return (
-        max(crossing, _SLIGHT, 8 * Limit.nominal(pair.precision(calls[0].key)).rel) if drifted else crossing
-    )
+    return max(crossing, _SLIGHT, 8 * Limit.nominal(pair.precision(calls[0].key)).rel) if unsure else crossing
 
 
 def _gaps(pair: Pair) -> list[Unchecked]:
     """What this method cannot see in two passes that differ."""
-    if any(COMPILED in side.recording.calls[0].ops for side in pair.sides):
-        reason = "the sides differ, and only its layers could say why; record it uncompiled"
-        return [Unchecked("the compiled model", reason, essential=True)]
     checked = {call.key for call in pair.shared if all(side.calls[call.key].checked for side in pair.sides)}
     if not checked:
         return [Unchecked("small faults at the light steps", "only a full step has a float64 check")]

@@ -23,9 +23,8 @@ class Summary:
         self.result = Result(header, tolerance=str(tolerance) if tolerance else None)
         self.tolerance, self._allow = tolerance, allow
         self.curves = Curves()
-        self.unsettled_step: int | None = (
-            None  # the first at which a call that both sides made stayed unknown
-        )
+        self.unsettled: tuple[int, int] | None = None  # the first step and part with an unknown layer
+        self.light: set[tuple[int, int]] = set()  # the steps and parts that had no float64 check
         self._reasons: set[tuple[str, bool]] = set()
         self._identical = True
         self._compared = self._calls = 0
@@ -42,20 +41,21 @@ class Summary:
     def add(self, pair: Pair, ledger: Ledger, rank: int = 0) -> list[Finding]:
         """Take in one step, and give the findings that are new in it."""
         result, first = self.result, pair.first_difference
-        seen = {(f.layer, f.call, f.phase, f.cause) for f in result.findings if f.rank == rank}
-        new = [
-            replace(f, rank=rank) for f in ledger.findings if (f.layer, f.call, f.phase, f.cause) not in seen
+        seen = {(f.model, f.layer, f.call, f.phase, f.cause) for f in result.findings if f.rank == rank}
+        own = [
+            f for f in ledger.findings if (f.model, pair.named(f.layer), f.call, f.phase, f.cause) not in seen
         ]
+        new = [replace(finding, rank=rank, layer=pair.named(finding.layer)) for finding in own]
         result.findings += new
         if first is not None and result.first_bits is None:
             owner = pair.sides[1].recording.calls[first.owner].layer if first.is_own_work else first.layer
-            result.first_bits = Place(pair.step, first.phase, owner)
+            result.first_bits = Place(pair.step, first.phase, pair.named(owner))
         differs = first is not None or bool(pair.structure.extra)
         self._identical &= not differs
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
-            result.rows, result.outputs = table.rows(pair, ledger, new), drift.effects(pair)
+            result.rows, result.outputs = table.rows(pair, ledger, own), drift.effects(pair)
             self.note(*_blind_spots(pair, ledger) if differs and not self.tolerance else ())
         compared, calls = ledger.coverage()
         self._compared, self._calls = self._compared + compared, self._calls + calls
@@ -63,9 +63,13 @@ class Summary:
         result.estimated |= pair.estimated and any(
             e.tensor.ref is None for s in pair.sides for e in s.recording.outputs()
         )
-        if self.unsettled_step is None and compared < len(ledger.selected):
-            self.unsettled_step = pair.step
-        if not rank and pair.step not in self.curves.steps:
+        if self.unsettled is None and compared < len(ledger.selected):
+            self.unsettled = pair.step, pair.part
+        if not any(call.checked for call in pair.sides[0].recording.calls):
+            self.light.add((pair.step, pair.part))
+        if not rank and (
+            pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
+        ):
             training.extend_curves(self.curves, pair)
         self._take_gaps(pair, ledger, has_findings=bool(seen or new))
         return new
@@ -86,7 +90,10 @@ class Summary:
         for finding in result.findings:
             finding.allowed = finding.cause in self._allow
         result.coverage = self._compared / self._calls if self._calls else 0.0
-        result.curves = self.curves if header.training or len(self.curves.steps) > 1 else None
+        has_losses = any(loss is not None for loss in self.curves.losses[0])
+        result.curves = (
+            self.curves if header.training or (len(self.curves.steps) > 1 and has_losses) else None
+        )
         if header.layers:
             self.skip(Unchecked(f"everything outside --layers {' '.join(header.layers)}", "it was left out"))
         if header.depth is not None:
@@ -127,7 +134,10 @@ def _blind_spots(pair: Pair, ledger: Ledger) -> list[str]:
 
 
 def in_order(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda f: (f.step, PHASES.index(f.phase), f.order, f.rank))
+    return sorted(
+        findings,
+        key=lambda f: (f.step, f.phase == "optimizer", f.part, PHASES.index(f.phase), f.order, f.rank),
+    )
 
 
 def fold(findings: list[Finding]) -> list[Finding]:

@@ -33,7 +33,9 @@ _BY_CAUSE = {
     "tolerance": "Loosen the tolerance, or drop it to learn whether rounding explains the difference.",
 }
 _OPTIMIZER = "Try the optimizer's plain implementation (fused=False, foreach=False), or float32 weights."
-_OPTIMIZER_CODE = "Build the optimizer with the same class and options on both sides."
+_OPTIMIZER_CODE = (
+    "Give both sides the same optimizer, schedule and clipping. On resuming, load the states of all of them."
+)
 _UNSAVED = (
     "No state_dict holds this tensor, so loading cannot restore it. Compute it in the same way on both sides "
     "after loading, or make it a persistent buffer and save again."
@@ -54,6 +56,8 @@ class Remedy(NamedTuple):
 def _advice(finding: Finding) -> str:
     if finding.phase == "optimizer" and finding.cause != "tolerance":
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
+    if finding.setting == "eval":
+        return "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
     if finding.unsaved:
         return _UNSAVED
     if finding.cause == "kernel" and not finding.confirmed:

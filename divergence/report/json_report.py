@@ -97,6 +97,8 @@ def _finding(result: Result, position: int) -> _Object:
         **_figures(finding.difference),
         "layers": finding.layers or [finding.layer],
         "rank": finding.rank,
+        "part": finding.part,
+        "model": finding.model or None,
         "confirmed": finding.confirmed,
         "allowed": finding.allowed,
         "setting": finding.setting,

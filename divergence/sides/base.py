@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from divergence.numerics.formats import Array
 from divergence.numerics.measure import Difference
 from divergence.spec import Tolerance, Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Diagnosis, Entry, Recording, SideInfo
+from divergence.trace.schema import Diagnosis, Entry, Key, Recording, SideInfo, Unchecked
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
 
@@ -126,6 +126,23 @@ class Pass:
         return all(entry.tensor.ref for entry in self.recording.role("input", "output"))
 
 
+class Receiver(Protocol):
+    """Is told what an observer of the user's own code sees."""
+
+    def describe(self, side: SideInfo) -> None: ...
+
+    def take(self, key: Key, recording: Recording, in_full: bool) -> None:
+        """One call of a model. A call in full comes again as it grows."""
+
+    def renumber(self, keys: dict[Key, Key]) -> None:
+        """The calls so far were numbered as steps, and have turned out to precede a training."""
+
+    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked]) -> None: ...
+
+    def finish(self, runners: Mapping[Key, Runner]) -> None:
+        """The code is done. Each runner holds the call of its key as pass 0."""
+
+
 class Side(Protocol):
     """One of the two things that are compared: a running model, or a trace."""
 
@@ -134,7 +151,7 @@ class Side(Protocol):
     def batch(self, step: int) -> Recording | None:
         """What another side needs to run the same step, if this side has it."""
 
-    def run(self, step: int, source: Recording | None) -> Pass: ...
+    def run(self, step: int, source: Recording | None, part: int = 0) -> Pass: ...
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
         """If the side can run a rounding control, note on the pass's entries how far that moves them."""

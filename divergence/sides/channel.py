@@ -98,7 +98,10 @@ class Child:
                 raise ChildGone(self.ending()) from None
             if kind not in ("put", "get"):
                 return kind, *content
-            self.send(getattr(self._store, kind)(*content))
+            try:
+                self.send(getattr(self._store, kind)(*content))
+            except DivergenceError as error:  # such as a full disk; the child decides what that means
+                self.send(error)
 
     def ending(self) -> str:
         status = self.process.wait()
@@ -154,7 +157,10 @@ class Parent:
     def _ask(self, *message: object) -> Any:
         with self._lock:
             self.send(*message)
-            return self.receive()
+            answer = self.receive()
+        if isinstance(answer, DivergenceError):
+            raise answer
+        return answer
 
     def put(self, array: Array, role: str) -> Stored:
         return self._ask("put", array, role)

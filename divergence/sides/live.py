@@ -27,7 +27,7 @@ class LiveSide:
     def batch(self, step: int) -> Recording:
         return self.runner.batch(step)
 
-    def run(self, step: int, source: Recording | None) -> Pass:
+    def run(self, step: int, source: Recording | None, part: int = 0) -> Pass:
         number, recording = self.runner.record(step, source or self.batch(step))
         if self._travels:
             recording.entries += self.runner.fingerprints()

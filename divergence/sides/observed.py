@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from divergence.errors import ReplayError
-from divergence.sides.base import Runner
+from divergence.errors import DivergenceError, ReplayError
+from divergence.sides.base import Receiver
 from divergence.sides.channel import Child, ChildGone
 from divergence.sides.opening import require_torch
 from divergence.sides.remote import RemoteRunner
 from divergence.spec import Watchlist
-from divergence.trace.schema import Store
-
-Receive = Callable[..., None]  # gets ("side", info, model) and ("step", number, recording)
-Finish = Callable[[Runner | None], None]  # gets a runner that holds the full step as pass 0, if there is one
+from divergence.trace.schema import Key, Store
 
 
-def run_script(
-    words: list[str], as_module: bool, wanted: Watchlist, store: Store, receive: Receive, finish: Finish
-) -> int:
+def _lost(ending: str) -> ReplayError:
+    return ReplayError(f"the script's process {ending}")
+
+
+def run_script(words: list[str], as_module: bool, wanted: Watchlist, store: Store, receiver: Receiver) -> int:
     """Gives the script's exit status, as a shell would."""
     child = Child("divergence.sides.script", store)
     with ExitStack() as stack:
@@ -34,30 +33,35 @@ def run_script(
             )
             stack.callback(signal.signal, number, before)
         child.send((words, as_module, wanted))
-        replayable = False
+        replayable: list[Key] = []
+        failure: DivergenceError | None = None
         with suppress(ChildGone):
             while (message := child.receive())[0] != "done":
-                receive(*message)
+                try:
+                    getattr(receiver, message[0])(*message[1:])
+                except DivergenceError as error:  # such as a full disk; the script must still run to its end
+                    failure = failure or error
             replayable = message[1]
-        runner = RemoteRunner(child, lambda ending: ReplayError(f"the script's process {ending}"))
-        finish(runner if replayable else None)
-        child.send(None)
-        status = child.process.wait()
+        try:
+            if failure:
+                raise failure
+            receiver.finish({key: RemoteRunner(child, _lost, f"{n} ") for n, key in enumerate(replayable)})
+        finally:
+            child.send(None)
+            status = child.process.wait()
     return 128 - status if status < 0 else status
 
 
 @contextmanager
-def run_block(
-    model: Any, wanted: Watchlist, store: Store, receive: Receive, finish: Finish
-) -> Iterator[None]:
+def run_block(model: Any, wanted: Watchlist, store: Store, receiver: Receiver) -> Iterator[None]:
     require_torch()
-    from divergence.sides.torch.observer import Observer
+    from divergence.sides.torch.observe.observer import Observer
 
-    observer = Observer(wanted, store, receive, model)
+    observer = Observer(wanted, store, receiver, model)
     try:
         with observer.installed():
             yield
     except BaseException:
-        finish(None)
+        receiver.finish({})
         raise
-    finish(observer.runner())
+    receiver.finish(observer.runners())

@@ -27,6 +27,7 @@ class Live:
 
     model: Any
     batch: Any = None
+    method: str | None = None
 
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
@@ -90,7 +91,9 @@ class Runners(ExitStack):
             if isinstance(self.model, Source):
                 self._subject = loaders.load(self.model, self._need_batch)
             else:
-                self._subject = loaders.from_objects(self.model.model, self.model.batch, self._need_batch)
+                self._subject = loaders.from_objects(
+                    self.model.model, self.model.batch, self._need_batch, self.model.method
+                )
         return runner.TorchRunner(self._subject, side, self.job, self._store)
 
 

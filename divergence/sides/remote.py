@@ -20,14 +20,17 @@ def _forwarded(method: Method) -> Method:
 
 
 class RemoteRunner(Runner):
-    """`lost` makes the error for a child that has ended, from the words for how it ended."""
+    """`lost` makes the error for a child that has ended, from the words for how it ended.
 
-    def __init__(self, child: Child, lost: Callable[[str], DivergenceError]) -> None:
-        self.child, self._lost = child, lost
+    A child that serves several runners tells them apart by the `prefix` of each method's name.
+    """
+
+    def __init__(self, child: Child, lost: Callable[[str], DivergenceError], prefix: str = "") -> None:
+        self.child, self._lost, self._prefix = child, lost, prefix
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.child.call(method, *args, **kwargs)
+            return self.child.call(self._prefix + method, *args, **kwargs)
         except ChildGone as gone:
             raise self._lost(str(gone)) from None
 

@@ -11,9 +11,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from divergence.sides.channel import Parent
 
@@ -40,6 +41,15 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 
             spec.loader.exec_module = then_act
         return spec
+
+
+class _Sender:
+    """The parent's `Receiver`, from here."""
+
+    def __init__(self, parent: Parent) -> None:
+        self.describe, self.take, self.renumber, self.end = (
+            partial(parent.send, name) for name in ("describe", "take", "renumber", "end")
+        )
 
 
 def _run(words: list[str], as_module: bool) -> int:
@@ -76,19 +86,19 @@ def main() -> None:
     with ExitStack() as stack:
 
         def observe() -> None:
-            from divergence.sides.torch.observer import Observer
+            from divergence.sides.torch.observe.observer import Observer
 
-            observers.append(Observer(wanted, parent, parent.send))
+            observers.append(Observer(wanted, parent, cast(Any, _Sender(parent))))
             stack.enter_context(observers[0].installed())
 
         sys.meta_path.insert(0, _AfterTorch(observe))
         status = _run(words, as_module)
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
     sys.stdout.flush()
-    runner = observers[0].runner() if observers and status != 130 else None
-    parent.send("done", runner is not None)
+    runners = observers[0].runners() if observers and status != 130 else {}
+    parent.send("done", list(runners))
     with open(os.devnull, "w") as silence:  # the script has had its say; replaying its layers adds nothing
         sys.stdout, stdout = silence, sys.stdout
-        parent.serve(lambda method: getattr(runner, method))
+        parent.serve(lambda name: getattr(list(runners.values())[int(name.split()[0])], name.split()[1]))
         sys.stdout = stdout
     sys.exit(status)

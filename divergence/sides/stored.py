@@ -9,7 +9,7 @@ from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
 from divergence.trace.files import rank_name
 from divergence.trace.reader import Trace
-from divergence.trace.schema import Recording
+from divergence.trace.schema import Key, Recording
 from divergence.trace.writer import Writer
 
 MOST_RANKS = 1 << 16
@@ -25,28 +25,44 @@ class StoredSide:
                 f"See it with: divergence report {trace.path}"
             )
         self.trace, self.info, self._writer = trace, trace.header.sides[0], writer
-        self.steps = {key.step: key for key in trace.keys if not key.guided}
-        self._latest: tuple[int, Recording] | None = None
-        if not self.steps:
+        self.calls = {(key.step, key.part): key for key in trace.keys if not key.guided}
+        self._latest: tuple[Key, Recording] | None = None
+        if not self.calls:
             raise DivergenceError(f"{trace.path} holds no step. Record it again.")
 
-    def recording(self, step: int) -> Recording:
-        if step not in self.steps:
+    @property
+    def steps(self) -> list[int]:
+        return sorted({step for step, _ in self.calls})
+
+    def shift(self, steps: int) -> None:
+        """Number the steps from a later start."""
+        self.calls = {(step + steps, part): key for (step, part), key in self.calls.items()}
+
+    def saved_weights(self, step: int) -> list[str]:
+        """The checksums of what a checkpoint would hold as a step begins."""
+        state = self.trace.recording(self.calls[min(call for call in self.calls if call[0] == step)]).role(
+            "state"
+        )
+        return [entry.tensor.checksum for entry in state if not entry.unsaved]
+
+    def recording(self, step: int, part: int = 0) -> Recording:
+        if (key := self.calls.get((step, part))) is None:
             raise DivergenceError(f"{self.trace.path} lacks step {step}. Record it again.")
-        if self._latest and self._latest[0] == step:
-            return self._latest[1]
-        recording = self.trace.verified(self.steps[step])
-        if not recording.calls:
-            raise DivergenceError(f"{self.trace.path} is corrupt: a step has no layer call. Record it again.")
-        self._latest = step, self._writer.borrow(recording, self.trace)
-        return recording
+        if self._latest is None or self._latest[0] != key:
+            recording = self.trace.verified(key)
+            if not recording.calls:
+                raise DivergenceError(
+                    f"{self.trace.path} is corrupt: a step has no layer call. Record it again."
+                )
+            self._latest = key, self._writer.borrow(recording, self.trace)
+        return self._latest[1]
 
     def batch(self, step: int) -> Recording | None:
         recording = self.recording(step)
         return recording if all(entry.tensor.ref for entry in recording.role("batch", "target")) else None
 
-    def run(self, step: int, source: Recording | None) -> Pass:
-        return Pass(self.recording(step), self.info)
+    def run(self, step: int, source: Recording | None, part: int = 0) -> Pass:
+        return Pass(self.recording(step, part), self.info)
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
         """A trace holds the control that was run when it was recorded."""

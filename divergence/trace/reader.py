@@ -22,7 +22,7 @@ from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Sto
 
 T = TypeVar("T")
 MAX_INDEX_BYTES = 1 << 29
-_KEY = re.compile(r"side(\d+)/rank(\d+)/run(\d+)/step(\d+)/(free|guided)/index")
+_KEY = re.compile(r"side(\d+)/rank(\d+)/run(\d+)/step(\d+)/(?:part(\d+)/)?(free|guided)/index")
 _FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_FLETCHER32}
 
 
@@ -48,7 +48,9 @@ class Trace:
             self.close()
             raise
         matches = filter(None, map(_KEY.fullmatch, self._names))
-        self.keys = sorted(Key(int(m[1]), int(m[2]), int(m[3]), int(m[4]), m[5] == "guided") for m in matches)
+        self.keys = sorted(
+            Key(int(m[1]), int(m[2]), int(m[3]), int(m[4]), m[6] == "guided", int(m[5] or 0)) for m in matches
+        )
         self._verified: set[str] = set()
         self._last: tuple[Key, Recording] | None = None
 

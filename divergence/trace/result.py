@@ -30,6 +30,8 @@ class Finding:
     cause: Cause
     step: int = 0
     rank: int = 0
+    part: int = 0  # which of a script's calls in that step
+    model: str = ""  # which of a script's models
     side: int | None = None
     confirmed: bool = False
     type: str = ""  # the layer's class

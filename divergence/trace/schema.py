@@ -12,13 +12,13 @@ from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
-from divergence.terms import OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
+from divergence.terms import OUTSIDE, OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
 from divergence.trace.codec import stored_as
 
 FORMAT = "divergence"
 VERSION = 2
 
-COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled module ran
+COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled, scripted or quantised layer ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
 READS_NUMBER = "_local_scalar_dense"  # in `Call.ops`, the sign of `.item()` or `float(tensor)`
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
@@ -34,10 +34,12 @@ class Key(NamedTuple):
     run: int = 0
     step: int = 0
     guided: bool = False
+    part: int = 0  # a script may call its models several times in one step
 
     def __str__(self) -> str:
         kind = "guided" if self.guided else "free"
-        return f"side{self.side}/rank{self.rank}/run{self.run}/step{self.step}/{kind}"
+        part = f"part{self.part}/" if self.part else ""
+        return f"side{self.side}/rank{self.rank}/run{self.run}/step{self.step}/{part}{kind}"
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,13 @@ class Unchecked:
     essential: bool = False
 
 
+@dataclass(frozen=True)
+class Clipping:
+    by: str  # "norm" or "value"
+    threshold: float
+    reached: bool
+
+
 @dataclass
 class Recording:
     """One step on one side. Entries are in the order in which they came about."""
@@ -213,7 +222,18 @@ class Recording:
     used_indices: list[int] = field(default_factory=list)  # `index` entries that the model went on to use
     unchecked: list[Unchecked] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    model: str = ""  # in a script: the class of the model that was called, or that holds what was called
+    prefix: str = ""  # the name there of what was called
+    ends_in_loss: bool = False  # the last call that its backward pass went through
+    loss_scale: float | None = None
+    clipping: Clipping | None = None
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
+
+    def named(self, layer: str) -> str:
+        """A layer's name in the whole model."""
+        if self.prefix and layer.startswith(OUTSIDE):
+            return layer.removeprefix(OUTSIDE)
+        return ".".join(filter(None, [self.prefix, layer]))
 
     def slots(self) -> dict[Slot, Entry]:
         return {entry.slot: entry for entry in self.entries}
@@ -278,6 +298,9 @@ class Header:
     depth: int | None = None
     rank: int = 0
     world_size: int = 1
+    method: str | None = None
+    follows: bool = False  # a script, recorded for as many calls as the default allows
+    gaps: list[Unchecked] = field(default_factory=list)  # what was not recorded of a script
     notes: list[str] = field(default_factory=list)
 
 

@@ -199,6 +199,14 @@ class Writer:
             text = np.array([data], f"S{len(data)}")
             self._file.create_dataset(name, data=text, compression="gzip", fletcher32=True)
 
+    def rename(self, keys: dict[Key, Key]) -> None:
+        """Give recordings other places. Their tensors stay where they are."""
+        with self._writing():
+            for old in keys:
+                self._file.move(f"{old}/index", f"{old}/moving")
+            for old, new in keys.items():
+                self._file.move(f"{old}/moving", f"{new}/index")
+
     def recording(self, key: Key) -> Recording:
         """Read back what `add` wrote."""
         return codec.loads(Recording, bytes(self._file[f"{key}/index"][0]))

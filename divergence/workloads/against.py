@@ -76,9 +76,13 @@ def against(
 ) -> Result:
     context.progress("Loading the model")
     job, runner, trace, first = runners.job, runners.open(spec), stored.trace, min(stored.steps)
+    if trace.header.method != runners.model.method:
+        raise DivergenceError(
+            f"The trace was recorded with --method {trace.header.method or 'forward'}. Give the same here."
+        )
     live = LiveSide(runner, job, context.writer, travels=True)
     live.companion = runners.open(spec, like=runner) if job.training else None
-    header = context.header("compare", job, runner, [stored.info, live.info])
+    header = context.header("compare", runners, runner, [stored.info, live.info])
     header.batch = f"the trace's ({trace.header.batch})"
     summary = Summary(header, context.allow, context.tolerance)
     theirs, source = stored.recording(first), stored.batch(first)
@@ -93,20 +97,21 @@ def against(
             Pair(theirs, theirs, context.writer, first), (theirs, runner.batch(0))
         )
     is_script = trace.header.command == "run"
-    if is_script and len(stored.steps) > 1:
-        summary.skip(
-            Unchecked(
-                f"the script's steps after step {first}", "only `divergence run` follows a script's loop"
-            )
-        )
+    if is_script and len(stored.calls) > 1:
+        summary.skip(Unchecked("the script's later calls", "only `divergence run` follows a script's loop"))
     if is_script and theirs.backward and not all(entry.tensor.ref for entry in theirs.outputs()):
         summary.skip(
             Unchecked("the backward pass", "a light trace lacks the loss's gradient", essential=True)
         )
+    if theirs.prefix:
+        raise DivergenceError(
+            f"The script called the parts of {theirs.model} one by one, so its trace cannot guide the whole. "
+            "Record the script here too, and use `divergence diff`."
+        )
     for each in filter(None, (runner, live.companion)):
         each.imitate(theirs, freeze=is_script and theirs.backward)
     context.require_space(runner, source or runner.batch(0), 2)
-    compare_steps(context, summary, [stored, live], range(first, first + job.steps))
+    compare_steps(context, summary, [stored, live], ((first + step, 0) for step in range(job.steps)))
     result = summary.finish()
     if (
         source is not None

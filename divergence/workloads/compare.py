@@ -28,7 +28,9 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
         )
         sides[noisiest].companion = runners.open(specs[noisiest], like=first)
     summary = Summary(
-        context.header("compare", job, first, [side.info for side in sides]), context.allow, context.tolerance
+        context.header("compare", runners, first, [side.info for side in sides]),
+        context.allow,
+        context.tolerance,
     )
     context.require_space(first, first.batch(0), 2)
     for number, side in enumerate(sides):
@@ -38,5 +40,5 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
             )
             for layer, path in side.runner.overflowed()
         ]
-    compare_steps(context, summary, sides, range(job.steps), lead)
+    compare_steps(context, summary, sides, ((step, 0) for step in range(job.steps)), lead)
     return context.publish(summary.finish())

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from divergence.sides.base import Runner
-from divergence.spec import Job, Tolerance
+from divergence.sides.opening import Runners
+from divergence.spec import Tolerance
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Key, Recording, SideInfo, Stored
 from divergence.trace.writer import Writer
@@ -20,8 +21,8 @@ class Context:
     tolerance: Tolerance | None = None
     progress: Callable[[str], None] = lambda _: None
 
-    def header(self, command: str, job: Job, first: Runner, sides: list[SideInfo]) -> Header:
-        model, batch, notes = first.about()
+    def header(self, command: str, runners: Runners, first: Runner, sides: list[SideInfo]) -> Header:
+        (model, batch, notes), job = first.about(), runners.job
         return Header(
             command,
             model,
@@ -33,6 +34,7 @@ class Context:
             asdict(job.training) if job.training else None,
             job.layers,
             job.depth,
+            method=runners.model.method,
             notes=list(notes),
         )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
-from divergence.sides.stored import open_ranks
+from divergence.sides.stored import StoredSide, open_ranks
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Unchecked
@@ -31,14 +31,38 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
             if a is None or b is None:
                 summary.skip(Unchecked(f"rank {rank}", "a side has no trace of it", essential=True))
                 continue
-            compare_steps(context, summary, [a, b], sorted(a.steps.keys() & b.steps.keys()), 0, scripts, rank)
-            if lone := sorted(a.steps.keys() ^ b.steps.keys()):
-                summary.skip(
-                    Unchecked(f"step {listed(list(map(str, lone)))}", "only one trace has it", essential=True)
-                )
+            if scripts:
+                _line_up_resumed(summary, a, b)
+            compare_steps(context, summary, [a, b], sorted(a.calls.keys() & b.calls.keys()), 0, scripts, rank)
+            summary.skip(*a.trace.header.gaps, *b.trace.header.gaps, *_lone_calls(a, b))
         result = summary.finish()
         suggest_next(summary, traces[0], has_model=False)
         return context.publish(result)
+
+
+def _line_up_resumed(summary: Summary, a: StoredSide, b: StoredSide) -> None:
+    """A resumed run may count from 0 again. Its first weights say where it stands."""
+    if a.steps[0] != b.steps[0] or a.saved_weights(a.steps[0]) == b.saved_weights(b.steps[0]):
+        return
+    for side, (resumed, straight) in enumerate(((a, b), (b, a))):
+        start = resumed.saved_weights(resumed.steps[0])
+        if step := next((step for step in straight.steps[1:] if straight.saved_weights(step) == start), None):
+            resumed.shift(step - resumed.steps[0])
+            return summary.note(f"Side {side} starts with the weights that the other has at step {step}.")
+
+
+def _lone_calls(a: StoredSide, b: StoredSide) -> list[Unchecked]:
+    """What only one trace has. That is expected before a resumed run starts, or where no count was asked for."""
+    lone = sorted(a.calls.keys() ^ b.calls.keys())
+    first, last = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
+    open_ended = a.steps[0] != b.steps[0] or a.trace.header.follows or b.trace.header.follows
+    groups: dict[bool, list[str]] = {}
+    for step, part in lone:
+        expected = open_ended and (step < first or step >= last) and a.trace.header.command == "run"
+        groups.setdefault(not expected, []).append(f"call {part} of step {step}" if part else f"step {step}")
+    return [
+        Unchecked(listed(names), "only one trace has it", essential) for essential, names in groups.items()
+    ]
 
 
 def _joint_header(context: Context, a: Header, b: Header) -> Header:
@@ -54,6 +78,7 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
         model=a.model if a.model == b.model else f"{a.model} and {b.model}",
         batch=a.batch if a.batch == b.batch else f"{a.batch} and {b.batch}",
         backward=a.backward or b.backward,
+        gaps=[],
         notes=list(dict.fromkeys(a.notes + b.notes)),
     )
 
@@ -61,18 +86,25 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
 def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:
     """Name the command that would settle what a trace left open."""
     result = summary.result
-    step = next(
-        (finding.step for finding in result.findings if not finding.confirmed), summary.unsettled_step
-    )
-    if step is None and not result.findings and result.first_bits and result.first_bits.step:
-        step = result.first_bits.step
-    if step and step in summary.curves.steps[1:]:
-        words = shlex.split(trace.header.command_line) or ["divergence", trace.header.command]
+    place = next(((f.step, f.part) for f in result.findings if not f.confirmed), summary.unsettled)
+    if (
+        place is None
+        and not result.findings
+        and result.first_bits
+        and result.first_bits.step
+        and result.curves
+    ):
+        place = result.first_bits.step, 0
+    words = shlex.split(trace.header.command_line) or ["divergence", trace.header.command]
+    step = place[0] if place else 0
+    # Advice that has been followed already would only lead back here.
+    was_asked = f"--full-step {step} " in " ".join(words).replace("=", " ") + " "
+    if place in summary.light and not was_asked:
         words = [w for i, w in enumerate(words) if "--full-step" not in (w.partition("=")[0], words[i - 1])]
         # Under a new name, so that the trace at hand survives.
         if named := next((i + 1 for i, word in enumerate(words[:-1]) if word in ("-o", "--output")), None):
             words[named] = f"{Path(words[named]).stem}-step{step}.h5"
         result.next_command = shlex.join([*words[:2], "--full-step", str(step), *words[2:]])
         summary.note(f"To settle step {step}, record both sides again with --full-step {step}.")
-    elif step is not None and not has_model:
+    elif place == (trace.keys[0].step, 0) and not has_model:
         result.next_command = f"divergence compare MODEL --against {shlex.quote(str(trace.path))}"

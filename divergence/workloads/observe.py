@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Mapping
 
 from divergence.diagnosis.self_check import SelfCheck
 from divergence.diagnosis.single_trace import TraceSummary
+from divergence.errors import summary
 from divergence.sides.base import Pass, Runner
 from divergence.sides.live import add_control
 from divergence.spec import Watchlist
 from divergence.trace.result import Result
-from divergence.trace.schema import Header, Key, Recording
+from divergence.trace.schema import Header, Key, Recording, SideInfo, Unchecked
 from divergence.workloads.context import Context
 from divergence.workloads.record import store_step
 
@@ -23,7 +24,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 class Collector:
-    """After `finish`, `result` says what the trace holds; it stays None if no step was recorded."""
+    """A `Receiver`. After `finish`, `result` says what the trace holds; it stays None if that is nothing."""
 
     def __init__(self, context: Context, wanted: Watchlist, light: bool) -> None:
         self._context, self._wanted, self._light = context, wanted, light
@@ -38,46 +39,69 @@ class Collector:
             depth=wanted.depth,
             rank=rank,
             world_size=size,
+            follows=wanted.steps is None,
         )
         self._summary = TraceSummary(self._header)
-        self._full: Recording | None = None
-        self._steps: set[int] = set()
+        self._waiting: dict[Key, Recording] = {}  # calls in full, for their checks
+        self._stored: list[Key] = []
+        self._has_ended = False
         self.result: Result | None = None
 
-    def receive(self, kind: str, *content: Any) -> None:
-        if kind == "side":
-            self._header.sides, self._header.model = [content[0]], content[1]
-            return
-        step, recording = content
-        self._steps.add(step)
-        if step == self._wanted.full:
-            self._full = recording
+    def describe(self, side: SideInfo) -> None:
+        self._header.sides = [side]
+
+    def take(self, key: Key, recording: Recording, in_full: bool) -> None:
+        self._header.model = self._header.model or recording.model
+        if in_full:
+            self._waiting[key] = recording
         else:
-            self._store(step, recording, full=False)
+            self._store(key, recording, in_full=False)
 
-    def _store(self, step: int, recording: Recording, full: bool) -> None:
-        self._header.backward |= recording.backward
-        store_step(
-            self._context.writer,
-            Key(rank=self._header.rank, step=step),
-            recording,
-            full,
-            step == self._wanted.full,
+    def renumber(self, keys: dict[Key, Key]) -> None:
+        rank = self._header.rank
+        self._context.writer.rename(
+            {key._replace(rank=rank): keys[key]._replace(rank=rank) for key in self._stored}
         )
-        self._summary.add(step, recording, self._context.writer)
+        self._stored = [keys[key] for key in self._stored]
+        self._waiting = {keys[key]: recording for key, recording in self._waiting.items()}
 
-    def finish(self, runner: Runner | None) -> None:
-        if not self._steps:
-            return
-        if self._full is not None:
-            if runner is not None:
-                self._context.progress("Checking each layer against float64")
-                done = Pass(self._full, self._header.sides[0], runner)
-                SelfCheck(done, self._context.writer).run(skip_root=bool(self._wanted.layers))
-                add_control(done, self._wanted.full, everywhere=True)
-            self._store(self._wanted.full, self._full, not self._light)
-        if len(self._steps) < self._wanted.steps:
-            self._header.notes.append(
-                f"The code stopped after {len(self._steps)} of {self._wanted.steps} steps."
+    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked]) -> None:
+        self._has_ended, self._header.model = True, ", ".join(models)
+        self._header.gaps = gaps
+        if calls_left:
+            more = "--steps N" if self._wanted.steps is None else "more --steps"
+            calls = f"{calls_left:,} later call{'s' * (calls_left > 1)}"
+            self._header.gaps.append(
+                Unchecked(f"{calls} of the script", f"they were left; record them with {more}")
             )
+
+    def _store(self, key: Key, recording: Recording, in_full: bool) -> None:
+        self._header.backward |= recording.backward
+        place, writer = key._replace(rank=self._header.rank), self._context.writer
+        store_step(writer, place, recording, in_full and not self._light, keep_batch=in_full)
+        self._summary.add(key.step, recording, writer)
+        self._stored.append(key)
+
+    def finish(self, runners: Mapping[Key, Runner]) -> None:
+        for key, recording in sorted(self._waiting.items()):
+            if key in runners:
+                self._check(key, Pass(recording, self._header.sides[0], runners[key]))
+            self._store(key, recording, in_full=True)
+        if not self._stored:
+            return
+        steps = len({key.step for key in self._stored})
+        if steps < (self._wanted.steps or 0):
+            self._header.notes.append(f"The code stopped after {steps} of {self._wanted.steps} steps.")
+        if not self._has_ended:
+            self._header.gaps.append(Unchecked("the end of the script", "its process died"))
+        self._summary.result.unchecked += self._header.gaps
         self.result = self._summary.finish(self._context.writer.publish(self._header))
+
+    def _check(self, key: Key, done: Pass) -> None:
+        self._context.progress("Checking each layer against float64")
+        try:
+            SelfCheck(done, self._context.writer).run(skip_root=bool(self._wanted.layers))
+            add_control(done, key.step, everywhere=True)
+        except Exception as error:  # what the script took hours to make must not be lost with it
+            reason = f"it failed ({summary(error)}); please report this"
+            done.recording.unchecked.append(Unchecked(f"the float64 check of step {key.step}", reason))

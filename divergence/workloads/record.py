@@ -18,11 +18,11 @@ from divergence.workloads.context import Context
 LIGHT_BATCH_BYTES = 3_000_000  # a light trace keeps a batch up to this size, so that --against can run it
 
 
-def store_step(writer: Writer, key: Key, recording: Recording, full: bool, first: bool) -> None:
+def store_step(writer: Writer, key: Key, recording: Recording, full: bool, keep_batch: bool) -> None:
     batch = sum(
         e.tensor.size * storage_of(e.tensor.dtype).itemsize for e in recording.role("batch", "target")
     )
-    whole: tuple[Role, ...] = ("batch", "target") if first and batch <= LIGHT_BATCH_BYTES else ()
+    whole: tuple[Role, ...] = ("batch", "target") if keep_batch and batch <= LIGHT_BATCH_BYTES else ()
     writer.add(key, recording, "full" if full else "sketch", whole)
 
 
@@ -37,7 +37,7 @@ def record(
     runner = runners.open(spec)
     side = LiveSide(runner, job, writer, travels=True)
     side.companion = runners.open(spec, like=runner) if job.training else None
-    summary = TraceSummary(context.header("record", job, runner, [side.info]))
+    summary = TraceSummary(context.header("record", runners, runner, [side.info]))
     context.require_space(runner, runner.batch(0), 1)
     for step in range(job.steps):
         context.progress(f"Running {side.info.spec}" + (f", step {step}" if job.training else ""))

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 from divergence.diagnosis import guard, training
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.reruns import RerunJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.sides.base import Pass, Runner
 from divergence.sides.opening import Runners
 from divergence.spec import SideSpec, Tolerance
 from divergence.trace.result import Place, Repeats, Result
-from divergence.trace.schema import Key, Recording, Unchecked
+from divergence.trace.schema import Key, Recording, Unchecked, is_result
 from divergence.workloads import remedies
 from divergence.workloads.context import Context
 
@@ -35,7 +35,7 @@ class _Repeater:
         self._main = runners.open(side)
         self._info, self._judge = self._main.info(), RerunJudge()
         self._summary = Summary(
-            context.header("repeat", self._job, self._main, [self._info] * 2), context.allow
+            context.header("repeat", runners, self._main, [self._info] * 2), context.allow
         )
         self._outcomes: list[list[str]] = []
         self._leaders: dict[int, Recording] = {}
@@ -85,6 +85,15 @@ class _Repeater:
                 curves.loss_gap[step], curves.losses[1][step] = gap, recording.loss
             curves.weight_gap[step] = max(curves.weight_gap[step] or 0.0, pair.pooled("state"))
         return parted
+
+    def _try_other_seeds(self) -> None:
+        """Our seeding hides a draw in eval mode, though it makes two of the user's own calls differ."""
+        batch = self._main.batch(0)
+        pair = Pair(self._main.record(0, batch)[1], self._main.record(1, batch)[1], self._writer)
+        if any(not same(a.tensor, b.tensor) for a, b in pair.matched() if is_result(b.slot)):
+            self._judge.from_other_seeds(pair)
+            self._judge.widen(pair)
+            self._shown = pair
 
     def _up_to(self, runner: Runner, step: int, key: Key | None) -> Recording:
         """Run to a step again and stop before its update. With a key, its tensors are kept."""
@@ -146,6 +155,8 @@ class _Repeater:
                 self._locate(runner, step)
             if is_fresh:
                 runners.release(runner)
+        if self._shown is None and self._job.train is False and not self._job.training:
+            self._try_other_seeds()
         if self._shown:
             summary.add(self._shown, self._judge.ledger(self._shown))
         result = summary.finish()

@@ -16,17 +16,18 @@ def compare_steps(
     context: Context,
     summary: Summary,
     sides: Sequence[Side],
-    steps: Iterable[int],
+    calls: Iterable[tuple[int, int]],
     lead: int = 0,
     scripts: bool = False,
     rank: int = 0,
 ) -> None:
+    """`calls` are steps, each with a part: a script may call its models several times in one."""
     writer, result = context.writer, summary.result
     comparison = Comparison(summary, sides, writer, context.progress, lead, scripts, rank)
     training = result.header.training is not None
-    for step in steps:
-        passes = _run(context, comparison, sides, step, lead, training)
-        ledger = comparison.judge_layers(step, passes)
+    for step, part in calls:
+        passes = _run(context, comparison, sides, step, part, lead, training)
+        ledger = comparison.judge_layers(step, part, passes)
         for side, done in zip(sides, passes):
             side.end_step(step, done)
         context.progress("Measuring how the error builds up")
@@ -42,16 +43,22 @@ def compare_steps(
 
 
 def _run(
-    context: Context, comparison: Comparison, sides: Sequence[Side], step: int, lead: int, training: bool
+    context: Context,
+    comparison: Comparison,
+    sides: Sequence[Side],
+    step: int,
+    part: int,
+    lead: int,
+    training: bool,
 ) -> list[Pass]:
     """Each side's free pass on side 0's batch. A training's waits in the scratch file until it is judged."""
     writer, passes = context.writer, {}
     with writer.keeping(None if training else Key(step=step)):
-        source = sides[0].batch(step)
+        source = None if part else sides[0].batch(step)
     for number in (lead, 1 - lead):
         context.progress(f"Running {sides[number].info.spec}" + (f", step {step}" if training else ""))
         with writer.keeping(None if training else Key(number, step=step)):
-            passes[number] = sides[number].run(step, source)
+            passes[number] = sides[number].run(step, source, part)
     renamed = comparison.aligned(passes[0].recording, passes[1].recording)
     if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):
         passes[1] = sides[1].run(step, renamed)  # a trace's draws are found only under this side's names

@@ -86,7 +86,7 @@ def test_the_caller_gets_everything_back_as_it_was(name, steps):
         ]
         modules = [(m.training, sorted(vars(m)), list(map(id, m.parameters()))) for m in model.modules()]
         generators = random.getstate(), np.random.get_state()[1].tolist()
-        return [t.tolist() for t in tensors], modules, generators, settings.read_flags(), nn.Module._call_impl
+        return [t.tolist() for t in tensors], modules, generators, settings.read_flags(), nn.Module.__call__
 
     before = state()
     divergence.compare(model, batch, devices="cpu+dtype=float64,cpu+onednn=off", train=True, steps=steps)

@@ -227,7 +227,7 @@ def test_diff_names_the_command_for_a_step_that_was_kept_light(tmp_path):
 
 def test_a_block_is_checked_against_float64_and_can_guide(tmp_path):
     model, x = zoo.cnn()
-    before = torch.nn.Module._call_impl, torch.autograd.backward
+    before = torch.nn.Module.__call__, torch.autograd.backward
     with (
         CASES["weight gradient"].fault(),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
@@ -239,7 +239,7 @@ def test_a_block_is_checked_against_float64_and_can_guide(tmp_path):
         answers(divergence.compare(zoo.cnn()[0], against=tmp_path / "a.h5"))
         == CASES["weight gradient"].answer
     )
-    assert (torch.nn.Module._call_impl, torch.autograd.backward) == before
+    assert (torch.nn.Module.__call__, torch.autograd.backward) == before
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -91,7 +91,11 @@ def from_recording(
         return tensor
 
     batch = trees.map_batch(skeleton, fill)
-    return batch, fill("", None, "target") if source.recording.role("target") else None, leaves
+    return (
+        batch,
+        fill("", None, "target") if Slot("", 0, "target", "") in source.recording.slots() else None,
+        leaves,
+    )
 
 
 def upstream(source: Guide, path: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:

@@ -57,6 +57,7 @@ else:
     TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
 OpOverload = private("torch._ops.OpOverload")
 without_function_modes = private("torch._C.DisableTorchFunction")
+_set_frame_compiler = private("torch._C._dynamo.eval_frame.set_eval_frame")
 _count_modes = private("torch._C._len_torch_dispatch_stack")
 _pop_mode = private("torch._C._pop_torch_dispatch_stack")
 _push_mode = private("torch._C._push_on_torch_dispatch_stack")
@@ -74,7 +75,8 @@ class Mode(TorchDispatchMode):
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """Run our own tensor work out of sight of every mode."""
+    """Run our own tensor work out of sight of every mode, and of the compiler."""
+    compiler = _set_frame_compiler(None)  # our code may be called from a function that is being compiled
     modes = [_pop_mode(None) for _ in range(_count_modes())]
     try:
         with without_function_modes():
@@ -82,6 +84,20 @@ def unwatched() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+        _set_frame_compiler(compiler)
+
+
+@contextmanager
+def without_mode(mode: Mode) -> Iterator[None]:
+    """Leave a mode for a while. Compiled code runs uncompiled under one."""
+    if private("torch.utils._python_dispatch._get_current_dispatch_mode")() is not mode:
+        yield
+        return
+    mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        mode.__enter__()
 
 
 def op_schema(op: Any) -> Any:
@@ -157,6 +173,7 @@ def without_checkpointing(tell: Callable[[str], None] = lambda _: None) -> Itera
 
 # Modules and optimizers
 
+CLIPS_BY_NORM = private("torch.nn.utils.clip_grad._clip_grads_with_norm_").__name__  # behind clip_grad_norm_
 STATE_TABLES = ("_parameters", "_buffers")  # the attributes in which a module holds its registered state
 # Attributes that are torch's own affair: hooks, children, and an RNN's lists of its own parameters.
 BOOKKEEPING = frozenset([*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"]) - set(STATE_TABLES)
@@ -164,12 +181,8 @@ refresh_rnn_weights = private("torch.nn.RNNBase._init_flat_weights")
 
 
 def wrapped_module_call(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """Wrap what `module(x)` runs, below `module.compile()` and above the hooks."""
-    return _wrapped("torch.nn.Module._call_impl", wrap)
-
-
-def call_uncompiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+    """Wrap what `module(x)` runs, above `module.compile()` and the hooks."""
+    return _wrapped("torch.nn.Module.__call__", wrap)
 
 
 def inside_compiled_function() -> bool:
@@ -192,9 +205,17 @@ def is_in_state_dict(module: nn.Module, name: str) -> bool:
     )
 
 
+def class_name(module: nn.Module) -> str:
+    """The class that the user wrote, also once it is compiled or scripted."""
+    original = compiled_original(module)
+    if original is not None:
+        return class_name(original)
+    return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside what `torch.compile` returned, or None for any other module."""
-    return module._modules.get("_orig_mod")
+    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
 
 
 def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:

@@ -28,7 +28,7 @@ from divergence.sides.torch.subject import Placement, Subject, cast, convert, fi
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Tolerance, Variant
 from divergence.terms import CallKey, Phase, Slot
-from divergence.trace.schema import COLLECTIVE, Diagnosis, Entry, Recording, SideInfo, Store
+from divergence.trace.schema import COLLECTIVE, COMPILED, Diagnosis, Entry, Recording, SideInfo, Store
 
 
 class TorchRunner:
@@ -183,6 +183,8 @@ class TorchRunner:
     def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
         if any(COLLECTIVE in call.ops for call in free.calls):
             raise ReplayError("it talks to other ranks")
+        if any(COMPILED in call.ops for call in free.calls):
+            raise ReplayError("a part of it runs as one piece")
         guide, noise, training = (
             Guide(free, self._store),
             RoundingNoise(dtype, step),

@@ -144,18 +144,17 @@ def with_values(placement: Placement, weights: list[Entry], store: Store) -> Pla
     return convert(placement, change)
 
 
-def fingerprints(placement: Placement, subject: Subject) -> list[Entry]:
-    """The state as hashes and sketches."""
-    done: dict[int, Stored] = {}
-    for tensor in placement.values():
-        if id(tensor) not in done:
-            array = to_array(tensor)
+def fingerprints(
+    placement: Placement, subject: Subject, known: dict[int, Stored] | None = None
+) -> list[Entry]:
+    """The state as hashes and sketches. Those in `known`, by the tensor's id, are reused while they hold."""
+    done = {} if known is None else known
+    for tensor in {id(t): t for t in placement.values()}.values():
+        array = to_array(tensor)
+        now, before = replace(layout_of(tensor), checksum=sketch.checksum(array)), done.get(id(tensor))
+        if before is None or replace(before, sketch=None, sha256=None, fits=None) != now:
             done[id(tensor)] = replace(
-                layout_of(tensor),
-                checksum=sketch.checksum(array),
-                sketch=sketch.sketch(array),
-                sha256=sketch.sha256(array),
-                fits=sketch.narrowest(array),
+                now, sketch=sketch.sketch(array), sha256=sketch.sha256(array), fits=sketch.narrowest(array)
             )
     return [
         Entry(

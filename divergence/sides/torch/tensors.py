@@ -32,13 +32,27 @@ def is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that holds other tensors, as torchao's weights do, and not a device's own."""
+    return (
+        hasattr(tensor, "__tensor_flatten__")
+        and not tensor.is_nested
+        and tensor.device.type != internals.plugin_device_name()
+    )
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return (
+        tensor.layout == torch.strided
+        and not tensor.is_quantized
+        and not tensor.is_nested
+        and not is_wrapper(tensor)
+    )
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether `to_array` can give its values."""
-    if tensor.is_nested or tensor.is_meta or internals.is_transformed(tensor):
+    if tensor.is_nested or tensor.is_meta or is_wrapper(tensor) or internals.is_transformed(tensor):
         return False
     return tensor.is_quantized or dtype_name(tensor.dtype) in DTYPES
 

@@ -8,7 +8,7 @@ import re
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -28,10 +28,11 @@ _CHOICE = re.compile(r"act|approx|mode$|type|pad|norm|pool|reduction|impl|nonlin
 @contextmanager
 def intercepted(
     layers: Mapping[str, nn.Module], around: Around, elsewhere: Callable[[str], None]
-) -> Iterator[None]:
+) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     """Route this thread's `layer(x)` and `layer.forward(x)` through `around`; name others' to `elsewhere`.
 
-    The classes are patched, not the instances, so the model can still be copied and pickled.
+    The classes are patched, not the instances, so the model can still be copied and pickled. It gives a
+    function that takes the patches away for a while, since the compiler would see them and compile again.
     """
     names = {id(layer): name for name, layer in layers.items()}
     thread = threading.get_ident()
@@ -55,12 +56,23 @@ def intercepted(
 
         return wrapper
 
-    with ExitStack() as stack:
+    def patch() -> None:
         stack.enter_context(internals.wrapped_module_call(lambda call: wrap(call, False)))
         for kind in {type(layer) for layer in layers.values()}:
             if isinstance(forward := vars(kind).get("forward"), types.FunctionType):
                 stack.enter_context(internals.patched(kind, "forward", wrap(forward, True)))
-        yield
+
+    @contextmanager
+    def suspended() -> Iterator[None]:
+        stack.close()
+        try:
+            yield
+        finally:
+            patch()
+
+    with ExitStack() as stack:
+        patch()
+        yield suspended
 
 
 def select(

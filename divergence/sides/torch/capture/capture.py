@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge
 
+from divergence.errors import summary
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.torch import internals, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
@@ -25,7 +26,7 @@ from divergence.sides.torch.ops import map_values
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.sides.torch.trees import Batch, Leaves
 from divergence.terms import ADDED_ARGUMENT, CHANGED_ARGUMENT, WRITTEN_BUFFER, WRITTEN_STATE, Role, Slot
-from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, Unchecked
+from divergence.trace.schema import COMPILED, READS_NUMBER, Call, Entry, Recording, Unchecked
 
 _HIDDEN_DROPOUT = (
     "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
@@ -81,7 +82,11 @@ class Capture:
         self.stack: list[int] = []
         self.written_parameters: list[tuple[torch.Tensor, torch.Tensor]] = []  # with their values, now undone
         self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
-        self.gradients = Gradients(self.recording.calls, self._emit_gradient, keep_parameter_grads)
+        self.sealed: set[str] = set()  # layers that run as one piece, unwatched
+        self.survives_failure = self.has_failed = False
+        self.gradients = Gradients(
+            self.recording.calls, self._emit_gradient, keep_parameter_grads, self.own_work
+        )
         self.writes = Writes(subject, state)
         self.watch = Watch(self, state, draw_key)
         self._sink, self._state, self._device, self._backward = sink, state, device, backward
@@ -95,14 +100,30 @@ class Capture:
                 self.gradients.mark(tensor, Slot(cell.layer, 0, "param_grad", cell.path), {})
 
     @contextmanager
-    def watching(
-        self, layers: Mapping[str, nn.Module], around: Any = None, ops: bool = True
-    ) -> Iterator[None]:
+    def watching(self, layers: Mapping[str, nn.Module], around: Any = None) -> Iterator[None]:
         def elsewhere(name: str) -> None:
             self.skip(name, "it runs on another thread; it was compared as part of its caller")
 
-        with intercepted(layers, around or self.around, elsewhere), self.watch if ops else nullcontext():
+        with intercepted(layers, around or self.around, elsewhere) as self._suspended, self.watch:
             yield
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Our own code runs inside this. If it `survives_failure`, the model goes on unrecorded."""
+        try:
+            with internals.unwatched():
+                yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if not self.survives_failure:
+            raise error
+        if not self.has_failed:
+            layer = self.recording.calls[self.stack[-1]].layer if self.stack else ""
+            what = f"a call of {self.recording.model}, from {self.recording.named(layer) or 'its start'} on"
+            self.skip(what, f"recording failed: {summary(error)}", essential=True)
+        self.has_failed = True
 
     def skip(self, what: str, reason: str, essential: bool = False) -> None:
         if (item := Unchecked(what, reason, essential)) not in self.recording.unchecked:
@@ -113,31 +134,48 @@ class Capture:
         self.skip(f"dropout in {layer or 'the model'}", _HIDDEN_DROPOUT)
 
     def around(self, name: str, layer: nn.Module, run: Callable[..., Any], batch: Batch) -> Any:
-        with internals.unwatched():
+        position, inputs, versions = -1, Leaves(), {}
+        with self.own_work():
             skeleton, inputs = trees.split(batch, trees.map_batch)
-            opaque = bool(self.stack) and any(t.is_nested or not tensors.is_readable(t) for _, t in inputs)
-            position = -1 if opaque else self._enter(name, layer, batch, skeleton, inputs)
-            versions = {path: (tensor, self.writes.version(tensor)) for path, tensor in inputs}
-        if opaque:
-            self.skip(
-                name, "its inputs are nested or transformed tensors; it was compared as part of its parent"
-            )
-            return run(*batch[0], **batch[1])
+            if self.stack and not all(tensors.is_readable(tensor) for _, tensor in inputs):
+                self.skip(
+                    name,
+                    "its inputs are nested or transformed tensors; it was compared as part of its parent",
+                )
+            elif not self.has_failed:
+                position = self._enter(name, layer, batch, skeleton, inputs)
+                versions = {path: (tensor, self.writes.version(tensor)) for path, tensor in inputs}
+        if position < 0:
+            return self._run(name, run, batch)
+        call = self.recording.calls[position]
         try:
-            result = run(*batch[0], **batch[1])
-            with internals.unwatched():
-                result = self._exit(position, layer, batch, versions, result)
+            result = self._run(name, run, batch)
+            with self.own_work():
+                if name in self.sealed:
+                    self._note_sealed(call)
+                result = result if self.has_failed else self._exit(position, layer, batch, versions, result)
         except Exception:
             self.failed = self.failed or (name, [tuple(t.shape) for _, t in inputs if not t.is_nested])
             raise
         finally:
             self.stack.pop()
-            call = self.recording.calls[position]
             call.stop, self.plans[position].end = len(self.recording.entries), len(self.plans)
             self.gradients.now_running(call.parent)
             if call.parent >= 0:
                 self.children[call.parent] += 1
         return result
+
+    def _run(self, name: str, run: Callable[..., Any], batch: Batch) -> Any:
+        if name not in self.sealed:
+            return run(*batch[0], **batch[1])
+        with internals.without_mode(self.watch), self._suspended():
+            return run(*batch[0], **batch[1])
+
+    def _note_sealed(self, call: Call) -> None:
+        family = set(self._families[call.layer])
+        call.ops, call.uses = [COMPILED], [cell.name for cell in self._state if cell.layer in family]
+        what = f"the inside of {self.recording.named(call.layer) or 'the model'}"
+        self.skip(what, "it is compiled, scripted or quantised, so it was recorded as one piece")
 
     def _enter(self, name: str, layer: nn.Module, batch: Batch, skeleton: Batch, inputs: Leaves) -> int:
         position, parent = len(self.plans), self.stack[-1] if self.stack else -1
@@ -149,8 +187,9 @@ class Capture:
         call = Call(
             name,
             self.counts[name],
-            type(layer).__name__,
+            internals.class_name(layer),
             parent,
+            len(self.recording.entries),
             len(self.recording.entries),
             training=layer.training,
             builtin=type(layer).__module__.startswith("torch.nn.modules"),
@@ -317,6 +356,14 @@ class Capture:
         )
         point = points[entry.point]
         return point.edge, (f"@{entry.layer}", entry.tensor.shape, point.dtype, point.device)
+
+    def let_go(self, keep_plans: bool) -> None:
+        """After the forward pass of a script, hold nothing that would keep its tensors alive."""
+        self.gradients.release()
+        self.writes.forget()
+        self.watch.forget()
+        self._plain.clear()
+        self.plans = self.plans if keep_plans else []
 
     def close(self) -> None:
         self.gradients.close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from divergence.trace.schema import Call
 
 # Whether `.to()` or `.contiguous()` makes a copy depends on the side, so copies are looked through.
 _COPIES = ("CloneBackward0", "ToCopyBackward0")
+_NO_EDGE = GradientEdge(None, 0)  # type: ignore[arg-type]
 _Edge = tuple[Any, int]
 _Geometry = tuple[torch.Size, tuple[int, ...]]
 # emit(slot, gradient, owner, point, same) records an entry; it gives its position and any replacement.
@@ -57,9 +59,17 @@ class Point:
 
 
 class Gradients:
-    def __init__(self, calls: list[Call], emit: Emit, keep_parameter_grads: bool) -> None:
+    def __init__(
+        self,
+        calls: list[Call],
+        emit: Emit,
+        keep_parameter_grads: bool,
+        own_work: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self._calls, self._emit, self._keep = calls, emit, keep_parameter_grads
+        self._own_work = own_work
         self._points: dict[_Edge, Point] = {}
+        self._released: list[Point] = []
         self._starts: list[int] = []
         self._owners: list[int] = []
         self._handles: list[Any] = []
@@ -137,7 +147,7 @@ class Gradients:
 
     def _after(self, owner: int, edges: list[tuple[int, Point]]) -> Callable[..., None]:
         def hook(gradients: tuple[torch.Tensor | None, ...], _: Any) -> None:
-            with internals.unwatched(), torch.no_grad():
+            with self._own_work(), torch.no_grad():
                 for position, point in edges:
                     if (gradient := gradients[position]) is not None:
                         so_far = point.sums.get(owner)
@@ -175,7 +185,8 @@ class Gradients:
         def hook(gradients: tuple[torch.Tensor | None, ...]) -> Any:
             if (total := gradients[output]) is None:
                 return None
-            with internals.unwatched(), torch.no_grad():
+            new = None
+            with self._own_work(), torch.no_grad():
                 new = self._total(point, total)
             if point.slots[0].role == "param_grad":
                 return None if self._keep else (None,)  # recorded, so the memory can go
@@ -215,13 +226,21 @@ class Gradients:
             return _reshaped(new, point.base[2], point.base[1])
         return new
 
+    def release(self) -> None:
+        """Once the hooks are on, let go of the graph: a script may never run it backward."""
+        self._released, self._points = list(self._points.values()), {}
+        for point in self._released:
+            point.edge = _NO_EDGE
+            point.base = point.base and (_NO_EDGE, *point.base[1:])
+
     def close(self) -> None:
         """Record what never reached its point, as under `torch.autograd.grad`, and let go of the graph."""
-        with internals.unwatched(), torch.no_grad():
-            for point in self._points.values():
+        with self._own_work(), torch.no_grad():
+            for point in [*self._points.values(), *self._released]:
                 for owner in [owner for owner in point.sums if owner != point.producer]:
                     self._flush(point, owner)
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
         self._points.clear()
+        self._released.clear()

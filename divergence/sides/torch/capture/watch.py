@@ -15,7 +15,7 @@ from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import SIGNED_VECTORS, Facts, facts, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
-from divergence.trace.schema import COLLECTIVE, is_jump
+from divergence.trace.schema import COLLECTIVE, Call, is_jump
 
 if TYPE_CHECKING:
     from divergence.sides.torch.capture.capture import Capture
@@ -49,47 +49,60 @@ class Watch(internals.Mode):
         if found := self._indices.pop(id(tensor), None):
             self._capture.recording.used_indices.append(found[1])
 
+    def forget(self) -> None:
+        self._indices.clear()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        op = facts(func)
-        if not self._capture.stack or op.name == "detach":
+        kwargs, op, capture = kwargs or {}, facts(func), self._capture
+        if not capture.stack or op.name == "detach" or capture.has_failed:
             return func(*args, **kwargs)
-        position = self._capture.stack[-1]
-        call = self._capture.recording.calls[position]
+        position = capture.stack[-1]
+        try:
+            with internals.without_function_modes():
+                self._before(capture.recording.calls[position], op, args, kwargs)
+        except Exception as error:
+            capture.fail(error)
         with internals.without_function_modes():
-            for tensor in tensors_in((args, kwargs)):
-                self.used(tensor)
-                for name in self._state.get(storage(tensor), ()):
-                    if name not in call.uses:
-                        call.uses.append(name)
-                        call.dtype = coarsest([call.dtype, tensors.dtype_name(tensor.dtype)])
-            for tensor in (
-                op.written(args, kwargs) + op.written_undeclared(args, kwargs) if op.computes else ()
-            ):
-                self._capture.writes.in_place(tensor)
             result = func(*args, **kwargs)
-            name = COLLECTIVE if op.collective else op.name
-            if (
-                (op.computes or op.name == "lift_fresh")
-                and name not in call.ops
-                and not _is_exact_test(name, args)
-            ):
-                call.ops.append(name)
-                if internals.inside_compiled_function():
-                    self._capture.skip(
-                        f"the compiled code in {call.layer or 'the model'}", "it ran uncompiled"
+        try:
+            with internals.without_function_modes():
+                self._after(capture.recording.calls[position], op, args, result)
+        except Exception as error:
+            capture.fail(error)
+        if op.draws or op.picks or op.name in SIGNED_VECTORS:
+            with capture.own_work():
+                if op.draws or op.picks:
+                    (self._draw if op.draws else self._pick)(
+                        position, func, op, op.bind(args, kwargs), result
                     )
-            for tensor in tensors_in(result) if op.computes else ():
-                dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
-                if dtype != call.inner and not _is_mask(tensor):
-                    call.inner = dtype
-        if op.draws or op.picks:
-            with internals.unwatched():
-                (self._draw if op.draws else self._pick)(position, func, op, op.bind(args, kwargs), result)
-        elif op.name in SIGNED_VECTORS:
-            with internals.unwatched():
-                self._share_signs(position, op, result)
+                else:
+                    self._share_signs(position, op, result)
         return result
+
+    def _before(self, call: Call, op: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+        for tensor in tensors_in((args, kwargs)):
+            self.used(tensor)
+            for name in self._state.get(storage(tensor), ()):
+                if name not in call.uses:
+                    call.uses.append(name)
+                    call.dtype = coarsest([call.dtype, tensors.dtype_name(tensor.dtype)])
+        for tensor in op.written(args, kwargs) + op.written_undeclared(args, kwargs) if op.computes else ():
+            self._capture.writes.in_place(tensor)
+
+    def _after(self, call: Call, op: Facts, args: Any, result: Any) -> None:
+        name = COLLECTIVE if op.collective else op.name
+        if (
+            (op.computes or op.name == "lift_fresh")
+            and name not in call.ops
+            and not _is_exact_test(name, args)
+        ):
+            call.ops.append(name)
+            if internals.inside_compiled_function():
+                self._capture.skip(f"the compiled code in {call.layer or 'the model'}", "it ran uncompiled")
+        for tensor in tensors_in(result) if op.computes else ():
+            dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
+            if dtype != call.inner and not _is_mask(tensor):
+                call.inner = dtype
 
     def _share_signs(self, position: int, op: Facts, result: Any) -> None:
         """Each vector's sign is a choice, like an index among equal values, and is shared in the same way."""

@@ -81,6 +81,9 @@ class Writes:
         found.update((cell.name, cell.get()) for cell in self._subject.cells_of(layer))
         return [(name, value) for name, value in found.items() if not nn.parameter.is_lazy(value)]
 
+    def forget(self) -> None:
+        self._known, self._saved, self._parameters, self._unsaved = {}, {}, [], {}
+
     def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Put the parameters back. Gives each one that was written, with the values that the pass left."""
         written: list[tuple[torch.Tensor, torch.Tensor]] = []

@@ -20,6 +20,7 @@ from divergence.sides.torch.loaders import code, huggingface, inference, keras_m
 from divergence.sides.torch.loaders.code import CodeReference
 from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
 from divergence.sides.torch.loaders.formats import Format, identify
+from divergence.sides.torch.loaders.methods import entered_by
 from divergence.sides.torch.loaders.models import Loaded
 from divergence.sides.torch.loaders.probe import CPU, is_lazy
 from divergence.sides.torch.loaders.wrappers import UnwrappedAnatomy, unwrapped
@@ -35,7 +36,7 @@ def load(source: Source, need_batch: bool = True) -> Subject:
     """Without `need_batch`, a trace supplies the batch, and none is inferred."""
     with settings.seeded(CPU, 0), keras_models.torch_backend():
         loaded = models.read(source)
-        subject = _subject(loaded, owned=True)
+        subject = _subject(loaded, owned=True, method=source.method)
         if source.input:
             value, name, saved = _value(source.input, source.trust)
             _take(subject, value, f"from {name}", saved, name)
@@ -48,7 +49,9 @@ def load(source: Source, need_batch: bool = True) -> Subject:
         return _initialised(subject)
 
 
-def from_objects(model: nn.Module, batch: Any = None, need_batch: bool = True) -> Subject:
+def from_objects(
+    model: nn.Module, batch: Any = None, need_batch: bool = True, method: str | None = None
+) -> Subject:
     """A caller's live model, which must be left as it is."""
     if not models.is_model(model):
         raise DivergenceError(
@@ -57,7 +60,7 @@ def from_objects(model: nn.Module, batch: Any = None, need_batch: bool = True) -
     with settings.seeded(CPU, 0):
         name = type(unwrapped(model) if isinstance(model, nn.Module) else model).__name__
         loaded = Loaded(model, name, batch=batch)
-        subject = _subject(loaded, owned=False)
+        subject = _subject(loaded, owned=False, method=method)
         _default_batch(subject, loaded, need_batch, "passed by the caller")
         return _initialised(subject)
 
@@ -68,9 +71,15 @@ def _copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(buffer): type(buffer)(dtype=buffer.dtype) for buffer in unsized})
 
 
-def _subject(loaded: Loaded, owned: bool) -> Subject:
+def _subject(loaded: Loaded, owned: bool, method: str | None) -> Subject:
     """`owned` says that the model is ours to change."""
     model, name, notes = loaded.model, loaded.description, loaded.notes
+    if method and (
+        keras_models.is_model(model) or loaded.anatomy or isinstance(model, torch.jit.ScriptModule)
+    ):
+        raise DivergenceError(
+            f"{name} is a saved graph or a Keras model, so --method cannot reach into it. Drop that."
+        )
     if keras_models.is_model(model):
         model = keras_models.KerasModel(model)
         if owned:
@@ -88,8 +97,11 @@ def _subject(loaded: Loaded, owned: bool) -> Subject:
         with anatomy.scope(CPU):
             model, owned = _copy(model), True
         anatomy = UnwrappedAnatomy(model)
+    if method:
+        model, name = entered_by(model, method), f"{name}.{method}"
+        anatomy = UnwrappedAnatomy(model)
     if type(model).forward is nn.Module.forward and "forward" not in vars(model):
-        raise DivergenceError(f"{name} has no forward method. Name a module that has one.")
+        raise DivergenceError(f"{name} has no forward method. Name the one to call with --method.")
     if any(t.is_meta for t in model.parameters()):
         raise DivergenceError(f"{name} has weights on the meta device. Build it on the CPU.")
     return _on_cpu(Subject(model, None, name, notes=notes, anatomy=anatomy), owned)

@@ -22,7 +22,7 @@ from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Cell, Placement, Subject, cast, convert, for_pass, install, onto
 from divergence.spec import SideSpec, Variant
 from divergence.terms import CHANGED_ARGUMENT, CallKey, Role, Slot
-from divergence.trace.schema import COLLECTIVE, Entry, Recording
+from divergence.trace.schema import COLLECTIVE, COMPILED, Entry, Recording
 
 _REFERENCE = SideSpec.parse("cpu+fastpath=off+sdpa=math+deterministic=off")
 
@@ -97,6 +97,8 @@ class Replay:
         subject, running = stage.subject, self._running()
         if any(COLLECTIVE in calls[position].ops for position in running):
             raise ReplayError("it talks to other ranks")
+        if any(COMPILED in calls[position].ops for position in running):
+            raise ReplayError("it runs as one piece")
         names = {calls[position].layer for position in self._family}
         read = [stage.cells[name] for position in running for name in calls[position].uses]
         read += [cell for position in running for cell in stage.own_cells[calls[position].layer]]

@@ -1,0 +1,45 @@
+"""`--method`: a model whose entry point is not `forward`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from divergence.errors import DivergenceError
+
+
+def entered_by(model: nn.Module, name: str) -> nn.Module:
+    """A twin that shares all of the model's attributes, and whose `forward` is that method of the model."""
+    method = getattr(model, name, None)
+    if not inspect.ismethod(method):
+        own = [key for key, value in vars(type(model)).items() if inspect.isfunction(value) and key[0] != "_"]
+        raise DivergenceError(
+            f"{type(model).__name__} has no method {name!r}. "
+            f"Give --method one of: {', '.join(own) or 'forward'}."
+        )
+    parameters = list(inspect.signature(method).parameters)
+
+    @functools.wraps(method.__func__)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    def step(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's `training_step(batch, batch_idx)` and its kin take the whole batch as one argument."""
+        if len(args) == 2 and isinstance(args[1], int):
+            return method(*args)
+        return method(kwargs or (args[0] if len(args) == 1 else args), *[0] * (len(parameters) > 1))
+
+    is_step = (
+        name.endswith("_step") and len(parameters) <= 2 and all("idx" in each for each in parameters[1:])
+    )
+    kind = type(
+        type(model).__name__,
+        (type(model),),
+        {"forward": step if is_step else forward, "__module__": type(model).__module__},
+    )
+    twin: nn.Module = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(model))
+    return twin

@@ -1,0 +1,183 @@
+"""One call that a script makes of a model, with the loss, backward pass and optimizer step that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from divergence.numerics import sketch
+from divergence.numerics.formats import Array, coarsest
+from divergence.sides.torch import environment, settings, tensors, trees, updates
+from divergence.sides.torch.capture.boundaries import select
+from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.capture.sinks import Guide, Recorder
+from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
+from divergence.sides.torch.runner import TorchRunner
+from divergence.sides.torch.subject import Placement, Subject, fingerprints
+from divergence.spec import Job, SideSpec, Watchlist
+from divergence.terms import OUTSIDE, Role
+from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
+
+
+class _Sketcher:
+    """A store that keeps nothing but sketches."""
+
+    def put(self, array: Array, role: Role) -> Stored:
+        whole, bulk = sketch.sketches(array)
+        return Stored(array.dtype, array.shape, sketch.checksum(array), sketch=whole, bulk=bulk)
+
+    def get(self, stored: Stored) -> Array:
+        raise NotImplementedError("a sketch cannot be read back")
+
+
+class Episode:
+    """With a `store`, its tensors are kept in full. `known` has the fingerprints of earlier calls."""
+
+    def __init__(
+        self,
+        key: Key,
+        found: Found,
+        wanted: Watchlist,
+        store: Store | None,
+        given: Any,
+        known: dict[int, Stored],
+    ) -> None:
+        self.key, self.found, self.is_full = key, found, store is not None
+        self._wanted, self._store = wanted, store or _Sketcher()
+        self._subject = subject = Subject(found.module, anatomy=ObservedAnatomy())
+        self._own = {cell: t for cell, t in subject.state().items() if not nn.parameter.is_lazy(t)}
+        self._marks = fingerprints(self._own, subject, known)
+        self.state = {**self._own, **self._outside_state(known)}
+        held = [*self._own.values(), *(tensor for _, tensor in trees.split(given)[1])]
+        self._side = SideSpec(str(held[0].device) if held else "cpu")
+        sink = Recorder(self._store, Guide(Recording(), self._store))
+        self._capture = capture = Capture(
+            sink,
+            subject,
+            self._own,
+            torch.device(self._side.device),
+            backward=torch.is_grad_enabled(),
+            draw_key=None,
+            keep_parameter_grads=True,
+        )
+        capture.survives_failure = True
+        capture.sealed = {name for name, layer in subject.layers.items() if is_sealed(layer)}
+        inside = {name for outer in capture.sealed for name in subject.families[outer] if name != outer}
+        layers = select(subject.layers, wanted.layers, wanted.depth)
+        capture.mark_parameters(layers if wanted.layers else None)
+        self._layers = {name: layer for name, layer in layers.items() if name not in inside}
+        self.recording = capture.recording
+        self.recording.model, self.recording.prefix = found.name, found.prefix
+        self.awaits_backward = self.is_replayable = False
+        self._flags, self._copy = settings.read_flags(), Placement()
+        self._targets = 0
+
+    def _outside_state(self, known: dict[int, Stored]) -> Placement:
+        """The tensors of the modules around this one, whose code between their layers we do not see."""
+        if not self.found.prefix:
+            return {}
+        owner = Subject(self.found.owner, anatomy=ObservedAnatomy())
+        around = {
+            cell: t
+            for cell, t in owner.state().items()
+            if self.found.prefix in owner.families[cell.layer] and cell.layer != self.found.prefix
+        }
+        self._marks += [replace(e, layer=OUTSIDE + e.layer) for e in fingerprints(around, owner, known)]
+        return {replace(cell, layer=OUTSIDE + cell.layer): tensor for cell, tensor in around.items()}
+
+    def describe(self) -> SideInfo:
+        dtypes = (tensors.dtype_name(t.dtype) for t in self._own.values() if isinstance(t, nn.Parameter))
+        info, kind = (
+            environment.describe(self._side, coarsest(dtypes), self.found.owner),
+            self._side.device_type,
+        )
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
+        return replace(info, dtype=coarsest([info.dtype, info.settings["autocast"]]))
+
+    def keep_weights(self, copies: dict[str, torch.Tensor]) -> None:
+        """For the checks, which wait until the user's code is done. Equal `copies` are shared."""
+        made: dict[int, torch.Tensor] = {}
+        for (cell, tensor), mark in zip(self._own.items(), self._marks):
+            if id(tensor) not in made:
+                name = f"{mark.tensor.sha256} {mark.tensor.dtype} {mark.tensor.shape} {mark.tensor.strides}"
+                if name not in copies:
+                    copies[name] = tensor.detach().to("cpu", copy=True)
+                copy, trains = copies[name].detach(), tensor.requires_grad and tensor.is_leaf
+                made[id(tensor)] = nn.Parameter(copy, trains) if isinstance(tensor, nn.Parameter) else copy
+            self._copy[cell] = made[id(tensor)]
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        capture = self._capture
+        try:
+            with capture.watching(self._layers):
+                result = call()
+        except BaseException as error:
+            capture.skip("the rest of a call", f"the model raised {type(error).__name__}", essential=True)
+            raise
+        finally:
+            with capture.own_work():
+                self._describe_batch()
+        with capture.own_work():
+            outputs = [t for _, t in trees.split(result)[1] if t.requires_grad and tensors.is_dense(t)]
+            self.awaits_backward = bool(outputs) and torch.is_grad_enabled()
+            capture.gradients.attach([get_gradient_edge(t) for t in outputs if self.awaits_backward])
+        capture.let_go(keep_plans=self.is_full)
+        self.is_replayable = self.is_full and not capture.has_failed
+        return result
+
+    def _describe_batch(self) -> None:
+        recording = self.recording
+        inputs = [entry for entry in recording.role("input") if entry.owner < 0]
+        recording.entries += [replace(entry, role="batch", alias_of=None, point=None) for entry in inputs]
+        recording.entries += self._marks
+        with suppress(TypeError, IndexError):
+            recording.structure = trees.to_json(self._capture.plans[0].arguments)
+
+    def add_targets(self, function: str, given: dict[str, torch.Tensor]) -> None:
+        for name, tensor in given.items():
+            stored = tensors.save(self._store, tensor, "target")
+            self.recording.entries.append(
+                Entry("", 0, "target", f"{function} {self._targets}.{name}", stored)
+            )
+        self._targets += 1
+
+    def end_backward(self) -> bool:
+        """Whether a backward pass that has just ended went through this call. Only the first counts."""
+        if self.awaits_backward and self.recording.role("grad"):
+            self._capture.gradients.close()
+            self.awaits_backward, self.recording.backward = False, True
+            return True
+        return False
+
+    def add_updates(self, update: updates.Update, optimizer: torch.optim.Optimizer) -> None:
+        recording = self.recording
+        done = {entry.slot for entry in recording.role("update")}
+        if entries := [entry for entry in update.entries(_Sketcher()) if entry.slot not in done]:
+            suffix = f" of the optimizer for {entries[0].layer}" if done else ""
+            recording.optimizer.update({name + suffix: v for name, v in updates.options(optimizer).items()})
+            recording.entries += entries
+            if not update.checkable:
+                self._capture.skip(f"{type(optimizer).__name__}'s update", "it cannot be rerun in float64")
+
+    def close(self) -> None:
+        self._capture.gradients.close()
+        entries = self.recording.entries
+        while not self.recording.backward and entries and entries[-1].role == "param_grad":
+            entries.pop()  # another call's backward pass reached the same parameters
+
+    def runner(self) -> TorchRunner:
+        """A runner that holds this call as its pass 0."""
+        plan, wanted, subject = self._capture.plans[0], self._wanted, self._subject
+        subject.batch = plan.arguments
+        side = self._side.changed("autocast", plan.autocast) if plan.autocast else self._side
+        job = Job(None, plan.grad, None, wanted.layers, wanted.depth, share_draws=False)
+        runner = TorchRunner(subject, side, job, self._store, self._copy)
+        runner.resume(self.key.step, self._capture, self._flags)
+        return runner

@@ -1,0 +1,163 @@
+"""The models of a script: which one a module belongs to, and which layers must run as one piece."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from divergence.sides.torch import internals, tensors, trees
+from divergence.sides.torch.subject import Anatomy, Cell
+
+T = TypeVar("T")
+PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def alive(kind: type[T]) -> list[T]:
+    """Every object of a class. Neither a module nor a parameter knows who holds it."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.ao.nn") and ".qat" not in type(module).__module__
+
+
+def has_weights(module: nn.Module) -> bool:
+    packed = (_is_quantised(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+    return next(module.parameters(), None) is not None or any(packed)
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return list(_inner(module).named_children())
+
+
+def _inner(module: nn.Module) -> nn.Module:
+    """A module without its wrappers, which do not count in names."""
+    inner = module.module if isinstance(module, PARALLEL) else internals.compiled_original(module)
+    return module if inner is None else _inner(inner)
+
+
+def _named(
+    module: nn.Module, name: str = "", seen: set[int] | None = None
+) -> Iterator[tuple[str, nn.Module]]:
+    seen = set() if seen is None else seen
+    module = module.module if isinstance(module, PARALLEL) else module
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield name, module
+        for key, child in (
+            () if _is_quantised(module) and not isinstance(module, nn.Sequential) else _children(module)
+        ):
+            yield from _named(child, f"{name}.{key}" if name else key, seen)
+
+
+class ObservedAnatomy(Anatomy):
+    """A model as its script runs it. Packed and quantised weights are read, and never written."""
+
+    def __init__(self) -> None:
+        self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
+
+    def layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        return dict(_named(model))
+
+    def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
+        layer = _inner(layer)
+        if not (
+            isinstance(layer, torch.jit.ScriptModule) or _is_quantised(layer) or _has_subclass_weights(layer)
+        ):
+            return super().cells(name, layer)
+        if id(layer) not in self._unpacked:
+            self._unpacked[id(layer)] = dict(_unpacked(layer))
+        held = self._unpacked[id(layer)]
+        return (Cell(name, path, held, path) for path in held)
+
+    def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
+        return id(_inner(layer)) in self._unpacked or super().is_saved(_inner(layer), cell)
+
+
+def _has_subclass_weights(layer: nn.Module) -> bool:
+    return any(map(tensors.is_wrapper, layer.parameters(recurse=False)))
+
+
+def _unpacked(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    own: Any = {**dict(layer.named_parameters(recurse=False)), **dict(layer.named_buffers(recurse=False))}
+    if _is_quantised(layer) and not isinstance(layer, nn.Sequential):
+        own = dict(layer.state_dict())
+    waiting = trees.split(own)[1]
+    for path, tensor in waiting:
+        if tensors.is_wrapper(tensor):
+            inner = ((name, getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+            waiting += [(f"{path}.{name}", part) for name, part in inner if isinstance(part, torch.Tensor)]
+        else:
+            yield path, tensor
+
+
+def is_sealed(layer: nn.Module) -> bool:
+    """Whether watching a layer's insides would change how it runs, or could not be done."""
+    if isinstance(layer, torch.jit.ScriptModule) or internals.compiled_original(layer) is not None:
+        return True
+    is_packed = _is_quantised(layer) and not isinstance(layer, nn.Sequential)
+    return (
+        is_packed
+        or _has_subclass_weights(layer)
+        or bool(internals.uncompiled_attributes(layer).keys() & internals.CALLED)
+    )
+
+
+@dataclass(frozen=True)
+class Found:
+    """A module that the script calls, and its place in the largest module that holds it."""
+
+    module: nn.Module
+    owner: nn.Module
+    prefix: str  # its name there
+    name: str  # the owner's class, numbered if the script has several
+
+
+class Models:
+    def __init__(self) -> None:
+        self._found: dict[int, Found] = {}
+        self._owners: list[nn.Module] = []
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(found.name for found in self._found.values()))
+
+    def find(self, module: nn.Module, alone: bool) -> Found:
+        """A module that was asked for by name stands `alone`, whatever holds it."""
+        if id(module) not in self._found:
+            owner = module if alone else self._owner(module)
+            if not any(owner is known for known in self._owners):
+                self._owners.append(owner)
+            kind = internals.class_name(owner)
+            number = [known is owner for known in self._owners if internals.class_name(known) == kind].index(
+                True
+            )
+            prefix = next(name for name, layer in _named(owner) if _inner(layer) is _inner(module))
+            self._found[id(module)] = Found(module, owner, prefix, f"{kind} {number + 1}" if number else kind)
+        return self._found[id(module)]
+
+    def _owner(self, module: nn.Module) -> nn.Module:
+        def holds(candidate: nn.Module) -> bool:
+            return any(_inner(layer) is _inner(module) for _, layer in _named(candidate))
+
+        if known := [owner for owner in self._owners if holds(owner)]:
+            return known[0]
+        built = [each for each in alive(nn.Module) if internals.CHILDREN in vars(each)]
+        held = {id(child) for each in built for child in each.children()}
+        holders = [_inner(each) for each in built if id(each) not in held and holds(each)]
+        owner = max(
+            holders,
+            key=lambda each: (sum(1 for _ in each.modules()), internals.class_name(each)),
+            default=module,
+        )
+        return module if owner is _inner(module) else owner
+
+
+def named_in(outer: nn.Module, name: str) -> nn.Module | None:
+    """The module that `--module` means: by its name in `outer`, or by its class."""
+    return next((layer for path, layer in _named(outer) if name in (path, internals.class_name(layer))), None)

@@ -1,0 +1,55 @@
+"""Gives each call of a model the step that the user would, and says which calls to record."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from divergence.spec import Watchlist
+
+FOLLOWED_CALLS, FOLLOWED_STEPS = 32, 4  # without --steps: in all, and of a training
+CALLS_IN_A_STEP = {False: 32, True: 256}  # without gradients, as in validation, and with them
+
+
+class Numbering:
+    """A step is one optimizer step. Until there is an optimizer, it is one call of the first model."""
+
+    def __init__(self, wanted: Watchlist) -> None:
+        self._wanted = wanted
+        self.trains = False
+        self.step, self.first, self.left = 0, wanted.first_step, 0
+        self._first_model: int | None = None
+        self._step_is_over = False
+        self._recorded = self._parts = 0
+        self._in_step: Counter[bool] = Counter()
+
+    def start_training(self, step: int) -> None:
+        """`step` is where a resumed optimizer stands. What was recorded so far comes before its next step."""
+        self.trains, self.step, self.first = True, step, max(self._wanted.first_step, step)
+        self._parts, self._recorded, self._step_is_over = self._recorded, 0, False
+        self._in_step.clear()
+
+    def optimizer_stepped(self) -> None:
+        self._step_is_over = True
+
+    def next_call(self, model: int, with_gradients: bool) -> tuple[int, int] | None:
+        """The step of a call and its place among that step's recorded calls. None if it is not recorded."""
+        if self._step_is_over or (not self.trains and model == self._first_model):
+            self.step, self._parts, self._step_is_over = self.step + 1, 0, False
+            self._in_step.clear()
+        self._first_model = model if self._first_model is None else self._first_model
+        if self.step < self.first:
+            return None
+        if self.is_done or self._in_step[with_gradients] >= CALLS_IN_A_STEP[with_gradients]:
+            self.left += 1
+            return None
+        self._in_step[with_gradients] += 1
+        self._recorded, self._parts = self._recorded + 1, self._parts + 1
+        return self.step, self._parts - 1
+
+    @property
+    def is_done(self) -> bool:
+        if self.step <= (self._wanted.full_step or -1):
+            return False
+        if self._wanted.steps is not None:
+            return self.step >= self.first + self._wanted.steps
+        return self._recorded >= FOLLOWED_CALLS or (self.trains and self.step >= self.first + FOLLOWED_STEPS)

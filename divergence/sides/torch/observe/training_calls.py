@@ -1,0 +1,148 @@
+"""Sees what a script does between calls: losses, backward passes, clipping and optimizer steps."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from divergence.sides.torch import internals, tensors
+from divergence.trace.schema import Clipping
+
+_LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
+
+
+class Listener(Protocol):
+    def is_listening(self) -> bool: ...
+
+    def own_work(self) -> AbstractContextManager[None]:
+        """Our code runs inside this, so that a failure of ours never reaches the script."""
+
+    def loss(self, function: str, targets: dict[str, torch.Tensor], value: float | None) -> None: ...
+
+    def backward(self, loss: float | None) -> None: ...
+
+    def scaled(self, scale: float) -> None: ...
+
+    def clipped(self, clipping: Clipping) -> None: ...
+
+    def optimizer_made(self) -> None: ...
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+
+def _number(value: Any) -> float | None:
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and tensors.is_readable(value)
+    return float(value.detach().real) if is_number else None
+
+
+class TrainingCalls:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._running: set[str] = set()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        def watch(holder: Any, name: str, kind: str, then: Callable[[dict[str, Any], Any], None]) -> None:
+            stack.enter_context(
+                internals.patched(holder, name, self._watched(getattr(holder, name), kind, then))
+            )
+
+        listener, clipping = self._listener, torch.nn.utils.clip_grad
+        with ExitStack() as stack:
+            for name in _LOSSES:
+                if inspect.isfunction(getattr(F, name)) and not name.startswith("_"):
+                    watch(F, name, "loss", functools.partial(self._loss, name))
+            for name in ("backward", "grad"):
+                watch(
+                    torch.autograd,
+                    name,
+                    "backward",
+                    lambda given, _: listener.backward(_number(next(iter(given.values())))),
+                )
+            watch(clipping, internals.CLIPS_BY_NORM, "clip", self._clipped_by_norm)
+            for holder in (clipping, torch.nn.utils):
+                watch(holder, "clip_grad_value_", "clip", self._clipped_by_value)
+            watch(
+                torch.amp.GradScaler,
+                "scale",
+                "scale",
+                lambda given, _: listener.scaled(given["self"].get_scale()),
+            )
+            made = torch.optim.Optimizer.__init__
+
+            @functools.wraps(made)
+            def make(*args: Any, **kwargs: Any) -> None:
+                made(*args, **kwargs)
+                listener.optimizer_made()
+
+            stack.enter_context(internals.patched(torch.optim.Optimizer, "__init__", make))
+            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            yield
+
+    def _watched(
+        self, real: Callable[..., Any], kind: str, then: Callable[[dict[str, Any], Any], None]
+    ) -> Any:
+        """`real`, and after its outermost call `then(arguments by name, result)`."""
+
+        @functools.wraps(real)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or kind in self._running or not self._listener.is_listening():
+                return real(*args, **kwargs)
+            self._running.add(kind)
+            try:
+                result = real(*args, **kwargs)
+            finally:
+                self._running.discard(kind)
+            with self._listener.own_work():
+                then(dict(inspect.signature(real).bind(*args, **kwargs).arguments), result)
+            return result
+
+        vars(run)["__prepare_scriptable__"] = lambda: real  # TorchScript must compile torch's own function
+        return run
+
+    def _loss(self, function: str, given: dict[str, Any], result: Any) -> None:
+        _, *rest = given.items()  # the first is the prediction
+        targets = {
+            n: t
+            for n, t in rest
+            if isinstance(t, torch.Tensor) and not t.requires_grad and tensors.is_readable(t)
+        }
+        self._listener.loss(function, targets, _number(result))
+
+    def _clipped_by_norm(self, given: dict[str, Any], _: Any) -> None:
+        threshold = float(given["max_norm"])
+        self._listener.clipped(Clipping("norm", threshold, reached=float(given["total_norm"]) > threshold))
+
+    def _clipped_by_value(self, given: dict[str, Any], _: Any) -> None:
+        self._listener.clipped(Clipping("value", float(given["clip_value"]), reached=True))
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        def note() -> None:
+            with self._listener.own_work():
+                self._listener.before_step(optimizer)
+
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None or torch.compiler.is_compiling():
+            return None if torch.compiler.is_compiling() else note()
+
+        def then_note() -> Any:  # the gradients exist only once the closure has run
+            loss = closure()
+            note()
+            return loss
+
+        return args[:1], {**kwargs, "closure": then_note}
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            with self._listener.own_work():
+                self._listener.after_step(optimizer)
