@@ -21,10 +21,10 @@ _ATTENTION = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "c
 _VARIABLES = {"hashseed": "PYTHONHASHSEED", "isa": "ATEN_CPU_CAPABILITY"}
 _WIDEN = """\
 def cast(v, to):
-    if type(v) in (tuple, list):
-        return type(v)(cast(item, to) for item in v)
-    if type(v) is dict:
-        return {{key: cast(v[key], to) for key in v}}
+    if isinstance(v, (tuple, list)):
+        return getattr(v, "_make", type(v))([cast(i, to) for i in v])
+    if isinstance(v, dict):
+        return type(v)({{key: cast(v[key], to) for key in v}})
     is_float = torch.is_tensor(v) and v.is_floating_point()
     return v.to(to) if is_float else v
 def widen(name, result=torch.{wide}, wide=torch.{wide}):

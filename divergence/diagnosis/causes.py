@@ -191,7 +191,7 @@ def _without_an_op(
     if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
         words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
-        detail = "; ".join(["no op is wrong, so its own code takes another path", *words])
+        detail = "; ".join(["no op differs from float64, so its own code takes another path", *words])
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
     # A switch that makes one side run the other's kernels cures any difference, whichever side is right.
     return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=False)

@@ -150,6 +150,7 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
                 cause="precision",
                 side=dtypes.index(narrow),
                 detail=detail,
+                setting="cast",
                 confirmed=True,
                 limit=None,
             )

@@ -43,6 +43,8 @@ def _cure(finding: Finding, passes: list[Pass]) -> tuple[int, str] | None:
     """The side and the switch to try. The experiments come with the cheapest to live with first."""
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
         return cures[0].side, cures[0].switch
+    if finding.setting == "cast":
+        return None  # the values are lost before any lines could run
     dtypes = [done.info.dtype for done in passes]
     side = dtypes.index(coarsest(dtypes)) if finding.side is None and dtypes[0] != dtypes[1] else finding.side
     if (

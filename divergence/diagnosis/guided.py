@@ -6,23 +6,27 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from divergence.diagnosis import causes, drift, setup
 from divergence.diagnosis.experiments import Experimenter, Symptom
 from divergence.diagnosis.index import is_poisoned
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks, limits_without_float64
 from divergence.diagnosis.pair import Pair
-from divergence.errors import ReplayError
+from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
+from divergence.spec import Variant
 from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Diagnosis, Entry, Unchecked
 
 _CHAOTIC = 0.1
+_DOUBTFUL = 0.5
 
 
 @dataclass
@@ -55,6 +59,7 @@ class GuidedJudge:
         self._leader, self._guided = pair.sides[lead], pair.sides[1 - lead]
         self._infos = [done.info for done in passes]
         self._tf32_seen = self._nonfinite_seen = False
+        self._replayed: set[Slot] = set()  # they had other shapes in the guided pass
 
     def run(self, excused: Collection[CallKey]) -> None:
         found: dict[CallPhase, list[Finding]] = {}
@@ -64,6 +69,13 @@ class GuidedJudge:
         # In the order of the results, so that the first inf or NaN is met before what it spoils.
         for key, phase in sorted(places, key=self._when):
             line, compared = self._ledger.calls[key, phase], self._compared((key, phase))
+            has_other_shapes = any(
+                e.slot in self._replayed or (e.own_error and e.own_error.mismatched)
+                for e in self._given(key, phase)
+            )
+            if has_other_shapes and key not in excused and not self._replay_on_leaders(key, phase, compared):
+                line.leave("it was given tensors of other shapes, and could not be run again on the same")
+                continue
             errors = (e.own_error for e in compared if e.own_error and e.role != "index")
             line.note(max(((d.reversed() if self._lead else d).rel for d in errors), default=0.0))
             if key not in excused and line.status != "explained":
@@ -91,10 +103,6 @@ class GuidedJudge:
                 line.explain()
                 return []
             self._nonfinite_seen = True
-        if over and any(e.own_error and e.own_error.mismatched for e in self._given(key, phase)):
-            line.leave("it was given tensors of other shapes", essential=False)
-            line.explain()
-            return []
         calls = [side.calls[key] for side in self._pair.sides]
         found: list[Finding] = []
         if over:
@@ -120,6 +128,18 @@ class GuidedJudge:
         entries, operands = self._guided.recording.entries, self._guided.operands(key, phase)
         return [entry if entry.alias_of is None else entries[entry.alias_of] for entry in operands]
 
+    def _replay_on_leaders(self, key: CallKey, phase: Phase, entries: list[Entry]) -> bool:
+        """Guiding cannot hand over a tensor of another shape. A replay can, so its results stand in."""
+        with suppress(ReplayError):
+            results, store = self._passes[1 - self._lead].replay(key, phase == "backward"), self._pair.store
+            for entry in (entry for entry in entries if entry.slot in results):
+                theirs = store.get(self._leader.entries[entry.slot].tensor)
+                entry.tensor = store.put(results[entry.slot], entry.role)
+                entry.own_error = measure(theirs, results[entry.slot], tolerance=self._pair.tolerance)
+                self._replayed.add(entry.slot)
+            return True
+        return False
+
     def _is_float(self, slot: Slot) -> bool:
         return format_of(self._guided.entries[slot].tensor.dtype) is not None
 
@@ -132,7 +152,7 @@ class GuidedJudge:
         bad = [slot for slot in suspect.differences if not self._is_rounding(suspect, slot)]
         if not bad:
             suspect.line.agree()
-            return self._behind_the_noise(suspect)
+            return self._behind_the_noise(suspect) or self._other_code_in_float64(suspect)
         slight = all(suspect.differences[s].gap <= output_limit(suspect.dtypes[s]) for s in bad)
         if unsized and slight:
             error = max(suspect.differences[slot].rel for slot in bad)
@@ -188,8 +208,6 @@ class GuidedJudge:
         base = self._finding(calls[1 - self._lead], suspect.phase, bad, suspect.limits[slot])
         if calls[0].training != calls[1].training:
             return [replace(setup.as_mode(base, calls[1]), confirmed=True)]
-        if not self._is_float(slot) and any("pool" in op for op in calls[0].ops):
-            return [replace(base, cause="tie", detail="pooling picks other indices among equal values")]
         if slot in suspect.truth:
             errors = [measure(suspect.truth[slot], side[slot]) for side in suspect.values]
             base.errors, base.side = (errors[0].rel, errors[1].rel), _wrong_side(errors, suspect.limits[slot])
@@ -197,10 +215,8 @@ class GuidedJudge:
         if base.side == self._lead and all(check and not check.failed for check in checks):
             return [replace(base, cause="code", side=None, detail=causes.OWN_FLOAT64, confirmed=True)]
         diagnoses = self._diagnoses(suspect, bad, base.side)
-        if not any(d.ops or d.spread for d in diagnoses.values()) and self._rounding_changes_shape(
-            suspect, slot
-        ):
-            return [replace(base, cause="tie", side=None, detail=drift.THRESHOLD, confirmed=True)]
+        if not any(d.ops or d.spread for d in diagnoses.values()) and (tie := self._tie(suspect, slot)):
+            return [replace(base, cause="tie", side=None, detail=tie, confirmed=True)]
         self._tf32_seen |= any(diagnosis.tf32 for diagnosis in diagnoses.values())
         if base.side == self._lead and suspect.differences[slot].nonfinite:
             self._ledger.gaps.append(
@@ -208,15 +224,25 @@ class GuidedJudge:
             )
         return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
 
-    def _rounding_changes_shape(self, suspect: Suspect, slot: Slot) -> bool:
-        """Whether noise changes a result's count of elements about as much as the sides differ in it."""
-        if not suspect.differences[slot].mismatched or slot not in suspect.truth:
-            return False
+    def _tie(self, suspect: Suspect, slot: Slot) -> str | None:
+        """For a call in which no op is wrong, how both results can be right, if they can."""
+        a, b = (side[slot] for side in suspect.values)
+        if not suspect.differences[slot].mismatched:
+            is_pooling = not self._is_float(slot) and any("max_pool" in op for op in suspect.calls[0].ops)
+            return "pooling picks other indices among equal values" if is_pooling else None
+        apart, dtype = abs(a.data.size - b.data.size), suspect.dtypes[slot]
+        if slot not in suspect.truth or not apart:
+            return None
+        # What both sides kept must be alike, and noise must change the count about as much.
+        sizes = sorted(
+            float(np.abs(each.values().astype(complex)).mean()) for each in (a, b) if each.data.size
+        )
+        allowed = Limit.nominal(dtype).rel + 4 * apart / max(a.data.size, b.data.size)
         with suppress(ReplayError):
             floor = NoiseFloor(self._passes[1 - self._lead], suspect.key, suspect.phase == "backward")
-            apart = abs(suspect.values[0][slot].data.size - suspect.values[1][slot].data.size)
-            return 0 < apart <= 8 * floor.size_change(slot, suspect.dtypes[slot])
-        return False
+            if sizes[-1] - sizes[0] <= allowed * sizes[-1] and apart <= 8 * floor.size_change(slot, dtype):
+                return drift.THRESHOLD
+        return None
 
     def _diagnoses(self, suspect: Suspect, bad: list[Slot], wrong_side: int | None) -> dict[int, Diagnosis]:
         """The wrong side's account of itself. If that names no op, the other side's too."""
@@ -263,6 +289,40 @@ class GuidedJudge:
             return []
         base = replace(self._finding(call, suspect.phase, slots, least[slots[0]]), side=next(iter(diagnoses)))
         return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
+
+    def _other_code_in_float64(self, suspect: Suspect) -> list[Finding]:
+        """If rounding explains a large difference, float64's far smaller rounding must explain it too."""
+        large = [
+            slot
+            for slot, d in suspect.differences.items()
+            if d.gap > _DOUBTFUL * output_limit(suspect.dtypes[slot])
+        ]
+        if suspect.phase != "forward" or not large or not all(done.runner for done in self._passes):
+            return []
+        with suppress(DivergenceError):
+            a, b = (
+                done.replay(suspect.key, False, Variant((("dtype", "float64"),))) for done in self._passes
+            )
+            apart = {
+                slot: measure(a[slot], b[slot])
+                for slot in large
+                if slot in a and slot in b and self._is_float(slot)
+            }
+            apart = {slot: d for slot, d in apart.items() if d.gap > suspect.differences[slot].gap / 100}
+            floor = NoiseFloor(self._passes[1 - self._lead], suspect.key, False)
+            limits = floor.limits(apart, dict.fromkeys(apart, "float64"), has_kinks(suspect.calls[0].ops))
+            if bad := [
+                slot
+                for slot in limits
+                if not limits[slot].admits_whole(apart[slot]) and a[slot].dtype == b[slot].dtype == "float64"
+            ]:
+                base = self._finding(suspect.calls[1 - self._lead], "forward", bad, limits[bad[0]])
+                return [
+                    replace(
+                        base, cause="code", detail="the sides differ in float64 too, so it is not rounding"
+                    )
+                ]
+        return []
 
     def _finding(
         self, call: Call, phase: Phase, slots: list[Slot], limit: Limit, detailed: bool = True

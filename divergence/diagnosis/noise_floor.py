@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from divergence.errors import ReplayError
 from divergence.numerics.formats import Array
-from divergence.numerics.limits import Limit, control_margin, floors, noise_samples
+from divergence.numerics.limits import Limit, control_margin, floors, noise_samples, output_limit
 from divergence.numerics.measure import Difference, measure
 from divergence.sides.base import Pass
 from divergence.spec import Variant
@@ -30,6 +31,12 @@ def _loud(dtype: str) -> tuple[float, float]:
 
 def _apart(a: Values, b: Values, slots: Iterable[Slot]) -> dict[Slot, Difference]:
     return {slot: measure(a[slot], b[slot]) if slot in a and slot in b else Difference() for slot in slots}
+
+
+def _require_repeats(first: Values, second: Values, limits: Mapping[Slot, Limit]) -> None:
+    """A call that changes by itself, as with a counter that we cannot rewind, would pass for a noisy one."""
+    if any(moved.rel > limits[slot].rel / 1024 for slot, moved in _apart(first, second, limits).items()):
+        raise ReplayError("it gives another result each time")
 
 
 class NoiseFloor:
@@ -76,6 +83,10 @@ class NoiseFloor:
 
         first = self.noisy(dtype)
         limits = floor(self.truth, first)
+        if any(limit.rel > output_limit(dtype) for limit in limits.values()):
+            _require_repeats(
+                self.truth, self._done.replay(self._key, self._backward, Variant(reference=True)), limits
+            )
         # What both sides lose alike, such as scores that a mask of -1e9 swallows, cannot set them apart.
         base = first if alike and any(limit.rel > 1 for limit in limits.values()) else self.truth
         if kinks or base is first:  # and one jump in the noise would inflate the floor
@@ -110,4 +121,5 @@ def limits_without_float64(
             limits[slot] = Limit.nominal(dtype) | Limit.of_noise(moved) * control_margin(
                 plain[slot].data.size
             )
+    _require_repeats(plain, done.replay(key, backward), limits)
     return limits

@@ -32,6 +32,7 @@ def check(
 ) -> SetUp:
     """`loaded` is the state that must be equal. Earlier calls may have `carried` the batch apart."""
     found = SetUp(inputs(pair, carried=carried))
+    _overflowed_batch(pair, found)
     _weights(pair, structure, found, casts(infos), loaded)
     _modes(pair, structure, found)
     _structure(pair, structure, found)
@@ -98,6 +99,20 @@ def inputs(
         found.add(pair, root, "inputs", detail, tensor=what, difference=difference)
         break
     return found.findings
+
+
+def _overflowed_batch(pair: Pair, found: SetUp) -> None:
+    for a, b in pair.matched("input"):
+        dtypes = a.tensor.dtype, b.tensor.dtype
+        if (
+            b.owner < 0
+            and dtypes.count("float16") == 1
+            and (apart := pair.difference(b.slot))
+            and apart.nonfinite
+        ):
+            detail = "its values lie outside float16's range, so the cast made inf of them"
+            finding = pair.finding(pair.shared[0], "setup", "overflow", b.slot, side=dtypes.index("float16"))
+            found.findings.append(replace(finding, detail=detail, confirmed=True))
 
 
 def _weights(

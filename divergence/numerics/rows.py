@@ -14,6 +14,7 @@ from divergence.numerics.ulp import CHUNK
 _SHORTEST_ROW = 16
 _TOWERING = 8  # an element counts for at most this many typical ones
 _LEAST_MASK = 16
+_FEWEST_TO_LEAN = 48  # elements
 _SAMPLE = 1024
 _SIGMAS = 3
 
@@ -82,7 +83,7 @@ def row_and_lean(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> t
     width = _width(a.shape)
     norms = np.maximum(squares, width / 4)
     worst, weight = math.sqrt((errors / norms).max()), float((squares / norms).sum())
-    if not weight:
+    if weight * width < _FEWEST_TO_LEAN:
         return worst, 0.0
     slope = float((products / norms).sum()) / weight
     between_rows = float((((products - slope * squares) / norms) ** 2).sum()) / weight**2

@@ -58,6 +58,10 @@ def _advice(finding: Finding) -> str:
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
     if finding.setting == "eval":
         return "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
+    if finding.setting == "cast":
+        return (
+            "Keep that state in float32: take a copy before you cast the model, and put it back afterwards."
+        )
     if finding.unsaved:
         return _UNSAVED
     if finding.cause == "kernel" and not finding.confirmed:
@@ -119,6 +123,8 @@ def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     where = f"On side {fix.side}, "
     figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
     helps = fix.after < fix.before / 2
+    if not helps and not math.isfinite(fix.after):
+        return Remedy(f"{where}{change} does not cure the model. {_advice(finding)}")
     if not helps and not any(e.fixed and e.switch == fix.switch for e in finding.experiments):
         return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(finding)}")
     text = (

@@ -52,7 +52,7 @@ def _line_up_resumed(summary: Summary, a: StoredSide, b: StoredSide) -> None:
 
 
 def _lone_calls(a: StoredSide, b: StoredSide) -> list[Unchecked]:
-    """What only one trace has. That is expected before a resumed run starts, or where no count was asked for."""
+    """What only one trace has. That is expected before a resumed run starts, or without --steps."""
     lone = sorted(a.calls.keys() ^ b.calls.keys())
     first, last = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
     open_ended = a.steps[0] != b.steps[0] or a.trace.header.follows or b.trace.header.follows

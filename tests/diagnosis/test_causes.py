@@ -1,5 +1,7 @@
 """Healthy models that look faulty, and faults that invite the wrong cause."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ import divergence
 from divergence.report import advice
 from tests.support import zoo
 from tests.support.cases import answers
-from tests.support.faults import FAULTY, PAIR, planted, scaled
+from tests.support.faults import FAULTY, PAIR, changing, planted, scaled
 from tests.support.ways import WAYS, compared
 
 
@@ -159,7 +161,14 @@ def _summing_in_bfloat16(run, x, dims, *rest):
     return total
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(_summing_in_bfloat16, "precision"), (scaled(0.5), "kernel")])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (_summing_in_bfloat16, "precision"),
+        (scaled(0.5), "kernel"),
+        (changing(lambda total: total.clamp(max=400)), "kernel"),
+    ],
+)
 def test_a_narrow_accumulator_is_precision_and_a_wrong_sum_is_not(spoil, cause):
     with planted("sum.dim_IntList", spoil, active=lambda x: x.dtype == torch.bfloat16):
         result = divergence.compare(
@@ -214,3 +223,58 @@ def test_an_input_output_error_is_not_blamed_on_the_batch():
     with pytest.raises(divergence.DivergenceError, match="could not read") as caught:
         divergence.compare(*zoo.around(lambda self, x: torch.load("no such file")), devices="cpu,cpu")
     assert "--shape" not in str(caught.value)
+
+
+IN_BFLOAT16 = {"devices": "cpu,cpu+autocast=bfloat16", "allow": ["tie"]}
+
+
+def test_a_threshold_that_the_dtype_rounds_is_still_a_tie():
+    assert [f.cause for f in divergence.compare(*detector(lambda x: 0.6), **IN_BFLOAT16).findings] == ["tie"]
+
+
+def test_a_layer_behind_a_tie_of_shapes_is_still_judged():
+    with planted("sigmoid", scaled(1.1), active=lambda x: x.dtype == torch.bfloat16):
+        result = divergence.compare(*detector(lambda x: 0), **IN_BFLOAT16)
+    assert [found[::2] for found in answers(result)] == [("keep", "tie"), ("squash", "kernel")]
+
+
+def test_a_tie_of_shapes_does_not_cover_other_values():
+    model, x = detector(lambda x: 0)
+    model.keep.register_forward_hook(lambda _, __, kept: kept * (2 if kept.dtype == torch.bfloat16 else 1))
+    assert divergence.compare(model, x, **IN_BFLOAT16).exit_status == 1
+
+
+def test_pooling_indices_that_point_at_other_values_are_no_tie():
+    with planted("max_pool2d_with_indices", changing(torch.zeros_like, 1)):
+        result = divergence.compare(
+            nn.MaxPool2d(2, return_indices=True), torch.randn(2, 3, 8, 8), devices=PAIR
+        )
+    assert answers(result)[0] == ("", "forward", "kernel", "max_pool2d_with_indices")
+
+
+def test_singular_vectors_that_flip_without_their_partners_are_a_fault():
+    model = zoo.Net(lambda self, x: (lambda u, s, v: u * s @ v)(*torch.linalg.svd(x, full_matrices=False)))
+    with planted("_linalg_svd", changing(lambda left: left * _signs(5), 0)):
+        result = divergence.compare(model, torch.randn(9, 5), devices=PAIR, backward=False)
+    assert answers(result) == [("", "forward", "kernel", "_linalg_svd")]
+
+
+def test_other_code_in_a_chaotic_layer_is_not_amplified():
+    def logistic(self, x):
+        for _ in range(40):
+            x = (3.9 if torch.backends.mkldnn.enabled else 3.8) * x * (1 - x)
+        return x
+
+    result = divergence.compare(zoo.Net(logistic), torch.rand(64), devices=PAIR, backward=False)
+    assert [finding.cause for finding in result.findings] == ["code"]
+
+
+def test_state_that_cannot_be_rewound_is_not_amplified():
+    model = zoo.Net(lambda self, x: x * next(self.counter), counter=itertools.count(1))
+    result = divergence.compare(model, torch.randn(64), devices="cpu,cpu")
+    assert {finding.cause for finding in result.findings} == {"nondeterministic"}
+
+
+def test_a_batch_that_overflows_in_the_cast_is_a_setup_finding():
+    result = divergence.compare(nn.LayerNorm(4), torch.randn(2, 4) * 1e6, devices="cpu,cpu+dtype=float16")
+    assert [(f.phase, f.cause, f.side) for f in result.findings] == [("setup", "overflow", 1)]

@@ -63,7 +63,7 @@ def test_a_flag_is_tried_on_the_whole_model_too():
     )
 
 
-def test_lines_that_do_not_help_are_not_offered():
+def test_no_lines_are_offered_for_values_that_the_cast_has_already_lost():
     def angles(self, at):
         return (at[:, None].float() * self.inv_freq.float()).cos()
 
@@ -72,4 +72,4 @@ def test_lines_that_do_not_help_are_not_offered():
         model, torch.arange(4000, 4064), devices="cpu,cpu+dtype=bfloat16", backward=False
     )
     (remedy,) = remedies(result)
-    assert remedy["python"] == [] and "does not help" in remedy["text"]
+    assert remedy["python"] == [] and "before you cast the model" in remedy["text"]

@@ -7,6 +7,8 @@ from torch import nn
 import divergence
 from divergence.diagnosis.guided import GuidedJudge
 from divergence.diagnosis.unguided import UnguidedJudge
+from divergence.errors import ReplayError
+from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Training
 from tests.support import zoo
 from tests.support.faults import PAIR, GradientTimes, faulty, planted, scaled
@@ -109,3 +111,29 @@ def test_adam_may_take_a_whole_step_on_a_gradient_that_is_all_rounding(seed):
         model, torch.randn(32, 16), devices="cpu,cpu+autocast=bfloat16", train=True, steps=steps
     )
     assert result.exit_status == 0
+
+
+def test_a_call_that_nothing_judged_blocks_agreement_by_itself(monkeypatch):
+    monkeypatch.setattr(
+        GuidedJudge,
+        "_examine",
+        lambda _, key, phase, entries, line: line.agree() or [] if key.layer != "mix" else [],
+    )
+    result = divergence.compare(*zoo.cnn(), devices="cpu,cpu+dtype=float64")
+    assert blocked_by(result) == "mix: nothing compared it"
+
+
+def test_without_a_control_gross_results_are_not_taken_on_trust(monkeypatch):
+    def no_control(*_):
+        raise ReplayError("as if it failed")
+
+    monkeypatch.setattr(TorchRunner, "control", no_control)
+    with planted("mse_loss_backward", scaled(3)):
+        result = divergence.compare(*zoo.around(lambda self, x: x.tanh()), devices=PAIR, steps=1)
+    assert "no rounding control" in blocked_by(result)
+
+
+def test_a_parameter_that_only_one_side_trains_is_not_agreement(tmp_path):
+    laptop = zoo.cnn()
+    laptop[0].head.bias.requires_grad_(False)
+    assert "head.bias" in blocked_by(compared("diff", tmp_path, zoo.cnn(), laptop))

@@ -20,8 +20,6 @@ PRODUCTS = {
     "_addmm_activation": (1, 2),
 }  # fmt: skip
 MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros", "zeros_like", "ones_like")
-# Ops whose vectors are as right with the other sign: the results that hold them as columns and as rows.
-SIGNED_VECTORS = {"_linalg_eigh": (1, None), "_linalg_svd": (0, 2), "linalg_qr": (0, 1)}
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}
 _NO_VALUES = re.compile(
     r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream|_cudnn_rnn_flatten_weight"

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from divergence.numerics.formats import MASK, coarsest
-from divergence.sides.torch import internals, tensors
+from divergence.sides.torch import internals, signs, tensors
 from divergence.sides.torch.capture import draws
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.ops import SIGNED_VECTORS, Facts, facts, picked, tensors_in
+from divergence.sides.torch.ops import Facts, facts, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
 from divergence.trace.schema import COLLECTIVE, Call, is_jump
@@ -69,7 +69,7 @@ class Watch(internals.Mode):
                 self._after(capture.recording.calls[position], op, args, result)
         except Exception as error:
             capture.fail(error)
-        if op.draws or op.picks or op.name in SIGNED_VECTORS:
+        if op.draws or op.picks or op.name in signs.SIGNED_VECTORS:
             with capture.own_work():
                 if op.draws or op.picks:
                     (self._draw if op.draws else self._pick)(
@@ -106,21 +106,13 @@ class Watch(internals.Mode):
 
     def _share_signs(self, position: int, op: Facts, result: Any) -> None:
         """Each vector's sign is a choice, like an index among equal values, and is shared in the same way."""
-        columns_at, rows_at = SIGNED_VECTORS[op.name]
-        columns = result[columns_at].detach()
-        if columns.dim() < 2 or not columns.numel() or columns.is_complex():
+        if (along := signs.leanings(op.name, result)) is None:
             return
-        direction = draws.normal("signs", (columns.shape[-2], 1)).to(columns)
-        along = (columns * direction).sum(-2)
-        slot, signs = self._slot(position, "index", op.name), (along < 0).to(torch.int8)
+        slot, negative = self._slot(position, "index", op.name), along < 0
         self._capture.emit(slot.with_role("picked"), along.abs(), position)
-        self._capture.emit(slot, signs, position)
+        self._capture.emit(slot, negative, position)
         self._capture.recording.used_indices.append(len(self._capture.recording.entries) - 1)
-        factors = torch.where(signs.bool() == (along < 0), 1, -1).to(columns.dtype)
-        tensors.overwrite(columns, columns * factors[..., None, :])
-        if rows_at is not None:
-            rows = result[rows_at].detach()[..., : factors.shape[-1], :]
-            tensors.overwrite(rows, rows * factors[..., : rows.shape[-2], None])
+        signs.flip(op.name, result, negative != (along < 0))
 
     def _slot(self, position: int, role: Role, kind: str = "") -> Slot:
         call = self._capture.recording.calls[position]

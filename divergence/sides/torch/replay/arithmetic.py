@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from divergence.numerics.formats import FORMATS, MASK
 from divergence.sides.torch import internals, tensors
-from divergence.sides.torch.ops import PRODUCTS, facts, map_tensors, map_values, tensors_in
+from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, map_values, tensors_in
 
 _CPU = torch.device("cpu")
 _PROBE = 2.0**-30
@@ -57,6 +58,16 @@ def widened(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     return args, kwargs
 
 
+def with_rounded_threshold(
+    op: Facts, given: tuple[Any, dict[str, Any]], dtype: str
+) -> tuple[Any, dict[str, Any]]:
+    """Torch compares a tensor with a number in the tensor's dtype, so 0.6 is not quite 0.6."""
+    args, kwargs = given
+    if op.name.rstrip("_") in ("gt", "ge", "lt", "le", "eq", "ne") and type(args[1]) is float:
+        return (args[0], float(FORMATS[dtype].round(np.array(args[1]))), *args[2:]), kwargs
+    return given
+
+
 @dataclass(frozen=True)
 class Noise:
     """Rounding as `dtype` would do it, times `amplitude`. A negative amplitude mirrors the noise."""
@@ -86,6 +97,7 @@ class NarrowArithmetic:
     """Runs one float64 op as a sound kernel of a narrower dtype might."""
 
     def __init__(self, noise: Noise) -> None:
+        self._name = noise.dtype
         self._dtype = None if noise.dtype == "tf32" else getattr(torch, noise.dtype)
         self._size = noise.amplitude * max(FORMATS[noise.dtype].unit, 2.0**-52)
         self._accumulator = min(1.0, FORMATS["float32"].unit / FORMATS[noise.dtype].unit)
@@ -118,6 +130,7 @@ class NarrowArithmetic:
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = facts(func)
+        args, kwargs = with_rounded_threshold(op, (args, kwargs), self._name)
         operands = [t for t in tensors_in((args, kwargs)) if tensors.is_float(t)]
         if not op.computes or op.draws or not operands or not all(map(tensors.is_dense, operands)):
             return func(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,17 @@ from divergence.numerics.formats import FORMATS, MASK, coarsest
 from divergence.numerics.limits import Limit, noise_samples
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.sketch import narrowest
-from divergence.sides.torch import internals, tensors
+from divergence.sides.torch import internals, signs, tensors
 from divergence.sides.torch.capture import draws
-from divergence.sides.torch.ops import PRODUCTS, SIGNED_VECTORS, Facts, facts, map_tensors, picked, tensors_in
-from divergence.sides.torch.replay.arithmetic import NarrowArithmetic, Noise, shorten, summed_terms, widened
+from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, picked, tensors_in
+from divergence.sides.torch.replay.arithmetic import (
+    NarrowArithmetic,
+    Noise,
+    shorten,
+    summed_terms,
+    widened,
+    with_rounded_threshold,
+)
 from divergence.sides.torch.replay.spelled_out import spelled_out
 from divergence.trace.schema import Op, is_fused
 
@@ -23,7 +31,7 @@ _SHORTER = [
     ("tf32", 10, "away"), ("tf32", 10, "even"), ("tf32", 10, "truncation"),
     ("bfloat16", 7, "even"), ("bfloat16", 7, "truncation"),
 ]  # fmt: skip
-_LONG_SUM, _SHORT_SUM = 32, 3
+_LONG_SUM, _SHORT_SUM, _PROBES = 32, 3, 6
 
 
 def results_of(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> list[torch.Tensor]:
@@ -31,7 +39,17 @@ def results_of(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> lis
     outputs = list(tensors_in(result)) or op.written(args, kwargs)
     if op.picks:
         return [*outputs[:-1], picked(op.bind(args, kwargs), outputs[-1])]
-    outputs = [t.abs() if op.name in SIGNED_VECTORS else t for t in outputs if tensors.is_readable(t)]
+    if "max_pool" in op.name and "backward" not in op.name and len(outputs) == 2:
+        rank = int(op.name.partition("pool")[2][0])
+        return [
+            outputs[0],
+            args[0]
+            .flatten(-rank)
+            .gather(-1, outputs[1].flatten(-rank).clamp(0, args[0].shape[-rank:].numel() - 1)),
+        ]
+    if op.name in signs.SIGNED_VECTORS and (along := signs.leanings(op.name, outputs)) is not None:
+        signs.flip(op.name, outputs := [tensor.clone() for tensor in outputs], along < 0)
+    outputs = [tensor for tensor in outputs if tensors.is_readable(tensor)]
     if is_fused(op.name) and "backward" not in op.name:
         return outputs[:1]  # the rest are workspaces
     return [t for t in outputs if tensors.is_float(t)] or outputs
@@ -59,13 +77,14 @@ class OpCheck:
     """One op's results against float64."""
 
     def __init__(self, func: Any, given: Given, results: list[torch.Tensor]) -> None:
-        self._func, self._op, self._given, self._results = func, facts(func), given, results
+        self._func, self._op, self._given, self.results = func, facts(func), given, results
         involved = [*results[:1], *(t for t in [*tensors_in(given), *results] if t.dim())]  # not scalars
         self._dtype = coarsest(tensors.dtype_name(t.dtype) for t in involved) or "float32"
 
     def _wide(self) -> Given:
         return map_tensors(
-            widened(self._func, *self._given), lambda t: t.clone(memory_format=torch.contiguous_format)
+            with_rounded_threshold(self._op, widened(self._func, *self._given), self._dtype),
+            lambda t: t.clone(memory_format=torch.contiguous_format),
         )
 
     def _shortened(self, bits: int, rounding: str) -> list[torch.Tensor]:
@@ -94,7 +113,7 @@ class OpCheck:
         if (result := spelled_out(self._func, args, kwargs)) is None:
             return None
         found = results_of(self._op, args, kwargs, result)
-        return found if [t.shape for t in found] == [t.shape for t in truth] else None
+        return found if [t.dim() for t in found] == [t.dim() for t in truth] else None
 
     def judge(self, found: Op, thorough: bool) -> Op:
         """The op's `error` stays None if it has no float64 CPU kernel.
@@ -105,15 +124,15 @@ class OpCheck:
             truth = run(self._func, *self._wide())
         except (RuntimeError, TypeError):
             return found
-        errors = differences(truth, self._results)
+        errors = differences(truth, self.results)
         limits = self._limits(truth, errors, self._dtype)
         if (thorough or not all(map(Limit.admits, limits, errors))) and (other := self._independent(truth)):
-            errors, found = differences(other, self._results), replace(found, independent=True)
+            errors, found = differences(other, self.results), replace(found, independent=True)
             limits, truth = self._limits(truth, errors, self._dtype), other
         bad = [i for i, (limit, error) in enumerate(zip(limits, errors)) if not limit.admits(error)]
         if not bad:
             return replace(found, error=Difference())
-        found, result = replace(found, error=errors[bad[0]], limit=limits[bad[0]]), self._results[bad[0]]
+        found, result = replace(found, error=errors[bad[0]], limit=limits[bad[0]]), self.results[bad[0]]
         if errors[bad[0]].nonfinite:
             lost, largest = ~result.cpu().isfinite() & truth[bad[0]].isfinite(), FORMATS[self._dtype].max
             peak = max((float(t[t.isfinite()].abs().max()) for t in truth if t.isfinite().any()), default=0.0)
@@ -125,7 +144,7 @@ class OpCheck:
         load = max(errors[i].rel / limits[i].rel for i in bad)
         for name, bits, rounding in _SHORTER if FORMATS[self._dtype].mantissa >= 23 else ():
             if load <= 2.0 ** (23 - bits):  # no more than this format could lose
-                left = differences(self._shortened(bits, rounding), self._results)
+                left = differences(self._shortened(bits, rounding), self.results)
                 if all(limits[i].admits(left[i]) for i in bad):
                     return replace(found, shortened=name)
         short = narrowest(tensors.to_array(result)) if FORMATS[self._dtype].mantissa >= 23 else None
@@ -137,21 +156,40 @@ class OpCheck:
 
     def _narrow_accumulator(self, dtype: str, error: Difference, result: torch.Tensor) -> str | None:
         """`dtype`, if the op sums in it: the same kernel is then right when nearly all its terms are zero."""
-        operands = [t for t in tensors_in(self._given) if t.is_floating_point()]
-        terms = summed_terms(self._op.name, operands, result) if operands else 0
-        if (
-            FORMATS[dtype].mantissa >= 23
-            or terms < _LONG_SUM
-            or error.rel > min(1.0, terms * FORMATS[dtype].unit)
-        ):
+        operands, unit = [t for t in tensors_in(self._given) if t.is_floating_point()], FORMATS[dtype].unit
+        if not operands or FORMATS[dtype].mantissa >= 23:
             return None
         largest = max(operands, key=torch.Tensor.numel)
-        kept = (draws.uniform("short sums", largest.shape) < _SHORT_SUM / terms).to(largest.device)
-        thinned = map_tensors(self._given, lambda t: copied(t).mul_(kept) if t is largest else copied(t))
-        check = OpCheck(self._func, thinned, run(self._func, *map_tensors(thinned, copied)))
-        truth = run(self._func, *check._wide())
-        errors = differences(truth, check._results)
-        return dtype if all(map(Limit.admits, check._limits(truth, errors, dtype), errors)) else None
+        indices = [
+            t.numel() / len(result)
+            for t in tensors_in(self._given)
+            if t.dtype == torch.int64 and result.dim()
+        ]
+        running = max(largest.shape) if self._op.name.startswith("cum") else 0
+        terms = max(summed_terms(self._op.name, operands, result), running, *indices)
+        # Its errors add up like a random walk, until the sum is so large that it swallows whole terms.
+        if terms < _LONG_SUM or error.rel > (1.0 if terms * unit > 0.5 else unit * math.sqrt(terms)):
+            return None
+        probes = (self._is_right_when_short(largest, terms, dtype, probe) for probe in range(_PROBES))
+        return dtype if all(probes) else None
+
+    def _is_right_when_short(self, operand: torch.Tensor, terms: float, dtype: str, probe: int) -> bool:
+        kept = (draws.uniform(f"short sums {probe}", operand.shape) < _SHORT_SUM / terms).to(operand.device)
+
+        def thinned(factor: float) -> OpCheck:
+            given = map_tensors(
+                self._given, lambda t: copied(t).mul_(kept * factor) if t is operand else copied(t)
+            )
+            return OpCheck(self._func, given, run(self._func, *map_tensors(given, copied)))
+
+        # Its results are made as large as before, so that a fault that needs large values still shows.
+        sizes = [float(check.results[0].float().norm()) for check in (self, thinned(1))]
+        return thinned(2.0 ** round(math.log2(sizes[0] / sizes[1])) if all(sizes) else 1).is_right(dtype)
+
+    def is_right(self, dtype: str) -> bool:
+        truth = run(self._func, *self._wide())
+        errors = differences(truth, self.results)
+        return all(map(Limit.admits, self._limits(truth, errors, dtype), errors))
 
 
 def merges_values(op: Facts, given: Given, result: Any) -> bool:

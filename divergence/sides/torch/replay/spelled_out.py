@@ -11,10 +11,10 @@ import torch
 from divergence.sides.torch import internals
 from divergence.sides.torch.ops import facts, map_tensors
 
-_IN_NUMPY = {
+_IN_NUMPY: dict[str, Any] = {
     "mm": np.matmul, "bmm": np.matmul, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
     "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "sqrt": np.sqrt, "abs": np.abs, "neg": np.negative,
-    "mul": np.multiply, "div": np.divide, "pow": np.power,
+    "mul": np.multiply, "div": np.divide, "pow": np.power, "nonzero": np.argwhere,
 }  # fmt: skip
 
 
