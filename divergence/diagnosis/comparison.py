@@ -181,7 +181,9 @@ class Comparison:
         ledger.open_results(pair)
         ledger.add(training.updates(pair))
         validates = self._scripts and not any(done.recording.backward for done in passes)
-        guard.nothing_tested(pair, ledger, self._header.backward and not validates)
+        guard.nothing_tested(pair, ledger)
+        if not (validates and self._header.backward):
+            guard.missing_backward(pair, ledger, self._header.backward)
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
         imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None

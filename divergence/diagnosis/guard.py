@@ -87,11 +87,15 @@ def one_sided(pair: Pair, slot: Slot, line: Line) -> None:
         line.leave("only one side has them", slot.role == "param_grad" and not other_calls)
 
 
-def nothing_tested(pair: Pair, ledger: Ledger, backward: bool) -> None:
-    """Equal results say nothing if they hold no number, or if the pass that was asked for never ran."""
-    recordings = [side.recording for side in pair.sides]
+def nothing_tested(pair: Pair, ledger: Ledger) -> None:
+    """Equal results say nothing if they hold no number."""
     if gap := _without_numbers(pair, ledger):
         ledger.gaps.append(gap)
+
+
+def missing_backward(pair: Pair, ledger: Ledger, backward: bool) -> None:
+    """Say so if no backward pass ran. That stands in the way of agreement if one was asked for."""
+    recordings = [side.recording for side in pair.sides]
     if any(item.what == _BACKWARD for recording in recordings for item in recording.unchecked):
         return  # the recording says why
     ran = [bool(recording.role("grad")) for recording in recordings]

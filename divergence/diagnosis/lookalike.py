@@ -18,7 +18,7 @@ def _close(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _factor(scale: float) -> str:
-    return f"1/{1 / scale:.4g}" if 0 < abs(scale) < 0.5 else f"{scale:.4g}"
+    return f"1/{1 / scale:.4g}" if 0 < scale < 0.5 else f"{scale:.4g}"
 
 
 def _affine(a: np.ndarray, b: np.ndarray) -> tuple[float, float] | None:

@@ -15,7 +15,7 @@ from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
 from divergence.spec import Tolerance
-from divergence.terms import CallKey, Cause, Phase, Role, Slot
+from divergence.terms import OUTSIDE, CallKey, Cause, Phase, Role, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_result
 
@@ -167,6 +167,13 @@ class Pair:
     def adapts_its_steps(self) -> bool:
         """Whether the optimizer is of Adam's kind, whose step is not in proportion to the gradient."""
         return any(side.recording.optimizer.get("type", "SGD") != "SGD" for side in self.sides)
+
+    @property
+    def whole_model(self) -> Call:
+        """Where a script's own doings are reported, also when this call ran only a part of the model."""
+        recording = self.sides[1].recording
+        root = replace(recording.calls[0], source=None)
+        return replace(root, layer=OUTSIDE, type=self.model) if recording.prefix else root
 
     def finding(
         self, call: Call, phase: Phase, cause: Cause, slot: Slot | None = None, **fields: Any

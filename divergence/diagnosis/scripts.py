@@ -76,7 +76,7 @@ class ScriptLoops:
             )
         return [
             pair.finding(
-                root,
+                pair.whole_model,
                 "backward",
                 cause,
                 tensor="the loss's gradient",
@@ -129,8 +129,8 @@ class ScriptLoops:
                     else f"the moves of {state_name(group[0].layer, group[0].path)}"
                 )
                 detail = (
-                    f"the gradients agree, but {what} are {apart / step:.0%} apart; "
+                    f"the gradients agree, but {what} are {100 * apart / step:.2g}% apart; "
                     "look at clipping, zero_grad, accumulation and when the optimizer steps"
                 )
-                return [before.finding(before.shared[0], "optimizer", "code", detail=detail)]
+                return [before.finding(before.whole_model, "optimizer", "code", detail=detail)]
         return []

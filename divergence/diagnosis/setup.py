@@ -90,13 +90,15 @@ def inputs(
         if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
             continue
         detail = "the values differ"
+        # A model that computes its own loss is given the targets as an input.
+        is_target = x.role == "target" or "label" in x.path or "target" in x.path
         if x.tensor.ref and y.tensor.ref:
-            describe = describe_targets if x.role == "target" else describe_batch
+            describe = describe_targets if is_target else describe_batch
             detail = describe(pair.store.get(x.tensor).values(), pair.store.get(y.tensor).values()) or detail
         if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
             detail = "the values differ only in their last bits, as if preprocessed with other kernels"
-        what = "the targets" if x.role == "target" else f"input {x.path}"
-        found.add(pair, root, "inputs", detail, tensor=what, difference=difference)
+        call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
+        found.add(pair, call, "inputs", detail, tensor=what, difference=difference)
         break
     return found.findings
 

@@ -26,7 +26,6 @@ def other_loop_settings(pair: Pair) -> str | None:
 
 def updates(pair: Pair) -> list[Finding]:
     """Optimizer findings: other options, or one side's update that is not what float64 makes of it."""
-    index = pair.sides[1]
     options = [side.recording.optimizer for side in pair.sides]
     changes = [
         f"{name} is {options[0][name]} on side 0 and {value} on side 1"
@@ -34,7 +33,7 @@ def updates(pair: Pair) -> list[Finding]:
         if options[0].get(name, value) != value and not name.startswith(IMPLEMENTATION)
     ]
     if detail := "the optimizer's " + "; ".join(changes[:3]) if changes else other_loop_settings(pair):
-        return [pair.finding(index.recording.calls[0], "optimizer", "code", detail=detail, confirmed=True)]
+        return [pair.finding(pair.whole_model, "optimizer", "code", detail=detail, confirmed=True)]
     switched = [n for n in IMPLEMENTATION if options[0].get(n) != options[1].get(n)]
     found: dict[str, Finding] = {}
     for a, b in pair.matched("update"):

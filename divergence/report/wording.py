@@ -88,7 +88,7 @@ def _place(result: Result, finding: Finding) -> str:
     words += [f"call {finding.call}"] if finding.call else []
     words.append(pass_name(finding.phase))
     words += [f"step {finding.step}"] if finding.step or result.curves or result.header.training else []
-    words += [f"the script's call {finding.part}"] if finding.part else []
+    words += [f"the script's call {finding.part}"] if finding.part and finding.phase != "optimizer" else []
     words += [f"of {finding.model}"] if finding.model and finding.model != result.header.model else []
     words += [f"rank {finding.rank}"] if finding.rank or result.header.world_size > 1 else []
     return ", ".join(words)

@@ -62,7 +62,8 @@ class _Repeater:
             self._writer.add(Key(step=step), recording, "checksum")
             pair = Pair(recording, recording, self._writer, step)
             ledger = Ledger(pair, skip_root=bool(self._job.layers))
-            guard.nothing_tested(pair, ledger, self._job.backward)
+            guard.nothing_tested(pair, ledger)
+            guard.missing_backward(pair, ledger, self._job.backward)
             self._summary.add(pair, ledger)
 
     def _another_run(self, run: int, runner: Runner) -> int | None:

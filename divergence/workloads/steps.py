@@ -56,7 +56,7 @@ def _run(
     with writer.keeping(None if training else Key(step=step)):
         source = None if part else sides[0].batch(step)
     for number in (lead, 1 - lead):
-        context.progress(f"Running {sides[number].info.spec}" + (f", step {step}" if training else ""))
+        context.progress(f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if training else ""))
         with writer.keeping(None if training else Key(number, step=step)):
             passes[number] = sides[number].run(step, source, part)
     renamed = comparison.aligned(passes[0].recording, passes[1].recording)

@@ -45,7 +45,7 @@ def caller() -> str | None:
 
 def definition(layer: torch.nn.Module) -> str | None:
     """Where a user's own layer defines `forward`: the line of its `def`, inside any decorators."""
-    forward = inspect.unwrap(type(layer).forward)
+    forward = inspect.unwrap(inspect.getattr_static(type(layer), "forward"))
     enclosed = (
         inspect.getclosurevars(forward).nonlocals.values()
         if inspect.isfunction(forward) and forward.__name__ != "forward"

@@ -69,6 +69,7 @@ class TrainingCalls:
                     lambda given, _: listener.backward(_number(next(iter(given.values())))),
                 )
             watch(clipping, internals.CLIPS_BY_NORM, "clip", self._clipped_by_norm)
+            watch(torch.nn.utils, "clip_grads_with_norm_", "clip", self._clipped_by_norm)
             for holder in (clipping, torch.nn.utils):
                 watch(holder, "clip_grad_value_", "clip", self._clipped_by_value)
             watch(

@@ -1,0 +1,43 @@
+"""`divergence run` on scripts that train with Hugging Face's Trainer and with Lightning."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import divergence
+
+SCRIPTS = Path(__file__).parent / "scripts"
+NEEDS = {"with_trainer.py": "accelerate", "with_lightning.py": "lightning"}
+
+
+def run(folder, script, mistake):
+    trace = folder / f"{mistake}.h5"
+    command = [sys.executable, "-m", "divergence", "run", "-o", trace, SCRIPTS / script, mistake]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return trace
+
+
+@pytest.mark.parametrize("script", NEEDS)
+def test_each_mistake_gets_its_cause_and_no_mistake_is_quiet(tmp_path, script):
+    pytest.importorskip(NEEDS[script])
+    first = run(tmp_path, script, "none")
+    with divergence.open_trace(first) as trace:
+        assert sorted({key.step for key in trace.keys}) == [0, 1, 2, 3]
+
+    def against(mistake):
+        return divergence.diff(first, run(tmp_path, script, mistake))
+
+    quiet = against("other kernels")
+    assert (quiet.findings, quiet.exit_status) == ([], 0)
+    for mistake, layer, phase, cause, words in [
+        ("learning rate", "", "optimizer", "code", "lr"),
+        ("clipping", "", "optimizer", "code", "0.5"),
+        ("labels", "", "setup", "inputs", "numbered"),
+        ("head", "classifier", "setup", "weights", "unrelated"),
+    ]:
+        (finding,) = against(mistake).findings
+        assert (finding.layer, finding.phase, finding.cause, finding.step) == (layer, phase, cause, 0)
+        assert words in finding.detail
