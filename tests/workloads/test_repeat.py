@@ -139,3 +139,9 @@ def test_targets_losses_and_batches_come_from_files(here, verdict):
 )
 def test_bad_training_options_are_refused(verdict, options):
     assert verdict("compare", "tests.support.zoo:cnn", "--devices", "cpu,cpu", *options) == (2, None)
+
+
+def test_a_draw_in_eval_mode_is_found_although_the_seeds_hide_it():
+    noisy = zoo.Net(lambda self, x: nn.functional.dropout(x, 0.5))
+    result = divergence.repeat(nn.Sequential(nn.Linear(4, 4), noisy), torch.ones(8, 4), runs=2)
+    assert [(f.layer, f.cause, f.confirmed) for f in result.findings] == [("1", "random", True)]
