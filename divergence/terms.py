@@ -37,6 +37,8 @@ CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
 # In the recording of one part of a model, a layer whose name starts like this is named from the whole model.
 OUTSIDE = "/"
+# Starts the path of the targets of a loss that came after a script's last recorded call.
+LATER_LOSS = "@later."
 
 
 class CallKey(NamedTuple):

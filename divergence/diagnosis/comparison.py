@@ -14,7 +14,7 @@ from divergence.diagnosis.guided import GuidedJudge
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
-from divergence.diagnosis.scripts import ScriptLoops
+from divergence.diagnosis.scripts import ScriptLoops, computed
 from divergence.diagnosis.self_check import SelfCheck, note_watching
 from divergence.diagnosis.totals import wrong_totals
 from divergence.diagnosis.unguided import UnguidedJudge
@@ -54,6 +54,7 @@ class Comparison:
         self._unguided: dict[tuple[str, str], UnguidedJudge] = defaultdict(lambda: UnguidedJudge(self._infos))
         self._part, self._has_trained = 0, False
         self._carried = 0.0  # how far apart the outputs of a script's earlier calls were
+        self._updates_apart: float | None = None  # the distances of all a script's updates so far, added up
         self._findings = [finding for finding in summary.result.findings if finding.rank == rank]
         self._first, self._loaded = True, set[Slot]()
         self._excuse: str | None = None  # why the results may part further than a control does
@@ -170,10 +171,18 @@ class Comparison:
         excused = self._set_up(free, free.structure, passes, ledger)
         self._unguided[_model(free)].run(free, ledger, excused, drifted, after_finding=bool(self._findings))
         if self._scripts and not ledger.findings and not self._findings:
-            loops = self._loops[_model(free)]
-            ledger.add([] if training.other_loop_settings(free) else loops.losses(free, drifted))
-            if self._header.world_size == 1:  # otherwise other ranks move the weights too
-                ledger.add(loops.moves(free))
+            ledger.add(self._outside_the_layers(free, drifted))
+
+    def _outside_the_layers(self, free: Pair, drifted: bool) -> list[Finding]:
+        """What two scripts' own code does differently, where all their layers agree."""
+        loops, found = self._loops[_model(free)], []
+        if not training.other_loop_settings(free):
+            found = loops.losses(free, drifted) or computed(free, self._carried)
+        if self._header.world_size == 1:  # otherwise other ranks move the weights too
+            found += loops.moves(free)
+        if self._updates_apart is not None and not found:
+            found = loops.untrained(free, self._updates_apart)
+        return found
 
     def close_step(self, step: int, passes: list[Pass], ledger: Ledger) -> list[Finding]:
         """Judge the optimizer and the results, and enter the step in the summary. Gives its new findings."""
@@ -204,7 +213,11 @@ class Comparison:
         if self.guided and not self._header.training:  # there, the optimizer has moved the weights by now
             add_fixes(ledger.findings, pair, passes, self._progress)
         self._first = False
-        self._has_trained |= self._scripts and any(done.recording.backward for done in passes)
+        self._has_trained |= self._scripts and any(
+            p.recording.backward or p.recording.optimizer for p in passes
+        )
+        if updates := [d.distance for _, b in pair.matched("update") if (d := pair.difference(b.slot))]:
+            self._updates_apart = (self._updates_apart or 0.0) + math.hypot(*updates)
         self._carried = max(self._carried, pair.pooled("output")) if self._scripts else 0.0
         self._findings += [
             replace(f, model=pair.model + pair.sides[1].recording.prefix) for f in ledger.findings

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from divergence.diagnosis.pair import Pair
-from divergence.numerics.formats import format_of
+from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.sketch import Sketch
-from divergence.terms import Cause, Slot
+from divergence.terms import LAYER_PHASES, Cause, Phase, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import state_name
 
@@ -18,7 +20,43 @@ _UNRELATED = 0.5
 _LOSS_GAIN = 1e4  # how much a loss may magnify an error in the outputs
 _ADAPTIVE_SLACK = 0.25  # Adam and its kin make full-sized steps out of gradients that are pure noise
 _ONE_WEIGHT_SLACK = 0.95
+_AVERAGE_GAIN = 30  # an average of weights parts no further than they do; this is the margin
 _AGREEING = 1e-2  # gradients further apart than this say nothing about the moves
+
+
+def _was_not_loaded(pair: Pair, slot: Slot) -> bool:
+    """Whether weights differ more than training explains. A bias that starts at zero may be all noise."""
+    if (difference := pair.difference(slot)) is None:
+        return True
+    return difference.gap > _UNRELATED and len(pair.sides[1].entries[slot].tensor.shape) > 1
+
+
+def other_loss_options(pair: Pair) -> str | None:
+    a, b = (side.recording.loss_options for side in pair.sides)
+    name = next((name for name in b if a.get(name, b[name]) != b[name]), None)
+    return name and f"the loss's {name.partition('.')[2]} is {a[name]} on side 0 and {b[name]} on side 1"
+
+
+def computed(pair: Pair, carried: float) -> list[Finding]:
+    """The script made something else of the same outputs. Earlier calls' were `carried` this far apart."""
+    a, b = (side.recording.computed for side in pair.sides)
+    apart = max(carried, pair.pooled("output"))
+    for name in (name for name in b if name in a):
+        difference = pair.between(a[name], b[name])
+        if apart and (not format_of(b[name].dtype) or a[name].shape != b[name].shape):
+            continue  # rounding may flip whole numbers, or which values pass a threshold
+        dtype = coarsest([a[name].dtype, b[name].dtype, pair.coarsest_precision])
+        allowed = max(4 * Limit.nominal(dtype).rel + _LOSS_GAIN * apart, _AGREEING if apart else 1e-3)
+        if difference and difference.gap > allowed:
+            detail = f"the layers agree, but the code around them makes {name} differ"
+            return [_in_the_script(pair, "forward", "code", detail, tensor=name, difference=difference)]
+    return []
+
+
+def _in_the_script(pair: Pair, phase: Phase, cause: Cause, detail: str, **fields: Any) -> Finding:
+    options = other_loss_options(pair) if phase in LAYER_PHASES else None
+    finding = pair.finding(pair.whole_model, phase, cause, detail=detail, setting="script", **fields)
+    return replace(finding, cause="code", detail=options, confirmed=True) if options else finding
 
 
 class ScriptLoops:
@@ -41,7 +79,7 @@ class ScriptLoops:
         present = {entry.slot for side in pair.sides for entry in side.recording.role("state")}
         loaded = present - (self._seen if any_training else self._written)
         if any_training:
-            loaded = {slot for slot in loaded if not (d := pair.difference(slot)) or d.gap > _UNRELATED}
+            loaded = {slot for slot in loaded if _was_not_loaded(pair, slot)}
         self._seen |= present
         written = {
             state_name(e.layer, e.path.partition(".")[2])
@@ -74,17 +112,24 @@ class ScriptLoops:
                 "code",
                 f"the outputs agree, but the loss is {a:.6g} on side 0 and {b:.6g} on side 1",
             )
-        return [
-            pair.finding(
-                pair.whole_model,
-                "backward",
-                cause,
-                tensor="the loss's gradient",
-                difference=gradient,
-                detail=detail,
-                order=-1e9,
-            )
-        ]
+        what = "the loss's gradient"
+        return [_in_the_script(pair, "backward", cause, detail, tensor=what, difference=gradient, order=-1e9)]
+
+    def untrained(self, pair: Pair, updates_apart: float) -> list[Finding]:
+        """Weights that no optimizer trains, such as a running average, are further apart than all updates."""
+        trained = {entry.slot.with_role("state") for entry in pair.sides[1].recording.role("param_grad")}
+        others = trained | self._written | self._gradient_gaps.keys()
+        slots = {b.slot for _, b in pair.matched("state") if b.slot not in others and not b.unsaved}
+        distances = {slot: d.distance for slot in slots if (d := pair.difference(slot)) and d.rel < math.inf}
+        gap, rounding = pair.pooled("state", distances), 4 * Limit.nominal(pair.coarsest_precision).rel
+        if gap <= rounding or math.hypot(*distances.values()) <= _AVERAGE_GAIN * updates_apart:
+            return []
+        worst = max(distances, key=distances.__getitem__)
+        detail = (
+            f"no optimizer moved them this far apart ({gap:.1e}), so the scripts load or update them "
+            "differently, as with another decay of a running average"
+        )
+        return [_in_the_script(pair, "setup", "weights", detail, tensor=state_name(worst.layer, worst.path))]
 
     def moves(self, pair: Pair) -> list[Finding]:
         """The weights moved differently in the step before, although the gradients agreed."""
@@ -129,8 +174,8 @@ class ScriptLoops:
                     else f"the moves of {state_name(group[0].layer, group[0].path)}"
                 )
                 detail = (
-                    f"the gradients agree, but {what} are {100 * apart / step:.2g}% apart; "
+                    f"the gradients agree, but {what} are {100 * apart / step:.3g}% apart; "
                     "look at clipping, zero_grad, accumulation and when the optimizer steps"
                 )
-                return [before.finding(before.whole_model, "optimizer", "code", detail=detail)]
+                return [_in_the_script(before, "optimizer", "code", detail)]
         return []

@@ -15,7 +15,7 @@ from divergence.diagnosis.set_up_findings import SetUp
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.terms import LAYER_PHASES, CallKey, Slot
+from divergence.terms import LATER_LOSS, LAYER_PHASES, CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, SideInfo, Stored, state_name
 
@@ -73,6 +73,10 @@ def inputs(
         r.holds_state for r in recordings
     ):  # only a script's own trace has its losses' targets
         a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
+    shared = {e.slot for e in a} & {e.slot for e in b}
+    a, b = (
+        [e for e in entries if e.slot in shared or not e.path.startswith(LATER_LOSS)] for entries in (a, b)
+    )
     if {e.slot for e in a} == {e.slot for e in b}:
         b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
     found, root = SetUp(), pair.sides[1].recording.calls[0]
@@ -98,6 +102,7 @@ def inputs(
         if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
             detail = "the values differ only in their last bits, as if preprocessed with other kernels"
         call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
+        what += " of a later loss" * x.path.startswith(LATER_LOSS)
         found.add(pair, call, "inputs", detail, tensor=what, difference=difference)
         break
     return found.findings

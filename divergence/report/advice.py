@@ -56,6 +56,8 @@ class Remedy(NamedTuple):
 def _advice(finding: Finding) -> str:
     if finding.phase == "optimizer" and finding.cause != "tolerance":
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
+    if finding.setting == "script":
+        return "No layer is at fault. Compare the two scripts' own code at this point."
     if finding.setting == "eval":
         return "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
     if finding.setting == "cast":

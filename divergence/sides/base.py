@@ -137,7 +137,7 @@ class Receiver(Protocol):
     def renumber(self, keys: dict[Key, Key]) -> None:
         """The calls so far were numbered as steps, and have turned out to precede a training."""
 
-    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked]) -> None: ...
+    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked], resumed: bool) -> None: ...
 
     def finish(self, runners: Mapping[Key, Runner]) -> None:
         """The code is done. Each runner holds the call of its key as pass 0."""

@@ -225,6 +225,10 @@ class Recording:
     model: str = ""  # in a script: the class of the model that was called, or that holds what was called
     prefix: str = ""  # the name there of what was called
     ends_in_loss: bool = False  # the last call that its backward pass went through
+    loss_options: dict[str, str] = field(default_factory=dict)
+    computed: dict[str, Stored] = field(
+        default_factory=dict
+    )  # sketches of what the script made of the outputs
     loss_scale: float | None = None
     clipping: Clipping | None = None
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
@@ -299,6 +303,7 @@ class Header:
     rank: int = 0
     world_size: int = 1
     method: str | None = None
+    resumed: bool = False  # a script whose optimizer had stepped before
     follows: bool = False  # a script, recorded for as many calls as the default allows
     gaps: list[Unchecked] = field(default_factory=list)  # what was not recorded of a script
     notes: list[str] = field(default_factory=list)

@@ -13,7 +13,7 @@ from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.sides.stored import StoredSide, open_ranks
 from divergence.trace.reader import Trace
-from divergence.trace.result import Result
+from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Unchecked
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
@@ -31,8 +31,8 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
             if a is None or b is None:
                 summary.skip(Unchecked(f"rank {rank}", "a side has no trace of it", essential=True))
                 continue
-            if scripts:
-                _line_up_resumed(summary, a, b)
+            if scripts and not _line_up(summary, a, b):
+                continue
             compare_steps(context, summary, [a, b], sorted(a.calls.keys() & b.calls.keys()), 0, scripts, rank)
             summary.skip(*a.trace.header.gaps, *b.trace.header.gaps, *_lone_calls(a, b))
         result = summary.finish()
@@ -40,15 +40,38 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         return context.publish(result)
 
 
-def _line_up_resumed(summary: Summary, a: StoredSide, b: StoredSide) -> None:
-    """A resumed run may count from 0 again. Its first weights say where it stands."""
-    if a.steps[0] != b.steps[0] or a.saved_weights(a.steps[0]) == b.saved_weights(b.steps[0]):
-        return
-    for side, (resumed, straight) in enumerate(((a, b), (b, a))):
+def _line_up(summary: Summary, a: StoredSide, b: StoredSide) -> bool:
+    """A resumed run may count from 0 again, and its first weights say where it stands. False if none can."""
+    first = max(a.steps[0], b.steps[0])
+    overlap = first in a.steps and first in b.steps
+    if overlap and a.saved_weights(first) == b.saved_weights(first):
+        return True
+    for side, (resumed, other) in enumerate(((a, b), (b, a))):
         start = resumed.saved_weights(resumed.steps[0])
-        if step := next((step for step in straight.steps[1:] if straight.saved_weights(step) == start), None):
+        later = (step for step in other.steps if step > resumed.steps[0])
+        if step := next((step for step in later if other.saved_weights(step) == start), None):
             resumed.shift(step - resumed.steps[0])
-            return summary.note(f"Side {side} starts with the weights that the other has at step {step}.")
+            summary.note(f"Side {side} starts with the weights that the other has at step {step}.")
+            return True
+    if a.trace.header.resumed == b.trace.header.resumed or (overlap and first):
+        return True
+    side = int(b.trace.header.resumed)
+    straight, option = (b, a)[side], f"--step {first}" if first else "--step N, the step of the checkpoint"
+    reason = (
+        f"side {side} resumes from weights that the other trace lacks; record side {1 - side} with {option}"
+    )
+    summary.skip(Unchecked("the training", reason, essential=True))
+    summary.result.next_command = _again(straight.trace, "--step", first) if first else None
+    return False
+
+
+def _again(trace: Trace, option: str, step: int) -> str:
+    """The command that made a trace, with this option, and a new name so that the trace at hand survives."""
+    words = shlex.split(trace.header.command_line) or ["divergence", trace.header.command]
+    words = [word for i, word in enumerate(words) if option not in (word.partition("=")[0], words[i - 1])]
+    if named := next((i + 1 for i, word in enumerate(words[:-1]) if word in ("-o", "--output")), None):
+        words[named] = f"{Path(words[named]).stem}-step{step}.h5"
+    return shlex.join([*words[:2], option, str(step), *words[2:]])
 
 
 def _lone_calls(a: StoredSide, b: StoredSide) -> list[Unchecked]:
@@ -83,10 +106,18 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
     )
 
 
+def _is_in_doubt(finding: Finding) -> bool:
+    """Whether a closer look at the layers could say more. It cannot of a script's own code."""
+    return not finding.confirmed and finding.setting != "script"
+
+
 def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:
     """Name the command that would settle what a trace left open."""
     result = summary.result
-    place = next(((f.step, f.part) for f in result.findings if not f.confirmed), summary.unsettled)
+    if result.next_command:
+        return
+    doubts = ((finding.step, finding.part) for finding in result.findings if _is_in_doubt(finding))
+    place = next(doubts, None) if result.findings else summary.unsettled
     if (
         place is None
         and not result.findings
@@ -95,16 +126,11 @@ def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:
         and result.curves
     ):
         place = result.first_bits.step, 0
-    words = shlex.split(trace.header.command_line) or ["divergence", trace.header.command]
     step = place[0] if place else 0
     # Advice that has been followed already would only lead back here.
-    was_asked = f"--full-step {step} " in " ".join(words).replace("=", " ") + " "
+    was_asked = f"--full-step {step} " in trace.header.command_line.replace("=", " ") + " "
     if place in summary.light and not was_asked:
-        words = [w for i, w in enumerate(words) if "--full-step" not in (w.partition("=")[0], words[i - 1])]
-        # Under a new name, so that the trace at hand survives.
-        if named := next((i + 1 for i, word in enumerate(words[:-1]) if word in ("-o", "--output")), None):
-            words[named] = f"{Path(words[named]).stem}-step{step}.h5"
-        result.next_command = shlex.join([*words[:2], "--full-step", str(step), *words[2:]])
+        result.next_command = _again(trace, "--full-step", step)
         summary.note(f"To settle step {step}, record both sides again with --full-step {step}.")
     elif place == (trace.keys[0].step, 0) and not has_model:
         result.next_command = f"divergence compare MODEL --against {shlex.quote(str(trace.path))}"

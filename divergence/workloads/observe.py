@@ -65,9 +65,9 @@ class Collector:
         self._stored = [keys[key] for key in self._stored]
         self._waiting = {keys[key]: recording for key, recording in self._waiting.items()}
 
-    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked]) -> None:
+    def end(self, models: list[str], calls_left: int, gaps: list[Unchecked], resumed: bool) -> None:
         self._has_ended, self._header.model = True, ", ".join(models)
-        self._header.gaps = gaps
+        self._header.gaps, self._header.resumed = gaps, resumed
         if calls_left:
             more = "--steps N" if self._wanted.steps is None else "more --steps"
             calls = f"{calls_left:,} later call{'s' * (calls_left > 1)}"

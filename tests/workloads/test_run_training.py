@@ -1,5 +1,6 @@
 """Two training scripts: accumulation, schedules, loss scaling, clipping and resuming."""
 
+import functools
 import gc
 import shlex
 import weakref
@@ -142,3 +143,17 @@ def test_following_the_suggested_command_gets_the_user_further(here, shell, verd
     result = divergence.diff("right.h5", "wrong.h5")
     assert [(f.layer, f.step, f.cause) for f in result.findings] == [("1", 2, "code")]
     assert "--full-step" not in (result.next_command or "")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, functools.partial(torch.optim.SGD, momentum=0.9)])
+def test_a_run_that_resumes_past_the_others_trace_says_what_to_record(tmp_path, kind):
+    resumed = Training(kind=kind)
+    for step in range(8):
+        resumed.step(step)
+    later = resumed.record(tmp_path / "b.h5", range(8, 12))
+    result = divergence.diff(Training(kind=kind).record(tmp_path / "a.h5", range(12)), later)
+    assert (result.findings, result.exit_status) == ([], 2) and "with --step" in result.unchecked[0].reason
+    assert (
+        divergence.diff(Training(kind=kind).record(tmp_path / "c.h5", range(12), step=8), later).exit_status
+        == 0
+    )

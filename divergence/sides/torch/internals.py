@@ -124,6 +124,7 @@ def wrapped_packing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
 
 # Tensors
 
+transforms_are_active = private("torch._C._are_functorch_transforms_active")  # vmap, grad and their kin
 is_transformed = private("torch._C._functorch.is_functorch_wrapped_tensor")  # inside vmap or grad
 view_base = private("torch.Tensor._base").__get__
 _version = private("torch.Tensor._version").__get__

@@ -18,11 +18,17 @@ from divergence.sides.torch.capture.boundaries import select
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.sinks import Guide, Recorder
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
+from divergence.sides.torch.observe.optimizers import parameter_ids
 from divergence.sides.torch.runner import TorchRunner
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
 from divergence.spec import Job, SideSpec, Watchlist
 from divergence.terms import OUTSIDE, Role
 from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
+
+
+def number(value: Any) -> float | None:
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and tensors.is_readable(value)
+    return float(value.detach().real) if is_number else None
 
 
 class _Sketcher:
@@ -76,7 +82,7 @@ class Episode:
         self.recording.model, self.recording.prefix = found.name, found.prefix
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()
-        self._targets = 0
+        self._losses = self._optimizer = 0  # a count, and the id of its first optimizer
 
     def _outside_state(self, known: dict[int, Stored]) -> Placement:
         """The tensors of the modules around this one, whose code between their layers we do not see."""
@@ -140,13 +146,29 @@ class Episode:
         with suppress(TypeError, IndexError):
             recording.structure = trees.to_json(self._capture.plans[0].arguments)
 
-    def add_targets(self, function: str, given: dict[str, torch.Tensor]) -> None:
-        for name, tensor in given.items():
-            stored = tensors.save(self._store, tensor, "target")
-            self.recording.entries.append(
-                Entry("", 0, "target", f"{function} {self._targets}.{name}", stored)
-            )
-        self._targets += 1
+    def add_loss(self, function: str, given: dict[str, Any], result: Any) -> None:
+        name = f"{function} {self._losses}"
+        self._losses += 1
+        self.add_targets(name, given)
+        self.recording.loss_options.update(
+            {f"{name}.{key}": repr(v) for key, v in given.items() if isinstance(v, bool | int | float | str)}
+        )
+        self.add_computed(name, result)
+        if self.recording.loss is None:
+            self.recording.loss = number(result)
+
+    def add_targets(self, loss: str, given: dict[str, Any]) -> None:
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor) and not value.requires_grad and tensors.is_readable(value):
+                stored = tensors.save(self._store, value, "target")
+                self.recording.entries.append(Entry("", 0, "target", f"{loss}.{name}", stored))
+
+    def add_computed(self, name: str, value: Any) -> None:
+        """Keep a sketch of something that the script made of this call's outputs."""
+        for path, tensor in trees.split(value)[1]:
+            if tensors.is_readable(tensor):
+                stored = tensors.save(_Sketcher(), tensor, "output")
+                self.recording.computed[f"{name} ({path})" if path else name] = stored
 
     def end_backward(self) -> bool:
         """Whether a backward pass that has just ended went through this call. Only the first counts."""
@@ -156,13 +178,18 @@ class Episode:
             return True
         return False
 
+    def add_options(self, optimizer: torch.optim.Optimizer) -> None:
+        trained = parameter_ids(optimizer)
+        if layers := [cell.layer for cell, tensor in self.state.items() if id(tensor) in trained]:
+            self._optimizer = self._optimizer or id(optimizer)
+            suffix = "" if self._optimizer == id(optimizer) else f" of the optimizer for {layers[0]}"
+            for name, value in updates.options(optimizer).items():
+                self.recording.optimizer.setdefault(name + suffix, value)
+
     def add_updates(self, update: updates.Update, optimizer: torch.optim.Optimizer) -> None:
-        recording = self.recording
-        done = {entry.slot for entry in recording.role("update")}
+        done = {entry.slot for entry in self.recording.role("update")}
         if entries := [entry for entry in update.entries(_Sketcher()) if entry.slot not in done]:
-            suffix = f" of the optimizer for {entries[0].layer}" if done else ""
-            recording.optimizer.update({name + suffix: v for name, v in updates.options(optimizer).items()})
-            recording.entries += entries
+            self.recording.entries += entries
             if not update.checkable:
                 self._capture.skip(f"{type(optimizer).__name__}'s update", "it cannot be rerun in float64")
 

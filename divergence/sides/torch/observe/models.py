@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import weakref
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -28,7 +30,8 @@ def _is_quantised(module: nn.Module) -> bool:
 
 def has_weights(module: nn.Module) -> bool:
     packed = (_is_quantised(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
-    return next(module.parameters(), None) is not None or any(packed)
+    first = next(module.parameters(), None)
+    return any(packed) if first is None else not first.is_meta
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -119,27 +122,23 @@ class Found:
 
 
 class Models:
-    def __init__(self) -> None:
-        self._found: dict[int, Found] = {}
-        self._owners: list[nn.Module] = []
+    """It keeps no model alive."""
 
-    @property
-    def names(self) -> list[str]:
-        return list(dict.fromkeys(found.name for found in self._found.values()))
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._owners: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._kinds: Counter[str] = Counter()
 
     def find(self, module: nn.Module, alone: bool) -> Found:
         """A module that was asked for by name stands `alone`, whatever holds it."""
-        if id(module) not in self._found:
-            owner = module if alone else self._owner(module)
-            if not any(owner is known for known in self._owners):
-                self._owners.append(owner)
+        owner = module if alone else self._owner(module)
+        if owner not in self._owners:
             kind = internals.class_name(owner)
-            number = [known is owner for known in self._owners if internals.class_name(known) == kind].index(
-                True
-            )
-            prefix = next(name for name, layer in _named(owner) if _inner(layer) is _inner(module))
-            self._found[id(module)] = Found(module, owner, prefix, f"{kind} {number + 1}" if number else kind)
-        return self._found[id(module)]
+            self._kinds[kind] += 1
+            self._owners[owner] = f"{kind} {self._kinds[kind]}" if self._kinds[kind] > 1 else kind
+            self.names.append(self._owners[owner])
+        prefix = next(name for name, layer in _named(owner) if _inner(layer) is _inner(module))
+        return Found(module, owner, prefix, self._owners[owner])
 
     def _owner(self, module: nn.Module) -> nn.Module:
         def holds(candidate: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 
 from divergence.spec import Watchlist
@@ -17,7 +18,7 @@ class Numbering:
         self._wanted = wanted
         self.trains = False
         self.step, self.first, self.left = 0, wanted.first_step, 0
-        self._first_model: int | None = None
+        self._first_model: weakref.ref[object] | None = None
         self._step_is_over = False
         self._recorded = self._parts = 0
         self._in_step: Counter[bool] = Counter()
@@ -31,12 +32,13 @@ class Numbering:
     def optimizer_stepped(self) -> None:
         self._step_is_over = True
 
-    def next_call(self, model: int, with_gradients: bool) -> tuple[int, int] | None:
+    def next_call(self, model: object, with_gradients: bool) -> tuple[int, int] | None:
         """The step of a call and its place among that step's recorded calls. None if it is not recorded."""
-        if self._step_is_over or (not self.trains and model == self._first_model):
+        is_first_again = self._first_model is not None and self._first_model() is model
+        if self._step_is_over or (is_first_again and not self.trains):
             self.step, self._parts, self._step_is_over = self.step + 1, 0, False
             self._in_step.clear()
-        self._first_model = model if self._first_model is None else self._first_model
+        self._first_model = self._first_model or weakref.ref(model)
         if self.step < self.first:
             return None
         if self.is_done or self._in_step[with_gradients] >= CALLS_IN_A_STEP[with_gradients]:

@@ -6,21 +6,24 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from divergence.errors import summary
+from divergence.errors import DivergenceError, summary
 from divergence.sides.base import Receiver
 from divergence.sides.torch import internals, trees, updates
 from divergence.sides.torch.observe import models
-from divergence.sides.torch.observe.episode import Episode
+from divergence.sides.torch.observe.episode import Episode, number
 from divergence.sides.torch.observe.numbering import Numbering
+from divergence.sides.torch.observe.optimizers import Optimizers, steps_taken
+from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
 from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Watchlist
+from divergence.terms import LATER_LOSS
 from divergence.trace.schema import Clipping, Key, Store, Stored, Unchecked
 
 _MOST_IN_FULL = 8
@@ -39,15 +42,19 @@ class Observer:
         self._fingerprints: dict[int, Stored] = {}
         self._copies: dict[str, torch.Tensor] = {}
         self._updates: list[tuple[Episode, updates.Update]] = []
-        self._optimizers: list[torch.optim.Optimizer] | None = None  # None until looked for
+        self._optimizers, self._returns = Optimizers(), ReturnWatch()
+        self._loss_modes: set[bool] = set()  # whether a loss was recorded with gradients, and without
         self._gaps: list[Unchecked] = []
-        self._is_described = self._backward_was_recorded = self._last_call_was_recorded = False
+        self._is_described = self._is_resumed = self._backward_was_recorded = self._last_call_was_recorded = (
+            False
+        )
         self._scale: float | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._end)
+            stack.callback(self._returns.stop)
             stack.enter_context(internals.wrapped_module_call(self._module_call))
             stack.enter_context(TrainingCalls(self).installed())
             yield
@@ -66,7 +73,11 @@ class Observer:
 
     def runners(self) -> dict[Key, TorchRunner]:
         """For each call that was kept in full, a runner that holds it. Ask once the user's code is done."""
-        return {episode.key: episode.runner() for episode in self._full.values() if episode.is_replayable}
+        runners = {}
+        for episode in (episode for episode in self._full.values() if episode.is_replayable):
+            with suppress(DivergenceError):  # the reports list a call that has no float64 check
+                runners[episode.key] = episode.runner()
+        return runners
 
     # Calls of models
 
@@ -98,7 +109,9 @@ class Observer:
         return not isinstance(module, models.PARALLEL) and models.has_weights(module)
 
     def _called(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not self._busy.acquire(blocking=False):  # another thread's call is being recorded
+        self._returns.stop()
+        # Under torch.func, or while another thread's call is being recorded
+        if internals.transforms_are_active() or not self._busy.acquire(blocking=False):
             self._numbering.left += 1
             return call(module, *args, **kwargs)
         episode = None
@@ -107,7 +120,10 @@ class Observer:
                 episode = self._begin(module, (args, kwargs))
             self._last_call_was_recorded = episode is not None
             if episode is not None:
-                return episode.run(lambda: module(*args, **kwargs))
+                result = episode.run(lambda: module(*args, **kwargs))
+                if episode.found.prefix:
+                    self._returns.start(episode.found.owner, functools.partial(self._returned, episode))
+                return result
         finally:
             self._busy.release()
             self._send_early(episode)
@@ -115,17 +131,19 @@ class Observer:
 
     def _begin(self, module: nn.Module, given: Any) -> Episode | None:
         numbering, with_gradients = self._numbering, torch.is_grad_enabled()
-        if not numbering.trains:
-            self._look_for_optimizer(module)
-        place = numbering.next_call(id(module), with_gradients)
-        # Without an optimizer, a backward pass may follow two calls of one model.
-        self._close(lambda e: e.key.step < numbering.step - (e.awaits_backward and not numbering.trains))
+        if not numbering.trains and (optimizer := self._optimizers.of(module)):
+            self._start_training(steps_taken(optimizer))
+        place = numbering.next_call(module, with_gradients)
+        # A call's backward pass may come a step later, as a generator's does after the discriminator's step.
+        self._close(lambda episode: episode.key.step < numbering.step - episode.awaits_backward)
         if place is None:
             return None
         found = self._models.find(module, alone=self._chosen is not None)
         key = Key(step=place[0], part=place[1])
         shapes = tuple(tensor.shape for _, tensor in trees.split(given)[1] if not tensor.is_nested)
-        kind = key if self._wanted.full_step is not None else (id(module), with_gradients, shapes)
+        kind = (
+            key if self._wanted.full_step is not None else (found.name, found.prefix, with_gradients, shapes)
+        )
         # By default, the first call of each kind: a warm-up or a validation must not take the only place.
         in_full = (
             kind not in self._full
@@ -147,21 +165,15 @@ class Observer:
         self._keys += [] if numbering.trains else [key]
         return episode
 
-    def _look_for_optimizer(self, module: nn.Module) -> None:
-        if self._optimizers is None:
-            self._optimizers = [each for each in models.alive(torch.optim.Optimizer) if "state" in vars(each)]
-        own = set(map(id, module.parameters())) if self._optimizers else set()
-        for optimizer in self._optimizers:
-            if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
-                counts = (state.get("step", 0) for state in optimizer.state.values())
-                return self._start_training(int(max(counts, default=0)))
-        return None
+    def _returned(self, episode: Episode, method: str, result: Any) -> None:
+        with self.own_work():
+            episode.add_computed(f"the result of {method}", result)
 
-    def _start_training(self, step: int) -> None:
+    def _start_training(self, steps_taken: int | None) -> None:
+        step, self._is_resumed = steps_taken or 0, steps_taken != 0
         self._numbering.start_training(step)
         keys = {key: Key(step=step, part=part) for part, key in enumerate(self._keys)}
         self._receiver.renumber(keys)
-        self._optimizers = []
         for episode in {*self._open, *self._full.values()}:
             episode.key = keys[episode.key]
 
@@ -183,7 +195,7 @@ class Observer:
     def _end(self) -> None:
         with self.own_work():
             self._close(lambda _: True)
-        self._receiver.end(self._models.names, self._numbering.left, self._gaps)
+        self._receiver.end(self._models.names, self._numbering.left, self._gaps, self._is_resumed)
 
     # What happens between them. training_calls.py calls these.
 
@@ -192,25 +204,36 @@ class Observer:
             bool(self._models.names)
             and not getattr(self._local, "inside", False)
             and os.getpid() == self._process
+            and not internals.transforms_are_active()
         )
 
-    def loss(self, function: str, targets: dict[str, torch.Tensor], value: float | None) -> None:
+    def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
+        mode = torch.is_grad_enabled()
         if self._open and self._last_call_was_recorded:
-            self._open[-1].add_targets(function, targets)
-            if self._open[-1].recording.loss is None:
-                self._open[-1].recording.loss = value
+            self._open[-1].add_loss(function, given, result)
+            self._loss_modes.add(mode)
+        elif self._full and mode not in self._loss_modes:  # as an evaluation after a long training
+            self._loss_modes.add(mode)
+            next(iter(self._full.values())).add_targets(f"{LATER_LOSS}{function} {int(mode)}", given)
+            self._send_early(next(iter(self._full.values())))
 
     def scaled(self, scale: float) -> None:
         self._scale = scale
 
-    def backward(self, loss: float | None) -> None:
+    def backward(self, loss: Any) -> None:
         reached = [episode for episode in self._open if episode.end_backward()]
         if reached:
-            reached[-1].recording.ends_in_loss = True
-            reached[-1].recording.loss = None if loss is None else loss / (self._scale or 1.0)
-        elif not self._backward_was_recorded and self._numbering.step >= self._numbering.first:
+            value, reached[-1].recording.ends_in_loss = number(loss), True
+            reached[-1].recording.loss = None if value is None else value / (self._scale or 1.0)
+        elif self._backward_was_recorded:
+            if self._open and self._last_call_was_recorded:
+                self._open[-1].add_computed("the loss of a later backward pass", loss)
+        elif self._numbering.step >= self._numbering.first:
+            step = self._numbering.step
             reason = (
-                f"the script's first one follows a later call; record that with --step {self._numbering.step}"
+                "it went through no recorded call; if that is checkpointed, pass use_reentrant=False"
+                if self._last_call_was_recorded
+                else f"the script's first one follows a later call; record that with --step {step}"
             )
             self._gaps.append(Unchecked("the backward pass", reason, essential=True))
         self._backward_was_recorded |= self._numbering.step >= self._numbering.first
@@ -222,14 +245,17 @@ class Observer:
         for episode in self._trained():
             episode.recording.clipping = clipping
 
-    def optimizer_made(self) -> None:
-        self._optimizers = None
+    def optimizer_made(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.add(optimizer)
 
     def _trained(self) -> list[Episode]:
         """Each model's last call in this step that had a backward pass."""
         return list({id(e.found.module): e for e in self._open if e.recording.backward}.values())
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.add(optimizer)  # a copy of one is made without its constructor
+        for episode in self._open:
+            episode.add_options(optimizer)
         self._updates = [(episode, updates.Update(optimizer, episode.state)) for episode in self._trained()]
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from divergence.sides.torch import internals, tensors
+from divergence.sides.torch import internals
 from divergence.trace.schema import Clipping
 
 _LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
@@ -24,24 +24,20 @@ class Listener(Protocol):
     def own_work(self) -> AbstractContextManager[None]:
         """Our code runs inside this, so that a failure of ours never reaches the script."""
 
-    def loss(self, function: str, targets: dict[str, torch.Tensor], value: float | None) -> None: ...
+    def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
+        """`given` has the arguments by name, less the prediction."""
 
-    def backward(self, loss: float | None) -> None: ...
+    def backward(self, loss: Any) -> None: ...
 
     def scaled(self, scale: float) -> None: ...
 
     def clipped(self, clipping: Clipping) -> None: ...
 
-    def optimizer_made(self) -> None: ...
+    def optimizer_made(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None: ...
-
-
-def _number(value: Any) -> float | None:
-    is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and tensors.is_readable(value)
-    return float(value.detach().real) if is_number else None
 
 
 class TrainingCalls:
@@ -66,7 +62,7 @@ class TrainingCalls:
                     torch.autograd,
                     name,
                     "backward",
-                    lambda given, _: listener.backward(_number(next(iter(given.values())))),
+                    lambda given, _: listener.backward(next(iter(given.values()))),
                 )
             watch(clipping, internals.CLIPS_BY_NORM, "clip", self._clipped_by_norm)
             watch(torch.nn.utils, "clip_grads_with_norm_", "clip", self._clipped_by_norm)
@@ -81,9 +77,10 @@ class TrainingCalls:
             made = torch.optim.Optimizer.__init__
 
             @functools.wraps(made)
-            def make(*args: Any, **kwargs: Any) -> None:
-                made(*args, **kwargs)
-                listener.optimizer_made()
+            def make(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+                made(optimizer, *args, **kwargs)
+                with listener.own_work():
+                    listener.optimizer_made(optimizer)
 
             stack.enter_context(internals.patched(torch.optim.Optimizer, "__init__", make))
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -112,13 +109,8 @@ class TrainingCalls:
         return run
 
     def _loss(self, function: str, given: dict[str, Any], result: Any) -> None:
-        _, *rest = given.items()  # the first is the prediction
-        targets = {
-            n: t
-            for n, t in rest
-            if isinstance(t, torch.Tensor) and not t.requires_grad and tensors.is_readable(t)
-        }
-        self._listener.loss(function, targets, _number(result))
+        _, *rest = given.items()
+        self._listener.loss(function, dict(rest), result)
 
     def _clipped_by_norm(self, given: dict[str, Any], _: Any) -> None:
         threshold = float(given["max_norm"])
@@ -132,16 +124,21 @@ class TrainingCalls:
             with self._listener.own_work():
                 self._listener.before_step(optimizer)
 
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None or torch.compiler.is_compiling():
-            return None if torch.compiler.is_compiling() else note()
+        if torch.compiler.is_compiling():
+            return None
+        is_first = len(args) > 1 and list(inspect.signature(optimizer.step).parameters)[:1] == ["closure"]
+        closure = args[1] if is_first else kwargs.get("closure")
+        if not callable(closure):
+            return note()
 
-        def then_note() -> Any:  # the gradients exist only once the closure has run
-            loss = closure()
+        def then_note(*given: Any, **named: Any) -> Any:  # the gradients exist only once the closure has run
+            loss = closure(*given, **named)
             note()
             return loss
 
-        return args[:1], {**kwargs, "closure": then_note}
+        if is_first:
+            return (args[0], then_note, *args[2:]), kwargs
+        return args, {**kwargs, "closure": then_note}
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
