@@ -112,7 +112,7 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         held = [(holder, items) for _, holder, items in _holders(module)]
-        whole = vars(module), vars(module)[internals.CHILDREN]
+        whole = vars(module), vars(module).get(internals.CHILDREN, {})  # a traced module has none
         self._saved = [*((table, list(table.items())) for table in whole), *held[1:]]
         values = (value for _, items in held for _, value in items if not isinstance(value, _NEVER_HOLDERS))
         self._rewinders = list(filter(None, map(_rewinder, values)))
