@@ -13,7 +13,7 @@ from divergence.numerics.limits import Limit, output_limit
 from divergence.spec import Tolerance
 from divergence.terms import PHASES
 from divergence.trace.result import Curves, Finding, Place, Result
-from divergence.trace.schema import Header, Unchecked
+from divergence.trace.schema import COMPILED, Header, Unchecked
 
 
 class Summary:
@@ -65,7 +65,8 @@ class Summary:
         )
         if self.unsettled is None and compared < len(ledger.selected):
             self.unsettled = pair.step, pair.part
-        if not any(call.checked for call in pair.sides[0].recording.calls):
+        made = pair.sides[0].recording.calls
+        if not any(call.checked for call in made) and COMPILED not in made[0].ops:  # that can have no check
             self.light.add((pair.step, pair.part))
         if not rank and (
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)

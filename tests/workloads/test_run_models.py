@@ -183,7 +183,9 @@ def test_a_fault_inside_a_sealed_part_is_not_agreement(tmp_path, form):
             return built(x)
 
     result, returned = both(tmp_path, script)
-    assert not torch.allclose(*returned) and result.exit_status != 0
+    assert not torch.allclose(*returned) and result.exit_status == 2
+    assert any(item.essential and "uncompiled" in item.reason for item in result.unchecked)
+    assert "--full-step" not in result.next_command
 
 
 @pytest.mark.filterwarnings("ignore")
