@@ -27,7 +27,7 @@ class Summary:
         self.light: set[tuple[int, int]] = set()  # the steps and parts that had no float64 check
         self._reasons: set[tuple[str, bool]] = set()
         self._identical = True
-        self._compared = self._calls = 0
+        self._compared = self._calls = self._calls_in_step = 0
         self._shown: tuple[bool, bool] | None = None
 
     def note(self, *notes: str) -> None:
@@ -59,7 +59,8 @@ class Summary:
             self.note(*_blind_spots(pair, ledger) if differs and not self.tolerance else ())
         compared, calls = ledger.coverage()
         self._compared, self._calls = self._compared + compared, self._calls + calls
-        result.calls = max(result.calls, calls)
+        self._calls_in_step = calls + (self._calls_in_step if pair.part else 0)
+        result.calls = max(result.calls, self._calls_in_step)
         result.estimated |= pair.estimated and any(
             e.tensor.ref is None for s in pair.sides for e in s.recording.outputs()
         )

@@ -240,3 +240,12 @@ def test_a_disk_that_is_too_small_is_refused_before_recording(tmp_path, monkeypa
         divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64")
     monkeypatch.setattr(Writer, "free_space", lambda self: 2 * size)
     assert divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64").exit_status == 0
+
+
+def test_format_2_keeps_a_scripts_calls_targets_and_loop():
+    with divergence.open_trace(FIXTURES / "v2-script.h5") as trace:
+        assert [(key.step, key.part) for key in trace.keys] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+        last = trace.verified(trace.keys[-1])
+        assert trace.tensor("", "target").tolist() == [0, 1, 2, 0, 1, 2]
+    assert (last.optimizer["lr"], last.clipping.threshold) == ("0.1", 0.1)
+    assert list(last.computed) == ["cross_entropy 0"]
