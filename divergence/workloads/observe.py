@@ -93,7 +93,7 @@ class Collector:
         if steps < (self._wanted.steps or 0):
             self._header.notes.append(f"The code stopped after {steps} of {self._wanted.steps} steps.")
         if not self._has_ended:
-            self._header.gaps.append(Unchecked("the end of the script", "its process died"))
+            self._header.gaps.append(Unchecked("the end of the script", "its process died", essential=True))
         self._summary.result.unchecked += self._header.gaps
         self.result = self._summary.finish(self._context.writer.publish(self._header))
 

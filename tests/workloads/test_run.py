@@ -26,7 +26,7 @@ for step in range(3):
     out = model(ids)
     if "raise" in sys.argv:
         raise ValueError("the script's own bug")
-    if "die" in sys.argv:
+    if "die" in sys.argv or ("die after a step" in sys.argv and step):
         os.kill(os.getpid(), 9)
     out.square().mean().backward()
     optimizer.step()
@@ -60,6 +60,14 @@ def test_a_crash_leaves_what_was_recorded(script, shell, how, status):
     assert done.returncode == status and ("own bug" in done.stderr) == (how == "raise")
     with divergence.open_trace("a.h5") as trace:
         assert trace.tensor("head").shape == (8, 4)
+
+
+def test_a_script_that_was_killed_never_agrees_with_one_that_finished(script, shell):
+    shell("run", "-o", "a.h5", "train.py")
+    shell("run", "-o", "b.h5", "train.py", "die after a step")
+    result = divergence.diff("a.h5", "b.h5")
+    assert result.exit_status == 2
+    assert [item.reason for item in result.unchecked if item.essential] == ["its process died"]
 
 
 def test_options_pick_the_module_and_the_step(script, shell):
