@@ -31,7 +31,7 @@ def _was_not_loaded(pair: Pair, slot: Slot) -> bool:
     return difference.gap > _UNRELATED and len(pair.sides[1].entries[slot].tensor.shape) > 1
 
 
-def other_loss_options(pair: Pair) -> str | None:
+def _other_loss_options(pair: Pair) -> str | None:
     a, b = (side.recording.loss_options for side in pair.sides)
     name = next((name for name in b if a.get(name, b[name]) != b[name]), None)
     return name and f"the loss's {name.partition('.')[2]} is {a[name]} on side 0 and {b[name]} on side 1"
@@ -42,11 +42,11 @@ def computed(pair: Pair, carried: float) -> list[Finding]:
     a, b = (side.recording.computed for side in pair.sides)
     apart = max(carried, pair.pooled("output"))
     for name in (name for name in b if name in a):
-        difference = pair.between(a[name], b[name])
         if apart and (not format_of(b[name].dtype) or a[name].shape != b[name].shape):
             continue  # rounding may flip whole numbers, or which values pass a threshold
         dtype = coarsest([a[name].dtype, b[name].dtype, pair.coarsest_precision])
         allowed = max(4 * Limit.nominal(dtype).rel + _LOSS_GAIN * apart, _AGREEING if apart else 1e-3)
+        difference = pair.between(a[name], b[name])
         if difference and difference.gap > allowed:
             detail = f"the layers agree, but the code around them makes {name} differ"
             return [_in_the_script(pair, "forward", "code", detail, tensor=name, difference=difference)]
@@ -54,7 +54,7 @@ def computed(pair: Pair, carried: float) -> list[Finding]:
 
 
 def _in_the_script(pair: Pair, phase: Phase, cause: Cause, detail: str, **fields: Any) -> Finding:
-    options = other_loss_options(pair) if phase in LAYER_PHASES else None
+    options = _other_loss_options(pair) if phase in LAYER_PHASES else None
     finding = pair.finding(pair.whole_model, phase, cause, detail=detail, setting="script", **fields)
     return replace(finding, cause="code", detail=options, confirmed=True) if options else finding
 

@@ -102,7 +102,8 @@ def inputs(
         if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
             detail = "the values differ only in their last bits, as if preprocessed with other kernels"
         call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
-        what += " of a later loss" * x.path.startswith(LATER_LOSS)
+        if x.path.startswith(LATER_LOSS):
+            what += " of a later loss"
         found.add(pair, call, "inputs", detail, tensor=what, difference=difference)
         break
     return found.findings

@@ -82,7 +82,8 @@ class Episode:
         self.recording.model, self.recording.prefix = found.name, found.prefix
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()
-        self._losses = self._optimizer = 0  # a count, and the id of its first optimizer
+        self._losses = 0
+        self._first_optimizer: int | None = None  # its id
 
     def _outside_state(self, known: dict[int, Stored]) -> Placement:
         """The tensors of the modules around this one, whose code between their layers we do not see."""
@@ -181,8 +182,8 @@ class Episode:
     def add_options(self, optimizer: torch.optim.Optimizer) -> None:
         trained = parameter_ids(optimizer)
         if layers := [cell.layer for cell, tensor in self.state.items() if id(tensor) in trained]:
-            self._optimizer = self._optimizer or id(optimizer)
-            suffix = "" if self._optimizer == id(optimizer) else f" of the optimizer for {layers[0]}"
+            self._first_optimizer = self._first_optimizer or id(optimizer)
+            suffix = "" if self._first_optimizer == id(optimizer) else f" of the optimizer for {layers[0]}"
             for name, value in updates.options(optimizer).items():
                 self.recording.optimizer.setdefault(name + suffix, value)
 
