@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from divergence import commands
 from divergence.errors import DivergenceError
-from divergence.sides.opening import Live
+from divergence.sides.subjects import Live
 from divergence.spec import Job, SideSpec, Source, Tolerance, Training, Watchlist, parse_pair
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
@@ -135,6 +135,8 @@ def record(
     with commands.record_block(_request(output), model, wanted, light) as collector:
         yield recorded
     recorded.result = collector.result
+    if collector.obstacle:
+        raise DivergenceError(f"Nothing was recorded of {collector.obstacle}.")
     if recorded.result is None:
         raise DivergenceError(
             f"Nothing was recorded: the block never called a model in step {step} or later. "

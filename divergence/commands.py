@@ -10,8 +10,9 @@ from pathlib import Path
 
 from divergence.errors import DivergenceError
 from divergence.sides import observed
-from divergence.sides.opening import Live, Runners
+from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
+from divergence.sides.subjects import Live
 from divergence.spec import Job, SideSpec, Source, Tolerance, Watchlist
 from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
@@ -101,14 +102,14 @@ def repeat_side(request: Request, model: Source | Live, job: Job, side: SideSpec
 
 def run_script(
     request: Request, words: list[str], as_module: bool, wanted: Watchlist, light: bool
-) -> tuple[int, Result | None]:
-    """Gives the script's exit status, and what the trace holds if anything was recorded."""
+) -> tuple[int, observe.Collector]:
+    """Gives the script's exit status, and what was recorded."""
     if not as_module and not Path(words[0]).is_file():
         raise DivergenceError(f"There is no script {words[0]}. Name a Python file, or a module with -m.")
     with _of_this_rank(request).context(*words) as context:
         collector = observe.Collector(context, wanted, light)
         status = observed.run_script(words, as_module, wanted, context.writer, collector)
-        return status, collector.result
+        return status, collector
 
 
 @contextmanager

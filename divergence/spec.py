@@ -10,6 +10,8 @@ from divergence.terms import CallKey
 
 Switches = tuple[tuple[str, str], ...]  # settings, as names and values
 _SWITCH = ("on", "off")
+KERAS_BACKENDS = ("tensorflow", "jax", "torch")  # in the order in which one is looked for
+PYTENSOR_BACKENDS = ("python", "c", "numba")
 CHOICES: dict[str, tuple[str, ...]] = {
     "tf32": ("on", "off", "emulate"),
     "cudnn": _SWITCH,
@@ -23,19 +25,22 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "autocast": ("float16", "bfloat16"),
     "layout": ("contiguous", "channels_last"),
     "isa": ("default", "avx2", "avx512"),
+    "backend": (*KERAS_BACKENDS, *PYTENSOR_BACKENDS),
+    "compile": _SWITCH,
 }
 _PATTERNS = {
     "threads": (r"[1-9]\d{0,3}", "a count from 1 to 9999"),
     "hashseed": (r"\d{1,9}", "a whole number"),
     "python": (r".+", "the path of a Python interpreter"),
 }
+SETTINGS = (*CHOICES, *_PATTERNS)
 _NEEDS_PROCESS = ("isa", "hashseed", "python")
 _DEVICE = r"[a-z][a-z0-9_]*(?::\d+)?"
 
 
 @dataclass(frozen=True)
 class SideSpec:
-    """A torch device with optional settings, written `cuda:1+tf32=off`."""
+    """A device, as torch names it, with optional settings, written `cuda:1+tf32=off`."""
 
     device: str = "cpu"
     settings: Switches = ()
@@ -67,6 +72,10 @@ class SideSpec:
         return self.device.partition(":")[0]
 
     @property
+    def device_index(self) -> int:
+        return int(self.device.partition(":")[2] or 0)
+
+    @property
     def needs_process(self) -> bool:
         """Whether a setting only takes effect in a new process. cuDNN's cached plans outlive `benchmark`."""
         tunes = self.device_type == "cuda" and self.get("benchmark") is not None
@@ -82,7 +91,7 @@ def _check_setting(name: str, value: str) -> None:
     elif name in _PATTERNS:
         valid, wanted = bool(re.fullmatch(_PATTERNS[name][0], value)), _PATTERNS[name][1]
     else:
-        raise DivergenceError(f"There is no setting {name!r}. Use: {', '.join([*CHOICES, *_PATTERNS])}.")
+        raise DivergenceError(f"There is no setting {name!r}. Use: {', '.join(SETTINGS)}.")
     if not valid:
         raise DivergenceError(f"{name}={value} is not valid. Give {wanted}.")
 

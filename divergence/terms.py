@@ -35,6 +35,7 @@ TOTALS: tuple[Role, ...] = ("input_grad", "output_grad", "param_grad")  # autogr
 EFFECT = "@"
 CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
+MASK_OF = "@mask."  # the mask that Keras carries along with a tensor
 # In the recording of one part of a model, a layer whose name starts like this is named from the whole model.
 OUTSIDE = "/"
 # Starts the path of the targets of a loss that came after a script's last recorded call.

@@ -194,9 +194,14 @@ def run(
     # The script's own arguments may hold secrets, so the stored command stops at its name.
     context.obj = context.obj[: len(context.obj) - len(script) + 1] + ["..."] * (len(script) > 1)
     request = _request(context, path, "trace.h5", lambda _: None, VerdictOptions())
-    status, result = commands.run_script(request, script, as_module, wanted, light)
-    if result is None:
-        what = f"a module named {module}" if module else "a torch module that has parameters"
+    status, collector = commands.run_script(request, script, as_module, wanted, light)
+    if collector.obstacle:
+        output.fail(f"Nothing was recorded of {collector.obstacle}.")
+        raise Finished(status or 2)
+    if (result := collector.result) is None:
+        what = (
+            f"a module named {module}" if module else "a torch module that has parameters, or a Keras model,"
+        )
         output.fail(
             f"Nothing was recorded: the script did not call {what} in step {step} or later. "
             "Check --module and --step. "

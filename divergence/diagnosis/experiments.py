@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
 from divergence.errors import DivergenceError, ReplayError
-from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
 from divergence.sides.base import Pass
-from divergence.spec import SideSpec, Switches, Variant
+from divergence.spec import Switches, Variant
 from divergence.terms import Phase, Slot
-from divergence.trace.schema import Call, Diagnosis, Experiment, SideInfo
+from divergence.trace.schema import Call, Diagnosis, Experiment
 
 _RERUNS = 3
-_OTHER = {"on": "off", "off": "on", "warn": "on"}
 _NO_TF32 = ("tf32", "off")
 
 
@@ -43,25 +40,6 @@ class Symptom:
         left = {slot: self.limits[slot].measure(targets[slot], results[slot]) for slot in shared}
         fine = bool(left) and all(self.limits[slot].admits(difference) for slot, difference in left.items())
         return Leftover(max((difference.rel for difference in left.values()), default=float("inf")), fine)
-
-
-def _switches(info: SideInfo, call: Call) -> Iterator[tuple[str, str]]:
-    """The settings that could have a bearing on this call, the cheapest to live with first."""
-    now, ops, device = info.settings, " ".join(call.ops), SideSpec.parse(info.spec).device_type
-    if "transformer" in ops or "multi_head" in ops:
-        yield "fastpath", "off"
-    if "scaled_dot_product" in ops:
-        yield "sdpa", "math"
-    yield "layout", "contiguous"
-    if device == "cuda":
-        yield "cudnn", _OTHER[now["cudnn"]]
-    elif device == "cpu":
-        yield "onednn", _OTHER[now["onednn"]]
-    yield "deterministic", _OTHER[now["deterministic"]]
-    if device == "cpu" and now["threads"] != "1":
-        yield "threads", "1"
-    if (f := format_of(call.dtype)) and f.mantissa < 52:
-        yield "dtype", "float32" if f.mantissa < 23 else "float64"
 
 
 class Experimenter:
@@ -137,6 +115,6 @@ class Experimenter:
             if tf32 and tried.fixed and reproduced:
                 return replace(self._inspect(), experiments=(tried,), tf32=True)
         base = (_NO_TF32,) if tf32 else ()
-        if reproduced:
-            experiments += [self.experiment(switch, base)[0] for switch in _switches(self._done.info, call)]
+        if reproduced and self._done.runner:
+            experiments += [self.experiment(switch, base)[0] for switch in self._done.runner.switches(call)]
         return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)

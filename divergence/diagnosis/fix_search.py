@@ -92,7 +92,7 @@ class _Search:
 
     def _try(self, fix: Fix) -> Trial:
         assert self._done.runner is not None
-        lines = fix.lines(self._done.info.spec)
+        lines = fix.lines(self._done.info.spec, self._done.info.backend)
         return self._done.runner.try_lines(self._done.number, lines, self._right.recording, self._backward)
 
     def _error(self, trial: Trial) -> float:

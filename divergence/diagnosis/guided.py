@@ -211,9 +211,10 @@ class GuidedJudge:
         if slot in suspect.truth:
             errors = [measure(suspect.truth[slot], side[slot]) for side in suspect.values]
             base.errors, base.side = (errors[0].rel, errors[1].rel), _wrong_side(errors, suspect.limits[slot])
-        checks = [self._leader.entries[slot].check for slot in bad]
-        if base.side == self._lead and all(check and not check.failed for check in checks):
-            return [replace(base, cause="code", side=None, detail=causes.OWN_FLOAT64, confirmed=True)]
+        if base.side == self._lead and self._leader_matches_its_float64(suspect, bad):
+            setting = "backend" if self._infos[0].backend != self._infos[1].backend else None
+            found = replace(base, cause="code", side=None, errors=(None, None), setting=setting)
+            return [replace(found, detail=causes.OWN_FLOAT64, confirmed=True)]
         diagnoses = self._diagnoses(suspect, bad, base.side)
         if not any(d.ops or d.spread for d in diagnoses.values()) and (tie := self._tie(suspect, slot)):
             return [replace(base, cause="tie", side=None, detail=tie, confirmed=True)]
@@ -223,6 +224,21 @@ class GuidedJudge:
                 Unchecked(f"what follows {base.layer or 'the model'}", "it ran on inf or NaN")
             )
         return causes.explain(base, self._pair, self._guided, diagnoses, self._infos)
+
+    def _leader_matches_its_float64(self, suspect: Suspect, bad: list[Slot]) -> bool:
+        """The follower's float64 runs the follower's code, which need not be the leader's."""
+        leader = self._passes[self._lead]
+        if leader.runner is None:
+            return all((check := self._leader.entries[slot].check) and not check.failed for slot in bad)
+        with suppress(ReplayError):
+            own, made = (
+                NoiseFloor(leader, suspect.key, suspect.phase == "backward").truth,
+                suspect.values[self._lead],
+            )
+            return all(
+                slot in own and suspect.limits[slot].admits(measure(own[slot], made[slot])) for slot in bad
+            )
+        return False
 
     def _tie(self, suspect: Suspect, slot: Slot) -> str | None:
         """For a call in which no op is wrong, how both results can be right, if they can."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from divergence.numerics.formats import format_of
-from divergence.terms import TOTALS, CallKey, Phase, Slot, picking_op
+from divergence.terms import MASK_OF, TOTALS, CallKey, Phase, Slot, picking_op
 from divergence.trace.schema import Call, Entry, Recording, Store, state_name
 
 
@@ -87,6 +87,8 @@ class Index:
             return f"what it passes to {slot.layer}"
         if slot.role in ("index", "picked"):
             return f"the {'indices' if slot.role == 'index' else 'values'} from {picking_op(slot)}"
+        if slot.path.startswith(MASK_OF):
+            return "the mask of its output"
         if slot.is_effect:
             return f"its argument {name}"
         return f"its {slot.role.replace('_grad', ' gradient')} {slot.path}".strip()
@@ -95,6 +97,8 @@ class Index:
 def result_name(slot: Slot) -> str:
     """One of a step's results, in words."""
     name = state_name(slot.layer, slot.path.partition(".")[2] if slot.is_effect else slot.path)
+    if slot.path.startswith(MASK_OF):
+        return "the mask of the model's output"
     if slot.role in ("param_grad", "update"):
         return f"the {'update' if slot.role == 'update' else 'gradient'} of {name}"
     if slot.role == "state" or slot.is_written_state:

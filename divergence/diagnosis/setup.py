@@ -15,7 +15,7 @@ from divergence.diagnosis.set_up_findings import SetUp
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.terms import LATER_LOSS, LAYER_PHASES, CallKey, Slot
+from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, SideInfo, Stored, state_name
 
@@ -188,7 +188,11 @@ def _mode_matters(pair: Pair, call: Call, drawing: set[CallKey]) -> bool:
 
 def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:
     drawn = [
-        {structure.absorbed.get(key := CallKey(e.layer, e.call), key) for e in side.recording.role("draw")}
+        {
+            structure.absorbed.get(e.slot.call_key, e.slot.call_key)
+            for e in side.recording.entries
+            if e.role == "draw" or (e.role == "output" and e.path.startswith(WRITTEN_BUFFER))
+        }
         for side in pair.sides
     ]
     for call in pair.shared:

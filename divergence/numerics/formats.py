@@ -71,6 +71,12 @@ def coarsest(dtypes: Iterable[str | None]) -> str | None:
     return min(formats, key=lambda f: f.mantissa).name if formats else None
 
 
+def wider_than(dtype: str | None) -> str | None:
+    """The next dtype to try for a computation that is too coarse."""
+    f = format_of(dtype)
+    return None if f is None or f.mantissa >= 52 else "float32" if f.mantissa < 23 else "float64"
+
+
 @cache
 def float8_values(name: str) -> np.ndarray:
     """The value of each of the 256 bit patterns."""
@@ -115,6 +121,10 @@ class Array:
         return cls(data.dtype.name, np.asarray(data, order="C"))
 
     @classmethod
+    def rounded(cls, values: np.ndarray, dtype: str) -> Array:
+        return cls(dtype, np.asarray(encode(dtype, np.asarray(values)), order="C"))
+
+    @classmethod
     def from_buffer(cls, dtype: str, shape: tuple[int, ...], buffer: object) -> Array:
         flat = np.frombuffer(buffer, storage_of(dtype), math.prod(shape))  # type: ignore[call-overload]
         return cls(dtype, flat.reshape(shape))
@@ -137,6 +147,15 @@ class Array:
 
     def values(self) -> np.ndarray:
         return decode(self.dtype, self.data)
+
+    def copy(self) -> Array:
+        return Array(self.dtype, self.data.copy())
+
+    def cast(self, dtype: str) -> Array:
+        return self if dtype == self.dtype else Array.rounded(self.values(), dtype)
+
+    def wide(self) -> np.ndarray:
+        return self.values().astype(np.complex128 if self.dtype in _PARTS else np.float64)
 
     def numbers(self, start: int, stop: int, work: type[np.floating]) -> np.ndarray:
         """A slice of `flat()` as numbers of the type `work`."""

@@ -9,6 +9,7 @@ from divergence.numerics.formats import FORMATS, Array, format_of
 from divergence.numerics.measure import Difference, measure
 from divergence.spec import Tolerance
 
+_LARGEST_FLIP = 0.08
 _WORST_ELEMENT = 4  # the worst element may stray this many times further than the L2 error
 
 
@@ -88,6 +89,14 @@ def noise_samples(size: int) -> int:
 def control_noise(dtype: str | None) -> float:
     """The most by which the rounding control moves each result of an op: several times what kernels do."""
     return Limit.nominal(dtype or "float32").rel / 2
+
+
+def kink_noise(size: float, largest: float, norm: float) -> float:
+    """The control's noise in a gradient behind a kink, where a value may fall on the other side.
+
+    That costs one element at most, and by Markov's inequality seldom much more than the noise's root.
+    """
+    return max(size, min(largest / (norm or 1.0), 10 * math.sqrt(size), _LARGEST_FLIP))
 
 
 def control_margin(size: int) -> float:

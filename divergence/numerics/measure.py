@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -185,3 +185,7 @@ def _violates(a: Array, b: Array, tolerance: Tolerance) -> bool:
     comparable = (_comparable(a, b, x, y) for x, y in _pairs(a, b))
     rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
     return any((np.abs(y - x) > atol + rtol * np.abs(x)).any() for x, y, _ in comparable)
+
+
+def widest(differences: Iterable[Difference]) -> Difference:
+    return max((d for d in differences if not d.identical), key=lambda d: d.rel, default=IDENTICAL)

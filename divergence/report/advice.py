@@ -23,7 +23,7 @@ _BY_CAUSE = {
     "precision": "Compute this layer in a wider dtype, or accept the loss with --allow precision.",
     "overflow": "Keep this layer in float32 or bfloat16, or scale its values down.",
     "kernel": "Report it to the kernel's makers. Until it is fixed, run this layer on another device or "
-    "torch version.",
+    "version of its framework.",
     "nondeterministic": "Replace the op with one that sums in a fixed order, or accept the spread with "
     "--allow nondeterministic.",
     "tie": "Neither side is wrong. Break ties explicitly, as with a stable sort on rounded scores, or "
@@ -64,6 +64,8 @@ def _advice(finding: Finding) -> str:
         return (
             "Keep that state in float32: take a copy before you cast the model, and put it back afterwards."
         )
+    if finding.setting == "backend":
+        return "The back ends define this layer differently. Run the model on the one that it was trained on."
     if finding.unsaved:
         return _UNSAVED
     if finding.cause == "kernel" and not finding.confirmed:
@@ -76,7 +78,7 @@ def _advice(finding: Finding) -> str:
 def _lines(switch: str, side: SideInfo | None) -> tuple[str, ...]:
     # An emulation stands for an NVIDIA GPU, so those are the flags that its user needs.
     device = "cuda" if sides.emulates(side) and switch == "tf32=off" else side and sides.device_type(side)
-    return tuple(python_lines(switch, device or "cpu"))
+    return tuple(python_lines(switch, device or "cpu", side.backend if side else None))
 
 
 def _offer(text: str, lines: tuple[str, ...], switch: str | None, advice: str) -> Remedy:
@@ -95,9 +97,7 @@ def remedy(result: Result, finding: Finding) -> Remedy:
         return _cured(result, finding, cures)
     side = sides.info(result, finding.side)
     if finding.setting == "tf32" and side and side.settings.get("tf32") == "off":
-        text = (
-            "PyTorch's TF32 flags are already off there, so a library, kernel or driver shortens the values."
-        )
+        text = "The TF32 flags are already off there, so a library, kernel or driver shortens the values."
         return Remedy(text, advice=_advice(finding))
     if finding.setting == "tf32":
         return _offer("Turn TF32 off (not tried here)", _lines("tf32=off", side), None, _TF32)
@@ -135,7 +135,10 @@ def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
         else f"{where}{change} cures this layer, and takes {figures}"
     )
     return _offer(
-        text, tuple(fix.lines(side.spec if side else "cpu")), fix.switch, _beside_a_cure(finding, fix.switch)
+        text,
+        tuple(fix.lines(side.spec, side.backend) if side else fix.lines("cpu")),
+        fix.switch,
+        _beside_a_cure(finding, fix.switch),
     )
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 from divergence.numerics.formats import Array
 from divergence.numerics.measure import Difference
-from divergence.spec import Tolerance, Variant
+from divergence.spec import Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Diagnosis, Entry, Key, Recording, SideInfo, Unchecked
+from divergence.trace.schema import Call, Diagnosis, Entry, Key, Recording, SideInfo, Unchecked
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
 
@@ -88,6 +88,12 @@ class Runner(Protocol):
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
         """Test each op of one call's pass against float64 or, with `rerun`, against itself."""
+
+    def switches(self, call: Call) -> Switches:
+        """The settings that could have a bearing on a call, the cheapest to live with first."""
+
+    def steadying_switches(self) -> Switches:
+        """The settings that may make this side repeat exactly, the mildest first."""
 
     def seconds(self, source: Recording) -> float:
         """The wall time of one unwatched pass."""

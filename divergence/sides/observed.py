@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from divergence.errors import DivergenceError, ReplayError
 from divergence.sides.base import Receiver
 from divergence.sides.channel import Child, ChildGone
-from divergence.sides.opening import require_torch
+from divergence.sides.observers import PACKAGES, Observers
 from divergence.sides.remote import RemoteRunner
+from divergence.sides.subjects import require_torch
 from divergence.spec import Watchlist
 from divergence.trace.schema import Key, Store
 
@@ -54,14 +56,15 @@ def run_script(words: list[str], as_module: bool, wanted: Watchlist, store: Stor
 
 @contextmanager
 def run_block(model: Any, wanted: Watchlist, store: Store, receiver: Receiver) -> Iterator[None]:
-    require_torch()
-    from divergence.sides.torch.observe.observer import Observer
-
-    observer = Observer(wanted, store, receiver, model)
+    if not any(map(sys.modules.get, PACKAGES)):
+        require_torch()  # the block may import it
+    observers = Observers(wanted, store, receiver, model)
     try:
-        with observer.installed():
+        with observers.running():
+            for package in filter(sys.modules.get, PACKAGES):
+                observers.add(package)
             yield
     except BaseException:
         receiver.finish({})
         raise
-    receiver.finish(observer.runners())
+    receiver.finish(observers.runners())

@@ -5,29 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from divergence.errors import DivergenceError
+from divergence.sides import subjects
 from divergence.sides.base import Runner
 from divergence.sides.channel import Child
+from divergence.sides.keras import backend_choice
 from divergence.sides.remote import RemoteRunner
-from divergence.spec import Job, SideSpec, Source
+from divergence.sides.subjects import Live
+from divergence.spec import KERAS_BACKENDS, Job, SideSpec, Source
 from divergence.trace.schema import SideInfo, Store
 
-if TYPE_CHECKING:
-    from divergence.sides.torch.subject import Subject
-
 _ONEDNN_ISA = {"default": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
-
-
-@dataclass(frozen=True)
-class Live:
-    """A model that the caller holds in memory."""
-
-    model: Any
-    batch: Any = None
-    method: str | None = None
 
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
@@ -46,7 +35,7 @@ class Runners(ExitStack):
     def __init__(self, model: Source | Live, job: Job, store: Store, need_batch: bool = True) -> None:
         super().__init__()
         self.model, self.job, self._store, self._need_batch = model, job, store, need_batch
-        self._subject: Subject | None = None
+        self._loaded: subjects.Loaded | None = None
 
     @property
     def can_start_processes(self) -> bool:
@@ -54,7 +43,10 @@ class Runners(ExitStack):
 
     def open(self, side: SideSpec, like: Runner | None = None, fresh: bool = False) -> Runner:
         """A runner with the weights that `like` loaded. A `fresh` one gets a process of its own."""
-        runner = self._remote(side) if fresh or side.needs_process else self._local(side)
+        if fresh or self._needs_process(side):
+            runner = self._remote(side)
+        else:
+            runner = self._loaded_here(side).runner(side, self.job, self._store)
         if like and (isinstance(like, RemoteRunner) or isinstance(runner, RemoteRunner)):
             runner.adopt(like.weights(as_loaded=True))
         return runner
@@ -68,7 +60,7 @@ class Runners(ExitStack):
                 f"The side {side} needs a process of its own, which cannot reach a live model. "
                 "Pass a saved file or a code reference such as 'models.py:build'."
             )
-        variables: dict[str, str] = {}
+        variables = backend_choice.process_variables(side)
         if isa := side.get("isa"):
             variables.update(ATEN_CPU_CAPABILITY=isa, ONEDNN_MAX_CPU_ISA=_ONEDNN_ISA[isa])
         if seed := side.get("hashseed"):
@@ -81,35 +73,20 @@ class Runners(ExitStack):
         runner.call("open", self.model, self._need_batch, side, self.job)
         return runner
 
-    def _local(self, side: SideSpec) -> Runner:
-        require_torch()
-        from divergence.sides.torch import loaders, runner, settings
+    def _loaded_here(self, side: SideSpec) -> subjects.Loaded:
+        if self._loaded is None:
+            self._loaded = self.enter_context(subjects.loaded(self.model, self._need_batch, side))
+        return self._loaded
 
-        if self._subject is None:
-            self.enter_context(settings.outside_inference_mode())
-            self.enter_context(settings.applied(SideSpec()))  # flags that the model's code sets end with us
-            if isinstance(self.model, Source):
-                self._subject = loaders.load(self.model, self._need_batch)
-            else:
-                self._subject = loaders.from_objects(
-                    self.model.model, self.model.batch, self._need_batch, self.model.method
-                )
-        return runner.TorchRunner(self._subject, side, self.job, self._store)
-
-
-def require_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except ImportError as error:
-        raise DivergenceError(
-            f"This command runs the model, and {sys.executable} cannot import torch ({error}). "
-            "Install torch; only diff and report work without it."
-        ) from None
+    def _needs_process(self, side: SideSpec) -> bool:
+        # Keras takes its back end for good as it is imported, so this process is left to the user's own.
+        names_backend = self.can_start_processes and side.get("backend") in KERAS_BACKENDS
+        return side.needs_process or names_backend or self._loaded_here(side).needs_process(side)
 
 
 def devices() -> list[SideInfo]:
     """Each device of this machine, on its default settings."""
-    require_torch()
+    subjects.require_torch()
     from divergence.sides.torch import environment
 
     return [environment.describe(SideSpec(name)) for name in environment.present()]

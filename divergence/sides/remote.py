@@ -53,5 +53,7 @@ class RemoteRunner(Runner):
     try_lines = _forwarded(Runner.try_lines)
     replay = _forwarded(Runner.replay)
     inspect = _forwarded(Runner.inspect)
+    switches = _forwarded(Runner.switches)
+    steadying_switches = _forwarded(Runner.steadying_switches)
     seconds = _forwarded(Runner.seconds)
     lacking_determinism = _forwarded(Runner.lacking_determinism)

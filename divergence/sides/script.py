@@ -9,35 +9,35 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
 from divergence.sides.channel import Parent
+from divergence.sides.observers import PACKAGES, Observers
 
 
-class _AfterTorch(importlib.abc.MetaPathFinder):
-    """Waits for the script's own `import torch`, before which it may set variables that torch reads."""
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Waits for the script's own import of a framework, before which it may set variables for that."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+    def __init__(self, packages: Iterable[str], action: Callable[[str], None]) -> None:
+        self._waiting, self._action = set(packages), action
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
+        if name not in self._waiting:
             return None
-        sys.meta_path.remove(self)
+        self._waiting.remove(name)
         spec: Any = importlib.util.find_spec(name)
-        sys.meta_path.insert(0, self)
-        if spec is not None:
+        self._waiting.add(name)
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def then_act(module: ModuleType) -> None:
-                sys.meta_path.remove(self)
+                self._waiting.discard(name)
                 execute(module)
-                self._action()
+                self._action(name)
 
             spec.loader.exec_module = then_act
         return spec
@@ -82,20 +82,13 @@ def _run(words: list[str], as_module: bool) -> int:
 def main() -> None:
     parent = Parent()
     words, as_module, wanted = parent.receive()
-    observers: list[Any] = []
-    with ExitStack() as stack:
-
-        def observe() -> None:
-            from divergence.sides.torch.observe.observer import Observer
-
-            observers.append(Observer(wanted, parent, cast(Any, _Sender(parent))))
-            stack.enter_context(observers[0].installed())
-
-        sys.meta_path.insert(0, _AfterTorch(observe))
+    observers = Observers(wanted, parent, cast(Any, _Sender(parent)))
+    with observers.running():
+        sys.meta_path.insert(0, _AfterImport(PACKAGES, observers.add))
         status = _run(words, as_module)
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
     sys.stdout.flush()
-    runners = observers[0].runners() if observers and status != 130 else {}
+    runners = observers.runners() if status != 130 else {}
     parent.send("done", list(runners))
     with open(os.devnull, "w") as silence:  # the script has had its say; replaying its layers adds nothing
         sys.stdout, stdout = silence, sys.stdout

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import signal
-import sys
+from contextlib import ExitStack
 from typing import Any
 
-from divergence.errors import DivergenceError
+from divergence.sides import subjects
 from divergence.sides.channel import Parent
 from divergence.spec import Job, SideSpec, Source
 
@@ -17,12 +17,8 @@ def main() -> None:
     runners: list[Any] = []
 
     def start(source: Source, need_batch: bool, side: SideSpec, job: Job) -> None:
-        try:
-            from divergence.sides.torch import loaders, runner
-        except (ImportError, AttributeError) as error:
-            raise DivergenceError(
-                f"{sys.executable} cannot run a side ({error}). It needs torch 2.9 or newer, and NumPy."
-            ) from None
-        runners.append(runner.TorchRunner(loaders.load(source, need_batch), side, job, parent))
+        model = stack.enter_context(subjects.loaded(source, need_batch, side))
+        runners.append(model.runner(side, job, parent))
 
-    parent.serve(lambda method: getattr(runners[0], method) if runners else start)
+    with ExitStack() as stack:
+        parent.serve(lambda method: getattr(runners[0], method) if runners else start)

@@ -21,6 +21,7 @@ VERSION = 2
 COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled, scripted or quantised layer ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
 READS_NUMBER = "_local_scalar_dense"  # in `Call.ops`, the sign of `.item()` or `float(tensor)`
+UNLISTED = "unlisted"  # in `Call.ops`, stands for code whose ops cannot be seen, so it may hold any kink
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
 # Optimizer options with no say in the result.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -277,6 +278,11 @@ class SideInfo:
     dtype: str | None = None  # the coarsest that the side computes in
 
     @property
+    def backend(self) -> str | None:
+        """That of Keras or PyTensor. None for a torch model."""
+        return self.settings.get("backend")
+
+    @property
     def has_tf32(self) -> bool:
         return self.settings.get("tf32", "off") != "off"
 
@@ -326,4 +332,4 @@ def is_kink(op: str) -> bool:
     """Whether its result or its gradient can."""
     pattern = r"\w*relu\w*|hard\w+|clamp\w*|a?m(ax|in)\w*|\w*max_pool\w*|abs|where"
     pattern += r"|grid_sampler\w*|\w*(rnn|transformer)\w*"
-    return is_jump(op) or bool(re.fullmatch(pattern, op.rstrip("_")))
+    return op == UNLISTED or is_jump(op) or bool(re.fullmatch(pattern, op.rstrip("_")))

@@ -46,6 +46,7 @@ class Collector:
         self._stored: list[Key] = []
         self._has_ended = False
         self.result: Result | None = None
+        self.obstacle: str | None = None  # why nothing was recorded, if a model was called
 
     def describe(self, side: SideInfo) -> None:
         self._header.sides = [side]
@@ -88,6 +89,7 @@ class Collector:
                 self._check(key, Pass(recording, self._header.sides[0], runners[key]))
             self._store(key, recording, in_full=True)
         if not self._stored:
+            self.obstacle = next((f"{gap.what}: {gap.reason}" for gap in self._header.gaps), None)
             return
         steps = len({key.step for key in self._stored})
         if steps < (self._wanted.steps or 0):

@@ -21,11 +21,7 @@ _TIMINGS = 7
 def _candidates(runners: Runners, main: Runner, side: SideSpec, varies_here: bool) -> list[str]:
     """The mildest first."""
     now = main.info().settings
-    kernels = ["benchmark=off", "cudnn_deterministic=on"] if side.device_type == "cuda" else []
-    kernels += ["deterministic=on", "sdpa=math"]
-    if side.device_type in ("cpu", "cuda"):
-        other = "onednn=off" if now["onednn"] == "on" else "onednn=on"
-        kernels += ["threads=1", other] if side.device_type == "cpu" else ["cudnn=off"]
+    kernels = ["=".join(switch) for switch in main.steadying_switches()]
     hashing = ["hashseed=0"] if runners.can_start_processes and not side.get("hashseed") else []
     ordered = kernels + hashing if varies_here else hashing + kernels
     return [word for word in ordered if now.get(word.split("=")[0]) != word.split("=")[1]]

@@ -20,7 +20,7 @@ import divergence
 from divergence import commands
 from divergence.numerics.formats import Array
 from divergence.numerics.measure import measure
-from divergence.sides.opening import Live
+from divergence.sides.subjects import Live
 from divergence.spec import Job, parse_pair
 from tests.benchmarks import peers
 

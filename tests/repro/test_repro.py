@@ -269,7 +269,7 @@ def case_of(func, args, kwargs=None) -> Case:
         if not isinstance(value, torch.Tensor):
             return value
         layout = Layout(tuple(value.shape), tensors.layout_of(value).strides, value.storage_offset())
-        operands.append(Operand.of(name, tensors.to_array(value, copy=True), layout))
+        operands.append(Operand.of(name, tensors.to_array(value).copy(), layout))
         return Code(name, name, is_tensor=True)
 
     named = {**dict(zip(dict(facts.parameters), args)), **(kwargs or {})}

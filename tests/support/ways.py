@@ -2,7 +2,7 @@
 
 import divergence
 from divergence import commands
-from divergence.sides.opening import Live
+from divergence.sides.subjects import Live
 from divergence.spec import Job, SideSpec, Training
 from tests.support.faults import FAULTY
 

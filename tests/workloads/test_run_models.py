@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import divergence
-from divergence.sides.torch.capture import sinks
+from divergence.sides import sinks
 from tests.support import zoo
 from tests.support.faults import planted
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from divergence.errors import DivergenceError
+from divergence.sides.sinks import Guide
 from divergence.sides.torch import loaders, tensors, trees
 from divergence.sides.torch.capture import draws
-from divergence.sides.torch.capture.sinks import Guide
 from divergence.sides.torch.subject import Subject, onto
 from divergence.sides.torch.trees import Batch
 from divergence.spec import SideSpec, Training

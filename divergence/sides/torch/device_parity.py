@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from divergence.sides.patching import patched
 from divergence.sides.torch import internals
 from divergence.sides.torch.settings import applied
 from divergence.spec import SideSpec
@@ -67,7 +68,7 @@ def device_parity(side: SideSpec, training: bool, zeroed: Callable[[], None] | N
             internals.wrapped_packing(lambda pack: lambda x, lengths, *rest: pack(x, lengths.cpu(), *rest))
         )
         # The weights were flattened as they were installed; doing it again would move them in mid-pass.
-        stack.enter_context(internals.patched(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
+        stack.enter_context(patched(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
         if zeroed and training:  # only then: a function mode turns off the fused inference path
             stack.enter_context(_NoAttentionDropout(zeroed))
         yield

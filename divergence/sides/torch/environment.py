@@ -1,18 +1,13 @@
-"""What this machine has. Nothing here may identify the machine or its user."""
+"""The devices that torch has here, and a torch side in words."""
 
 from __future__ import annotations
 
-import os
-import platform
-import re
 import sys
-from pathlib import Path
 
-import numpy as np
 import torch
 
-from divergence import __version__
 from divergence.errors import DivergenceError, summary
+from divergence.sides import host
 from divergence.sides.torch import internals, settings
 from divergence.spec import SideSpec
 from divergence.trace.schema import SideInfo
@@ -44,10 +39,8 @@ def require(side: SideSpec) -> torch.device:
         device, reason = None, summary(error)
     if device is None or device.type == "meta":
         said = f" Torch says: {reason}" if device is None and side.device_type in ("cuda", "xpu") else ""
-        raise DivergenceError(
-            f"The device {side.device!r} cannot be used; this machine has: {', '.join(present())}. "
-            "Choose among those (cpu,cpu+onednn=off compares two sets of CPU kernels), or run "
-            "`divergence record` on the other machine and compare with --against." + said
+        raise host.no_such_device(
+            side, present(), "cpu,cpu+onednn=off compares two sets of CPU kernels", said
         )
     if (isa := side.get("isa")) and isa != torch.backends.cpu.get_cpu_capability().lower().replace(
         "no avx", "default"
@@ -59,12 +52,6 @@ def require(side: SideSpec) -> torch.device:
         except (RuntimeError, TypeError) as error:
             raise DivergenceError(f"{side} cannot run ({summary(error)}). Choose another {name}.") from None
     return device
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return found[1] if found else platform.processor() or "unknown"
 
 
 def _libraries(model: torch.nn.Module) -> dict[str, str]:
@@ -83,27 +70,24 @@ def _libraries(model: torch.nn.Module) -> dict[str, str]:
     }
 
 
+def versions(side: SideSpec) -> dict[str, str]:
+    found = {"torch": str(torch.__version__)}
+    if side.device_type == "cuda":
+        found["capability"] = ".".join(map(str, torch.cuda.get_device_capability(side.device)))
+        found["cuda"] = str(torch.version.cuda or torch.version.hip)
+        found["cudnn"] = str(torch.backends.cudnn.version())
+    return found
+
+
+def card(side: SideSpec) -> str | None:
+    has_name = side.device_type in ("cuda", "xpu")
+    return getattr(torch, side.device_type).get_device_name(side.device) if has_name else None
+
+
 def describe(side: SideSpec, dtype: str | None = None, model: torch.nn.Module | None = None) -> SideInfo:
     """The side's environment, with the settings that are in force right now."""
-    environment = {
-        "hardware": _processor(),
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-        "system": f"{platform.system()} {platform.machine()}",
-        "divergence": __version__,
-        **(_libraries(model) if model is not None else {}),
-    }
-    if side.device_type in ("cuda", "xpu"):
-        environment["processor"] = environment["hardware"]
-        environment["hardware"] = getattr(torch, side.device_type).get_device_name(side.device)
-    if side.device_type == "cuda":
-        environment["capability"] = ".".join(map(str, torch.cuda.get_device_capability(side.device)))
-        environment["cuda"] = str(torch.version.cuda or torch.version.hip)
-        environment["cudnn"] = str(torch.backends.cudnn.version())
-    environment.update({name: os.environ[name][:40] for name in VARIABLES if name in os.environ})
-    # The interpreter's path says nothing about the numbers, and often holds a user name.
-    public = (
-        side.changed("python", f"torch-{torch.__version__}".partition("+")[0]) if side.get("python") else side
+    libraries = {**versions(side), **(_libraries(model) if model is not None else {})}
+    environment = host.environment(libraries, VARIABLES, card(side))
+    return SideInfo(
+        host.public_spec(side, "torch", torch.__version__), environment, settings.effective(side), dtype
     )
-    return SideInfo(str(public), environment, settings.effective(side), dtype)

@@ -1,10 +1,8 @@
-"""Whose fault an exception in a pass is, and what to tell the user."""
+"""What to tell the user when a torch model raises."""
 
 from __future__ import annotations
 
 import re
-import traceback
-from pathlib import Path
 
 import torch
 
@@ -14,22 +12,9 @@ from divergence.sides.torch.subject import Subject
 from divergence.spec import SideSpec
 
 
-def raise_if_ours(error: Exception) -> None:
-    """A mistake in our own code is a crash. It must never pass for the model's."""
-    if isinstance(error, NameError | AttributeError | KeyError | AssertionError | ImportError):
-        file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        is_model = file.parent.name == "loaders"  # saved graphs are run by code there
-        if file.is_relative_to(Path(__file__).parents[2]) and not is_model:
-            raise error
-
-
 def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture | None) -> DivergenceError:
     """The model's own failure, with the layer, the shapes and what to do."""
     text, where = summary(error), "The model"
-    if inner := re.search(
-        r"\x1b\[1m(.{1,300}?)(\x1b|\n)", str(error)
-    ):  # Keras puts the cause on a later line
-        text = f"{type(error).__name__}: {inner[1]}"
     if capture and capture.failed:
         name, shapes = capture.failed
         layer = subject.layers[name]

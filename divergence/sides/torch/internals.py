@@ -15,8 +15,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from divergence.errors import DivergenceError
-
-_ABSENT = object()
+from divergence.sides.patching import patched
 
 
 def private(path: str) -> Any:
@@ -31,16 +30,6 @@ def private(path: str) -> Any:
                 "Upgrade divergence-cli, or use torch 2.13."
             ) from None
     return found
-
-
-@contextmanager
-def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(holder).get(name, _ABSENT)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        delattr(holder, name) if before is _ABSENT else setattr(holder, name, before)
 
 
 def _wrapped(path: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:

@@ -12,11 +12,13 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from divergence.errors import DivergenceError
+from divergence.sides import host
+from divergence.sides.failures import raise_if_ours
+from divergence.sides.layers import select
+from divergence.sides.sinks import Guide, Sink
 from divergence.sides.torch import batches, environment, failures, internals, settings, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
-from divergence.sides.torch.capture.boundaries import select
-from divergence.sides.torch.capture.capture import Capture, Sink
-from divergence.sides.torch.capture.sinks import Guide
+from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
 from divergence.sides.torch.replay.arithmetic import EmulateTf32
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
@@ -39,11 +41,8 @@ class Outcome:
 class Passes:
     def __init__(self, subject: Subject, side: SideSpec, job: Job) -> None:
         self._subject, self._side, self._job = subject, side, job
+        host.refuse_other_settings(side, settings.NAMES, "a torch model")
         self._device = environment.require(side)
-        if side.get("dtype") and not subject.anatomy.follows_dtype:
-            raise DivergenceError(
-                "This model casts to its own dtype policy, so dtype= would do nothing. Drop it."
-            )
         self._layers = select(subject.layers, job.layers, job.depth)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
@@ -61,7 +60,7 @@ class Passes:
         except DivergenceError:
             raise
         except Exception as error:
-            failures.raise_if_ours(error)
+            raise_if_ours(error)
             raise failures.explain(
                 error, self._side, self._subject, outcome.capture if outcome else None
             ) from error
@@ -90,6 +89,9 @@ class Passes:
             stack.enter_context(self.explained(outcome))
             self._prepare(stack, state, step)
             (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
+            if noise:
+                for tensor in {id(t): t for _, t in trees.split((args, kwargs))[1]}.values():
+                    noise.jitter(tensor)
             exec("\n".join(lines), {"torch": torch, "model": subject.model})
             capture = None
             if sink is not None:  # only now: installing a cuDNN RNN moves its weights

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,20 +15,21 @@ from torch import nn
 
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
-from divergence.numerics.measure import IDENTICAL, Difference, measure
+from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Trial
-from divergence.sides.torch import batches, environment, failures, settings, tensors, trees, updates
+from divergence.sides.failures import raise_if_ours
+from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
+from divergence.sides.torch import batches, environment, settings, switches, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.capture.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, cast, convert, fingerprints, onto, with_values
 from divergence.sides.torch.training import make_optimizer
-from divergence.spec import Job, SideSpec, Tolerance, Variant
+from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Phase, Slot
-from divergence.trace.schema import COLLECTIVE, COMPILED, Diagnosis, Entry, Recording, SideInfo, Store
+from divergence.trace.schema import COLLECTIVE, COMPILED, Call, Diagnosis, Entry, Recording, SideInfo, Store
 
 
 class TorchRunner:
@@ -122,6 +123,12 @@ class TorchRunner:
             and infinities(tensor) > infinities(self._loaded[cell])
         ]
 
+    def switches(self, call: Call) -> Switches:
+        return switches.for_call(self._side, self.info().settings, call)
+
+    def steadying_switches(self) -> Switches:
+        return switches.steadying(self._side, self.info().settings)
+
     # Whole passes
 
     def size(self, source: Recording, measure: bool) -> int:
@@ -195,7 +202,7 @@ class TorchRunner:
         placement = self._placement if training else convert(self._placement, torch.clone)
         for tensor in {id(t): t for t in placement.values()}.values():
             noise.jitter(tensor)
-        sink = Measurer(guide, everywhere, noise.jitter)
+        sink = Measurer(guide, everywhere)
         try:
             outcome = self._passes.run(
                 step, sink, guide, placement, backward=free.backward, keep=training, noise=noise
@@ -225,13 +232,13 @@ class TorchRunner:
         graph, first = self._plain(stage, backward=False)
         backward = self._job.backward and graph != outcome.graph
         first = self._plain(stage, True)[1] if backward else first
-        watched = _widest(
+        watched = widest(
             measure(a, b) for slot, b in first.items() if (a := stage.guide.values(slot)) is not None
         )
         if watched.identical:
             return watched
         second = self._plain(stage, backward)[1]
-        spread = _widest(measure(a, second[slot]) for slot, a in first.items() if slot in second)
+        spread = widest(measure(a, second[slot]) for slot, a in first.items() if slot in second)
         return watched if watched.rel > 4 * spread.rel else IDENTICAL
 
     def _plain(self, stage: Stage, backward: bool) -> tuple[list[str], dict[Slot, Array]]:
@@ -307,7 +314,7 @@ class TorchRunner:
             except DivergenceError:
                 raise
             except Exception as error:
-                failures.raise_if_ours(error)
+                raise_if_ours(error)
                 failure = failure or summary(error)
             else:
                 return replay
@@ -346,7 +353,3 @@ class TorchRunner:
             update = updates.Update(self._optimizer, self._placement, check)
             self._optimizer.step()
             return updates.options(self._optimizer), update.entries(self._store)
-
-
-def _widest(differences: Iterable[Difference]) -> Difference:
-    return max((d for d in differences if not d.identical), key=lambda d: d.rel, default=IDENTICAL)

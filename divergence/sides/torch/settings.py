@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
 
+from divergence.sides import generators
 from divergence.sides.torch import internals
-from divergence.spec import SideSpec
+from divergence.spec import SETTINGS, SideSpec
 
+NAMES = tuple(name for name in SETTINGS if name not in ("backend", "compile"))
 _backends: Any = torch.backends
 _Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -148,14 +148,9 @@ def autocast(device_type: str, dtype: str | None) -> AbstractContextManager[Any]
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Reseed the global generators of Python, NumPy and torch, and restore them afterwards."""
+    """Reseed the global generators, the device's too, and restore them afterwards."""
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        stack.enter_context(generators.seeded(seed, torch))
         if device.type in ("cuda", "mps", "xpu"):
             backend = getattr(torch, device.type)
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from divergence.numerics import sketch
+from divergence.sides.state import fingerprint
 from divergence.sides.torch import attributes, internals
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.tensors import (
@@ -46,8 +47,6 @@ class Cell:
 
 class Anatomy:
     """Where a model's layers and state are. A framework that hides them from torch overrides this."""
-
-    follows_dtype = True  # whether the model computes in the dtype that its state is given
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         """Layers by name, the model first as "". Each must be run by calling it."""
@@ -153,9 +152,7 @@ def fingerprints(
         array = to_array(tensor)
         now, before = replace(layout_of(tensor), checksum=sketch.checksum(array)), done.get(id(tensor))
         if before is None or replace(before, sketch=None, sha256=None, fits=None) != now:
-            done[id(tensor)] = replace(
-                now, sketch=sketch.sketch(array), sha256=sketch.sha256(array), fits=sketch.narrowest(array)
-            )
+            done[id(tensor)] = replace(fingerprint(array), strides=now.strides, offset=now.offset)
     return [
         Entry(
             cell.layer,

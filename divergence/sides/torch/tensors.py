@@ -57,14 +57,12 @@ def is_readable(tensor: torch.Tensor) -> bool:
     return tensor.is_quantized or dtype_name(tensor.dtype) in DTYPES
 
 
-def to_array(tensor: torch.Tensor, copy: bool = False) -> Array:
-    """The tensor's values. Without `copy`, they may share its memory."""
+def to_array(tensor: torch.Tensor) -> Array:
+    """The tensor's values. They may share its memory."""
     plain = tensor.detach()
     if not is_dense(plain):
         plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
     plain = plain.cpu().resolve_conj().resolve_neg().contiguous()
-    if copy and is_dense(tensor) and tensor.is_cpu and plain.data_ptr() == tensor.data_ptr():
-        plain = plain.clone()
     name = dtype_name(plain.dtype)
     return Array(name, (plain.view(getattr(torch, RAW[name])) if name in RAW else plain).numpy())
 

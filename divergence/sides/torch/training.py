@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from divergence.errors import DivergenceError, summary
-from divergence.sides.torch import loaders, trees
+from divergence.sides.loading.code import resolve
+from divergence.sides.torch import trees
 from divergence.sides.torch.capture import draws
 from divergence.spec import Training
 
@@ -53,7 +54,7 @@ def make_loss(training: Training) -> Callable[[Any, torch.Tensor | None], torch.
     """A function of the model's result and the targets."""
     name = training.loss
     if ":" in name:
-        own = loaders.resolve(name)
+        own = resolve(name)
         return own() if isinstance(own, type) else own
     if name not in ("auto", "model", *_LOSSES):
         raise DivergenceError(

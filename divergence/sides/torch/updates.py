@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from divergence.numerics.formats import Array, format_of
-from divergence.numerics.limits import Limit
-from divergence.numerics.measure import measure
+from divergence.sides.state import check_update
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.ops import map_tensors
 from divergence.sides.torch.replay.arithmetic import widen
 from divergence.sides.torch.subject import Placement
-from divergence.trace.schema import IMPLEMENTATION, Check, Entry, Store
-
-_FLOAT32_SLACK = 2.5e-4  # a bias correction such as 1 - 0.999**step loses three digits in float32
+from divergence.trace.schema import IMPLEMENTATION, Entry, Store
 
 
 def options(optimizer: torch.optim.Optimizer) -> dict[str, str]:
@@ -73,7 +66,9 @@ class Update:
             if self.checkable and parameter.is_floating_point():
                 expected = self._in_float64(group, old, gradient, state)
                 decays = bool(group.get("weight_decay"))
-                entries[-1].check = _check(old, update.numpy(), expected.numpy(), 1 + decays)
+                entries[-1].check = check_update(
+                    tensors.to_array(old), update.numpy(), expected.numpy(), 1 + decays
+                )
         return entries
 
     def _in_float64(
@@ -91,16 +86,3 @@ class Update:
         step: Any = type(shadow).step
         getattr(step, "__wrapped__", step)(shadow)  # below the wrapper that runs everyone's hooks
         return parameter.detach() - widen(old)
-
-
-def _check(old: torch.Tensor, update: np.ndarray, expected: np.ndarray, roundings: int) -> Check:
-    """Judge the update, not the weights. Each write to a weight may round by half an ULP, and no more."""
-    f = format_of(tensors.dtype_name(old.dtype))
-    assert f is not None
-    before = widen(old).numpy()
-    with np.errstate(all="ignore"):
-        slack = 0.5 * roundings * f.spacing(np.maximum(np.abs(before), np.abs(before + expected)))
-        unexplained = update - np.clip(update - expected, -slack, slack)
-    error = measure(Array.of(expected), Array.of(unexplained))
-    rel = max(2 * Limit.nominal(f.name).rel, _FLOAT32_SLACK if f.mantissa == 23 else 1e-9)
-    return Check(replace(error, identical=False), Limit(rel, 16 * rel, math.inf, math.inf))

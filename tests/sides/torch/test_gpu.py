@@ -7,7 +7,7 @@ from torch import nn
 
 import divergence
 from divergence import commands
-from divergence.sides.opening import Live
+from divergence.sides.subjects import Live
 from divergence.spec import Job, SideSpec
 from tests.support import zoo
 from tests.support.cases import answers

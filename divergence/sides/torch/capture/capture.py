@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,10 +15,12 @@ from torch.autograd.graph import GradientEdge
 
 from divergence.errors import summary
 from divergence.numerics.formats import Array, coarsest
+from divergence.sides.layers import plain_arguments
+from divergence.sides.sinks import Sink
 from divergence.sides.torch import internals, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture import sources, values
-from divergence.sides.torch.capture.boundaries import intercepted, plain_arguments
+from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
 from divergence.sides.torch.capture.writes import Writes
@@ -31,11 +33,6 @@ from divergence.trace.schema import COMPILED, READS_NUMBER, Call, Entry, Recordi
 _HIDDEN_DROPOUT = (
     "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
 )
-
-
-class Sink(Protocol):
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
-        """Note one tensor. Values that it returns are handed on in the tensor's place."""
 
 
 @dataclass
@@ -193,7 +190,7 @@ class Capture:
             len(self.recording.entries),
             training=layer.training,
             builtin=type(layer).__module__.startswith("torch.nn.modules"),
-            arguments=plain_arguments(layer, batch),
+            arguments=plain_arguments(vars(layer), *batch),
             source=sources.definition(layer) or sources.caller(),
         )
         self.counts[name] += 1
@@ -314,7 +311,7 @@ class Capture:
         entries = self.recording.entries
         stored = tensors.layout_of(tensor) if alias_of is None else entries[alias_of].tensor
         entry = Entry(*slot, stored, owner, alias_of, point)
-        given = self._sink.take(entry, tensor, self.recording)
+        given = self._sink.take(entry, lambda: tensors.to_array(tensor), self.recording)
         entries.append(entry)
         fits = given is not None and given.shape == tuple(tensor.shape) and tensors.is_dense(tensor)
         return entry, given if fits else None

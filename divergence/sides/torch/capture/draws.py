@@ -1,53 +1,31 @@
-"""Random numbers that depend on a key alone, so that two machines that never meet draw the same."""
+"""What a torch op draws when the draws are shared: numbers that depend on a key alone."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
+from divergence.numerics import seeded
 from divergence.numerics.sketch import stream
 from divergence.sides.torch.ops import Facts, map_tensors, tensors_in
 
 
 def uniform(key: str, shape: Sequence[int]) -> torch.Tensor:
-    """Float32 values strictly between 0 and 1."""
-    count = math.prod(shape)
-    words = stream(key).random_raw((count + 1) // 2).astype("<u8", copy=False).view("<u4")[:count]
-    values = ((words >> 8) | 1).astype(np.float32)
-    values *= 2.0**-24
-    return torch.from_numpy(values).reshape(tuple(shape))
+    return torch.from_numpy(seeded.uniform(key, shape))
 
 
 def normal(key: str, shape: Sequence[int]) -> torch.Tensor:
-    """Float32 values from 65,536 quantiles of the normal distribution."""
-    count = math.prod(shape)
-    words = stream(key).random_raw((count + 3) // 4).astype("<u8", copy=False).view("<u2")[:count]
-    return torch.from_numpy(_quantiles()[words]).reshape(tuple(shape))
+    return torch.from_numpy(seeded.normal(key, shape))
 
 
 def integers(key: str, shape: Sequence[int], low: int, high: int) -> torch.Tensor:
-    words = stream(key).random_raw(math.prod(shape)) % np.uint64(high - low)
-    return torch.from_numpy(words.astype(np.int64) + low).reshape(tuple(shape))
-
-
-@cache
-def _quantiles() -> np.ndarray:
-    # Computed in float64 and rounded to float32, which hides the last bits in which processors differ.
-    levels = (torch.arange(1 << 16, dtype=torch.float64, device="cpu") + 0.5) / (1 << 16)
-    return torch.special.ndtri(levels).float().numpy()
+    return torch.from_numpy(seeded.integers(key, shape, low, high))
 
 
 def upstream(path: str, shape: Sequence[int], is_complex: bool) -> torch.Tensor:
-    """The gradient that enters one output. It shrinks with the size, to keep float16 sums in range."""
-    values = normal(f"upstream/{path}", shape)
-    if is_complex:
-        values = torch.complex(values, normal(f"upstream/{path}/imaginary", shape))
-    return values.mul_(2.0 ** -(math.prod(shape).bit_length() // 4))
+    return torch.from_numpy(seeded.upstream(path, shape, is_complex))
 
 
 def drawn_part(facts: Facts, bound: dict[str, Any], result: Any) -> torch.Tensor:

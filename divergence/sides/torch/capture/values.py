@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import enum
 import hashlib
-import re
 from typing import Any
 
 import numpy as np
 import torch
 
 from divergence.numerics.formats import DTYPES
+from divergence.sides.layers import names_a_side
 
 # What describes a side, and so may differ between two sides that compute the same.
 _SIDE_OBJECTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator, np.dtype)
-_SIDE_WORD = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?|(torch\.)?b?float\d+")
-
-
-def names_a_side(text: str) -> bool:
-    return bool(_SIDE_WORD.fullmatch(text))
 
 
 def carries_no_result(value: Any) -> bool:

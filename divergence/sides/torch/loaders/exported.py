@@ -25,9 +25,9 @@ import torch
 from torch import fx, nn
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.loading.formats import Format, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import graphs
-from divergence.sides.torch.loaders.formats import Format, reading
 from divergence.sides.torch.loaders.graphs import GraphAnatomy, GraphLayer
 from divergence.sides.torch.trees import Batch
 

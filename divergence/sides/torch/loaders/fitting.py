@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from divergence.errors import DivergenceError
+from divergence.sides.loading.formats import listed
 from divergence.sides.torch import trees
 from divergence.sides.torch.loaders import arrays
-from divergence.sides.torch.loaders.formats import listed
 from divergence.sides.torch.loaders.probe import Probe, float_dtypes, is_lazy, signature_of
 from divergence.sides.torch.subject import Subject
 from divergence.sides.torch.tensors import dtype_name, is_dense

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from divergence.errors import DivergenceError
+from divergence.sides.patching import patched
 from divergence.sides.torch import internals, trees
 from divergence.sides.torch.subject import Anatomy
 
@@ -35,7 +36,7 @@ class GraphAnatomy(Anatomy):
     tied: dict[Any, torch.Tensor] = field(default_factory=dict)  # by their memory in the saved model
 
     def scope(self, device: torch.device) -> AbstractContextManager[None]:
-        return internals.patched(self, "device", device)
+        return patched(self, "device", device)
 
     def note_mode(self, op: str, arguments: dict[str, Any]) -> None:
         """Remember the mode among an op's constant arguments, if the op computes something else by it."""

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.loading.formats import identify, listed, needs_extra, needs_trust
 from divergence.sides.torch.capture import draws
-from divergence.sides.torch.loaders.formats import identify, listed, needs_extra, needs_trust
 from divergence.sides.torch.trees import Batch
 from divergence.spec import Source
 

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError
+from divergence.sides.loading import code
+from divergence.sides.loading.code import CodeReference
+from divergence.sides.loading.formats import Format, identify
 from divergence.sides.torch import settings, trees
-from divergence.sides.torch.loaders import code, huggingface, inference, keras_models, models, torchscript
-from divergence.sides.torch.loaders.code import CodeReference
+from divergence.sides.torch.loaders import huggingface, inference, models, torchscript
 from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
-from divergence.sides.torch.loaders.formats import Format, identify
 from divergence.sides.torch.loaders.methods import entered_by
 from divergence.sides.torch.loaders.models import Loaded
 from divergence.sides.torch.loaders.probe import CPU, is_lazy
@@ -32,13 +33,13 @@ _DATA = (Format.TORCH, Format.LEGACY, Format.PICKLE, Format.SAFETENSORS, Format.
 _MOST_BATCHES = 1000
 
 
-def load(source: Source, need_batch: bool = True) -> Subject:
-    """Without `need_batch`, a trace supplies the batch, and none is inferred."""
-    with settings.seeded(CPU, 0), keras_models.torch_backend():
-        loaded = models.read(source)
+def load(source: Source, need_batch: bool = True, built: code.Built | None = None) -> Subject:
+    """Without `need_batch`, a trace supplies the batch. `built` is what its code gave, if that has run."""
+    with settings.seeded(CPU, 0):
+        loaded = models.read(source, built)
         subject = _subject(loaded, owned=True, method=source.method)
         if source.input:
-            value, name, saved = _value(source.input, source.trust)
+            value, name, saved = read_value(source.input, source.trust)
             _take(subject, value, f"from {name}", saved, name)
         elif source.text or source.image:
             _set(subject, *huggingface.from_media(subject.model, source, subject.notes))
@@ -53,12 +54,13 @@ def from_objects(
     model: nn.Module, batch: Any = None, need_batch: bool = True, method: str | None = None
 ) -> Subject:
     """A caller's live model, which must be left as it is."""
-    if not models.is_model(model):
+    if not isinstance(model, nn.Module):
         raise DivergenceError(
-            f"The model is a {type(model).__name__}. Pass an nn.Module, a file or 'file.py:name'."
+            f"The model is a {type(model).__name__}. "
+            "Pass an nn.Module, a Keras model, a file or 'file.py:name'."
         )
     with settings.seeded(CPU, 0):
-        name = type(unwrapped(model) if isinstance(model, nn.Module) else model).__name__
+        name = type(unwrapped(model)).__name__
         loaded = Loaded(model, name, batch=batch)
         subject = _subject(loaded, owned=False, method=method)
         _default_batch(subject, loaded, need_batch, "passed by the caller")
@@ -74,19 +76,8 @@ def _copy(model: nn.Module) -> nn.Module:
 def _subject(loaded: Loaded, owned: bool, method: str | None) -> Subject:
     """`owned` says that the model is ours to change."""
     model, name, notes = loaded.model, loaded.description, loaded.notes
-    if method and (
-        keras_models.is_model(model) or loaded.anatomy or isinstance(model, torch.jit.ScriptModule)
-    ):
-        raise DivergenceError(
-            f"{name} is a saved graph or a Keras model, so --method cannot reach into it. Drop that."
-        )
-    if keras_models.is_model(model):
-        model = keras_models.KerasModel(model)
-        if owned:
-            keras_models.as_buffers(model)
-        return _on_cpu(
-            Subject(model, None, name, notes=notes, anatomy=keras_models.KerasAnatomy(model)), owned
-        )
+    if method and (loaded.anatomy or isinstance(model, torch.jit.ScriptModule)):
+        raise DivergenceError(f"{name} is a saved graph, so --method cannot reach into it. Drop that.")
     model, anatomy = unwrapped(model), loaded.anatomy or UnwrappedAnatomy(model)
     notes += anatomy.notes()
     if isinstance(model, torch.jit.ScriptModule):  # which code made or loaded
@@ -154,14 +145,14 @@ def _initialised(subject: Subject) -> Subject:
         subject.model.eval()(*args, **kwargs)
     for layer, mode in modes.items():
         vars(layer)["training"] = mode
-    if not isinstance(subject.model, keras_models.KerasModel) and is_lazy(subject.model):
+    if is_lazy(subject.model):
         raise DivergenceError(
             f"{subject.description} has a lazy layer that is never called. Give it its sizes."
         )
     return replace(subject, notes=[*subject.notes, "The lazy layers were initialised from this batch."])
 
 
-def _value(text: str, trust: bool) -> tuple[Any, str, bool]:
+def read_value(text: str, trust: bool) -> tuple[Any, str, bool]:
     """What a file or code reference gives, its name without folders, and whether it is a file."""
     if reference := CodeReference.parse(text):
         return code.evaluate(reference), reference.short, False
@@ -177,7 +168,7 @@ def _value(text: str, trust: bool) -> tuple[Any, str, bool]:
 
 def _training_value(text: str) -> tuple[Any, str, bool]:
     try:
-        return _value(text, False)
+        return read_value(text, False)
     except DivergenceError as error:
         if "--trust" not in str(error):
             raise

@@ -10,19 +10,13 @@ from typing import Any
 from torch import nn
 
 from divergence.errors import DivergenceError
-from divergence.sides.torch.loaders import (
-    arrays,
-    code,
-    exported,
-    huggingface,
-    keras_models,
-    pickles,
-    torchscript,
-    weights,
-)
-from divergence.sides.torch.loaders.code import CodeReference
+from divergence.sides.loading import code
+from divergence.sides.loading.code import CodeReference
+from divergence.sides.loading.formats import Format, identify, listed, needs_trust
+from divergence.sides.loading.frameworks import framework_of
+from divergence.sides.loading.numpy_files import read_numpy
+from divergence.sides.torch.loaders import arrays, exported, huggingface, pickles, torchscript, weights
 from divergence.sides.torch.loaders.fitting import with_tensors
-from divergence.sides.torch.loaders.formats import Format, identify, listed, needs_trust
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
 from divergence.sides.torch.loaders.wrappers import unwrapped
 from divergence.sides.torch.trees import Batch
@@ -39,20 +33,13 @@ class Loaded:
     anatomy: GraphAnatomy | None = None
 
 
-def read(source: Source) -> Loaded:
-    arguments = code.parse_arguments(source.arguments)
-    reference = CodeReference.parse(source.model)
-    path = Path(source.model).expanduser()
-    hub = not reference and (path.is_dir() or huggingface.is_id(source.model))
-    if source.code and (reference or hub):
-        raise DivergenceError(
-            f"--model is the code for a saved file, and {source.model} brings its own. Drop --model."
-        )
-    if reference:
-        choices = code.model_choices(reference)
-        if len(choices) > 1:
-            raise _ambiguous(choices)
-        return _built(choices[0], arguments)
+def read(source: Source, built: code.Built | None) -> Loaded:
+    if built := built or code.build_named(source):
+        return Loaded(built.model, built.name, batch=built.batch)
+    arguments, path = code.parse_arguments(source.arguments), Path(source.model).expanduser()
+    hub = path.is_dir() or huggingface.is_id(source.model)
+    if source.code and hub:
+        raise code.brings_its_own_code(source)
     if hub:
         model, notes = huggingface.read(str(path) if path.is_dir() else source.model, source.trust, arguments)
         name = path.resolve().name if path.is_dir() else source.model
@@ -60,30 +47,10 @@ def read(source: Source) -> Loaded:
     return _from_file(path, source, arguments)
 
 
-def _ambiguous(choices: list[CodeReference]) -> DivergenceError:
-    names = listed([choice.name for choice in choices], 8)
-    return DivergenceError(f"{choices[0].where} has several models: {names}. Name one, as in {choices[-1]}.")
-
-
-def is_model(value: Any) -> bool:
-    return isinstance(value, nn.Module) or keras_models.is_model(value)
-
-
-def _built(reference: CodeReference, arguments: Mapping[str, Any]) -> Loaded:
-    made = code.evaluate(reference, arguments)
-    model, batch = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-    if not is_model(model):
-        raise DivergenceError(
-            f"{reference} gives {type(model).__name__}, not a model. "
-            "Name an nn.Module, its class, or a function that returns a module or (module, batch)."
-        )
-    return Loaded(model, reference.short, batch=batch)
-
-
 def read_data(path: Path, kind: Format, trust: bool, module: Any = None) -> Any:
     """The content of a file that holds tensors or pickled objects."""
     if kind in (Format.NPY, Format.NPZ):
-        return arrays.read_numpy(path)
+        return read_numpy(path)
     if kind is Format.SAFETENSORS:
         return arrays.read_safetensors(path)
     return pickles.read(path, kind, trust, module)
@@ -101,10 +68,8 @@ def _from_file(path: Path, source: Source, arguments: dict[str, Any]) -> Loaded:
     elif kind is Format.EXPORTED:
         model, anatomy, example = exported.read(path)
         loaded = Loaded(model, f"{path.name} (torch.export)", example=example, anatomy=anatomy)
-    elif kind in (Format.KERAS, Format.KERAS_H5):
-        loaded = Loaded(keras_models.read(path, kind, source.trust, module), f"{path.name} (Keras)")
     else:
-        content = None if kind is Format.KERAS_WEIGHTS else read_data(path, kind, source.trust, module)
+        content = read_data(path, kind, source.trust, module)
         if (whole := _whole_module(content, path)) is None:
             return _from_weights(path, content, reference, arguments)
         loaded = whole
@@ -114,7 +79,7 @@ def _from_file(path: Path, source: Source, arguments: dict[str, Any]) -> Loaded:
 
 
 def _whole_module(content: Any, path: Path) -> Loaded | None:
-    if is_model(content):
+    if isinstance(content, nn.Module):
         return Loaded(content, f"{path.name} ({type(unwrapped(content)).__name__})")
     items = content.items() if isinstance(content, Mapping) else ()
     inside = {k: v for k, v in items if isinstance(v, nn.Module) and next(v.parameters(), None) is not None}
@@ -136,10 +101,9 @@ def _from_weights(
     path: Path, content: Any, reference: CodeReference | None, arguments: dict[str, Any]
 ) -> Loaded:
     notes: list[str] = []
-    keras = content is None and identify(path) is Format.KERAS_WEIGHTS
     if isinstance(content, dict) and not any(weights.state_dicts(content)):
         content = with_tensors(content, notes)
-    if not keras and not any(weights.state_dicts(content)):
+    if not any(weights.state_dicts(content)):
         held = "a tensor" if hasattr(content, "shape") else f"a {type(content).__name__}"
         raise DivergenceError(
             f"{path} holds {held}, with no model or weights in it. If it is the batch, pass it with --input."
@@ -157,17 +121,13 @@ def _from_weights(
             k: v for k, v in weights.saved_arguments(content).items() if k in takes and k not in arguments
         }
         try:
-            loaded = _built(choice, {**saved, **arguments})
-            if keras != keras_models.is_model(loaded.model):
-                raise DivergenceError(
-                    f"Only one of {path} and {choice} is for Keras. Name the matching code."
-                )
-            if keras:
-                keras_models.load_weights(loaded.model, path, str(choice))
-            else:
-                loaded.notes += notes + weights.load_into(
-                    unwrapped(loaded.model), content, str(path), str(choice)
-                )
+            built = code.build(choice, {**saved, **arguments})
+            if framework_of(built.model) != "torch":
+                raise DivergenceError(f"{path} is for PyTorch, and {choice} is not. Name the matching code.")
+            loaded = Loaded(built.model, built.name, batch=built.batch)
+            loaded.notes += notes + weights.load_into(
+                unwrapped(loaded.model), content, str(path), str(choice)
+            )
         except DivergenceError as error:
             failures.append(error)
             continue
@@ -177,4 +137,4 @@ def _from_weights(
         fits.append(loaded)
     if len(fits) == 1:
         return fits[0]
-    raise failures[0] if len(choices) == 1 else _ambiguous(choices)
+    raise failures[0] if len(choices) == 1 else code.ambiguous(choices)

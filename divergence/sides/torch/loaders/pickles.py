@@ -16,10 +16,10 @@ from typing import IO, Any
 import torch
 
 from divergence.errors import DivergenceError
+from divergence.sides.loading.code import make_importable
+from divergence.sides.loading.formats import Format, listed, needs_trust, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import allowed
-from divergence.sides.torch.loaders.code import make_importable
-from divergence.sides.torch.loaders.formats import Format, listed, needs_trust, reading
 
 _LEGACY_PICKLES = 4  # a magic number, a version, facts about the machine, then the object
 

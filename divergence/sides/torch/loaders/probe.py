@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from divergence.sides.loading import code
 from divergence.sides.torch import trees
-from divergence.sides.torch.loaders import code, keras_models
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
 from divergence.sides.torch.subject import Placement, Subject, convert, for_pass, install
 from divergence.sides.torch.trees import Batch
@@ -21,8 +21,6 @@ CPU = torch.device("cpu")
 def signature_of(subject: Subject) -> inspect.Signature:
     if isinstance(subject.anatomy, GraphAnatomy):
         return subject.anatomy.signature
-    if isinstance(subject.model, keras_models.KerasModel):
-        return keras_models.signature(subject.model)
     return inspect.signature(subject.model.forward)
 
 
@@ -35,8 +33,6 @@ def float_dtypes(subject: Subject) -> list[torch.dtype]:
 
 def is_lazy(model: torch.nn.Module) -> bool:
     """Whether a call would make weights, which a probe must not do."""
-    if isinstance(model, keras_models.KerasModel):
-        return not model.keras.built
     return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 

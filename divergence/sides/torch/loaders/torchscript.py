@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError
+from divergence.sides.loading.formats import Format, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.internals import SavedScript
 from divergence.sides.torch.loaders import graphs, script_ops, traced
-from divergence.sides.torch.loaders.formats import Format, reading
 from divergence.sides.torch.loaders.graphs import GraphAnatomy, GraphLayer
 
 Values = dict[int, Any]  # by the graph's number for each

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.loading.formats import listed
 from divergence.sides.torch import internals
-from divergence.sides.torch.loaders.formats import listed
 from divergence.sides.torch.tensors import dtype_name
 
 _WRAPPERS = ("module", "_orig_mod")

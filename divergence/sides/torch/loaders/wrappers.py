@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from divergence.sides.loading.formats import listed
+from divergence.sides.patching import patched
 from divergence.sides.torch import internals
-from divergence.sides.torch.loaders.formats import listed
 from divergence.sides.torch.subject import Anatomy
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -62,7 +63,7 @@ class UnwrappedAnatomy(Anatomy):
     def scope(self, device: torch.device) -> Iterator[None]:
         with ExitStack() as stack:
             for change in self._changes:
-                stack.enter_context(internals.patched(*change))
+                stack.enter_context(patched(*change))
             yield
 
     def notes(self) -> list[str]:

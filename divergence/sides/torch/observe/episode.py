@@ -11,35 +11,24 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from divergence.numerics import sketch
-from divergence.numerics.formats import Array, coarsest
+from divergence.numerics.formats import coarsest
+from divergence.sides.layers import select
+from divergence.sides.sinks import Guide, Recorder
+from divergence.sides.state import Sketcher
 from divergence.sides.torch import environment, settings, tensors, trees, updates
-from divergence.sides.torch.capture.boundaries import select
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.capture.sinks import Guide, Recorder
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
 from divergence.sides.torch.observe.optimizers import parameter_ids
 from divergence.sides.torch.runner import TorchRunner
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
 from divergence.spec import Job, SideSpec, Watchlist
-from divergence.terms import OUTSIDE, Role
+from divergence.terms import OUTSIDE
 from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
 
 
 def number(value: Any) -> float | None:
     is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and tensors.is_readable(value)
     return float(value.detach().real) if is_number else None
-
-
-class _Sketcher:
-    """A store that keeps nothing but sketches."""
-
-    def put(self, array: Array, role: Role) -> Stored:
-        whole, bulk = sketch.sketches(array)
-        return Stored(array.dtype, array.shape, sketch.checksum(array), sketch=whole, bulk=bulk)
-
-    def get(self, stored: Stored) -> Array:
-        raise NotImplementedError("a sketch cannot be read back")
 
 
 class Episode:
@@ -55,7 +44,7 @@ class Episode:
         known: dict[int, Stored],
     ) -> None:
         self.key, self.found, self.is_full = key, found, store is not None
-        self._wanted, self._store = wanted, store or _Sketcher()
+        self._wanted, self._store = wanted, store or Sketcher()
         self._subject = subject = Subject(found.module, anatomy=ObservedAnatomy())
         self._own = {cell: t for cell, t in subject.state().items() if not nn.parameter.is_lazy(t)}
         self._marks = fingerprints(self._own, subject, known)
@@ -168,7 +157,7 @@ class Episode:
         """Keep a sketch of something that the script made of this call's outputs."""
         for path, tensor in trees.split(value)[1]:
             if tensors.is_readable(tensor):
-                stored = tensors.save(_Sketcher(), tensor, "output")
+                stored = tensors.save(Sketcher(), tensor, "output")
                 self.recording.computed[f"{name} ({path})" if path else name] = stored
 
     def end_backward(self) -> bool:
@@ -189,7 +178,7 @@ class Episode:
 
     def add_updates(self, update: updates.Update, optimizer: torch.optim.Optimizer) -> None:
         done = {entry.slot for entry in self.recording.role("update")}
-        if entries := [entry for entry in update.entries(_Sketcher()) if entry.slot not in done]:
+        if entries := [entry for entry in update.entries(Sketcher()) if entry.slot not in done]:
             self.recording.entries += entries
             if not update.checkable:
                 self._capture.skip(f"{type(optimizer).__name__}'s update", "it cannot be rerun in float64")

@@ -14,10 +14,11 @@ from torch import nn
 
 from divergence.errors import DivergenceError, summary
 from divergence.sides.base import Receiver
+from divergence.sides.loading.frameworks import framework_of
+from divergence.sides.numbering import Numbering
 from divergence.sides.torch import internals, trees, updates
 from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import Episode, number
-from divergence.sides.torch.observe.numbering import Numbering
 from divergence.sides.torch.observe.optimizers import Optimizers, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
@@ -26,19 +27,18 @@ from divergence.spec import Watchlist
 from divergence.terms import LATER_LOSS
 from divergence.trace.schema import Clipping, Key, Store, Stored, Unchecked
 
-_MOST_IN_FULL = 8
-
 
 class Observer:
-    """With a `model`, it records that one only."""
+    """With a `model`, it records that one only. `local.inside` is set while a thread runs any model."""
 
-    def __init__(self, wanted: Watchlist, store: Store, receiver: Receiver, model: nn.Module | None = None):
+    def __init__(
+        self, wanted: Watchlist, store: Store, receiver: Receiver, model: Any, local: threading.local
+    ) -> None:
         self._wanted, self._store, self._receiver, self._chosen = wanted, store, receiver, model
-        self._process, self._local, self._busy = os.getpid(), threading.local(), threading.Lock()
+        self._process, self._local, self._busy = os.getpid(), local, threading.Lock()
         self._numbering, self._models = Numbering(wanted), models.Models()
         self._open: list[Episode] = []  # those that a loss, a backward pass or an optimizer may still add to
-        self._keys: list[Key] = []  # given out before there was an optimizer
-        self._full: dict[object, Episode] = {}
+        self._full: list[Episode] = []
         self._fingerprints: dict[int, Stored] = {}
         self._copies: dict[str, torch.Tensor] = {}
         self._updates: list[tuple[Episode, updates.Update]] = []
@@ -72,9 +72,8 @@ class Observer:
             self._gaps += [] if any(known.reason == gap.reason for known in self._gaps) else [gap]
 
     def runners(self) -> dict[Key, TorchRunner]:
-        """For each call that was kept in full, a runner that holds it. Ask once the user's code is done."""
         runners = {}
-        for episode in (episode for episode in self._full.values() if episode.is_replayable):
+        for episode in (episode for episode in self._full if episode.is_replayable):
             with suppress(DivergenceError):  # the reports list a call that has no float64 check
                 runners[episode.key] = episode.runner()
         return runners
@@ -101,6 +100,8 @@ class Observer:
     def _is_model(self, module: nn.Module) -> bool:
         # A running node means a checkpoint that is run again.
         if torch.jit.is_tracing() or os.getpid() != self._process or internals.running_node():
+            return False
+        if framework_of(module) != "torch":
             return False
         if self._wanted.module and self._chosen is None:
             self._chosen = models.named_in(module, self._wanted.module)
@@ -133,36 +134,25 @@ class Observer:
         numbering, with_gradients = self._numbering, torch.is_grad_enabled()
         if not numbering.trains and (optimizer := self._optimizers.of(module)):
             self._start_training(steps_taken(optimizer))
-        place = numbering.next_call(module, with_gradients)
+        key = numbering.next_call(module, with_gradients)
         # A call's backward pass may come a step later, as a generator's does after the discriminator's step.
         self._close(lambda episode: episode.key.step < numbering.step - episode.awaits_backward)
-        if place is None:
+        if key is None:
             return None
         found = self._models.find(module, alone=self._chosen is not None)
-        key = Key(step=place[0], part=place[1])
         shapes = tuple(tensor.shape for _, tensor in trees.split(given)[1] if not tensor.is_nested)
-        kind = (
-            key if self._wanted.full_step is not None else (found.name, found.prefix, with_gradients, shapes)
-        )
-        # By default, the first call of each kind: a warm-up or a validation must not take the only place.
-        in_full = (
-            kind not in self._full
-            and len(self._full) < _MOST_IN_FULL
-            and self._wanted.full_step in (None, key.step)
-        )
-        in_full &= self._wanted.full_step is not None or not numbering.trains or key.step == numbering.first
+        in_full = numbering.keeps_in_full(key, (found.name, found.prefix, with_gradients, shapes))
         episode = Episode(
             key, found, self._wanted, self._store if in_full else None, given, self._fingerprints
         )
         if in_full:
             with torch.inference_mode(False):
                 episode.keep_weights(self._copies)
-            self._full[kind] = episode
+            self._full.append(episode)
         if not self._is_described:
             self._is_described = True
             self._receiver.describe(episode.describe())
         self._open.append(episode)
-        self._keys += [] if numbering.trains else [key]
         return episode
 
     def _returned(self, episode: Episode, method: str, result: Any) -> None:
@@ -171,10 +161,9 @@ class Observer:
 
     def _start_training(self, steps_taken: int | None) -> None:
         step, self._is_resumed = steps_taken or 0, steps_taken != 0
-        self._numbering.start_training(step)
-        keys = {key: Key(step=step, part=part) for part, key in enumerate(self._keys)}
+        keys = self._numbering.start_training(step)
         self._receiver.renumber(keys)
-        for episode in {*self._open, *self._full.values()}:
+        for episode in {*self._open, *self._full}:
             episode.key = keys[episode.key]
 
     def _send_early(self, episode: Episode | None) -> None:
@@ -214,8 +203,8 @@ class Observer:
             self._loss_modes.add(mode)
         elif self._full and mode not in self._loss_modes:  # as an evaluation after a long training
             self._loss_modes.add(mode)
-            next(iter(self._full.values())).add_targets(f"{LATER_LOSS}{function} {int(mode)}", given)
-            self._send_early(next(iter(self._full.values())))
+            self._full[0].add_targets(f"{LATER_LOSS}{function} {int(mode)}", given)
+            self._send_early(self._full[0])
 
     def scaled(self, scale: float) -> None:
         self._scale = scale

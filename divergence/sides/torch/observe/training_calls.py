@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from divergence.sides.patching import patched
 from divergence.sides.torch import internals
 from divergence.trace.schema import Clipping
 
@@ -48,9 +49,7 @@ class TrainingCalls:
     @contextmanager
     def installed(self) -> Iterator[None]:
         def watch(holder: Any, name: str, kind: str, then: Callable[[dict[str, Any], Any], None]) -> None:
-            stack.enter_context(
-                internals.patched(holder, name, self._watched(getattr(holder, name), kind, then))
-            )
+            stack.enter_context(patched(holder, name, self._watched(getattr(holder, name), kind, then)))
 
         listener, clipping = self._listener, torch.nn.utils.clip_grad
         with ExitStack() as stack:
@@ -82,7 +81,7 @@ class TrainingCalls:
                 with listener.own_work():
                     listener.optimizer_made(optimizer)
 
-            stack.enter_context(internals.patched(torch.optim.Optimizer, "__init__", make))
+            stack.enter_context(patched(torch.optim.Optimizer, "__init__", make))
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
             yield

@@ -13,9 +13,9 @@ from torch import nn
 
 from divergence.errors import ReplayError
 from divergence.numerics.formats import Array
+from divergence.sides.sinks import HANDED_ON, Guide, Read
 from divergence.sides.torch import internals, settings, tensors, trees
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.capture.sinks import HANDED_ON, Guide
 from divergence.sides.torch.device_parity import device_parity
 from divergence.sides.torch.replay.arithmetic import EmulateTf32, InFloat64, NarrowArithmetic, Noise, widen
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
@@ -250,7 +250,7 @@ class Replay:
                 self._stage.capture.plans[position].result, self._filler(position, "output")
             )
 
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         """As the sink: collect what the call's own code makes, and keep it on the guide's values."""
         if entry.role == "draw":
             return self._stage.guide.values(entry.slot)
@@ -260,7 +260,7 @@ class Replay:
         if not entry.is_own_work or entry.owner in self._stubs:
             return None
         if entry.owner == 0:
-            self.results[entry.slot] = tensors.to_array(tensor, copy=entry.role != "grad")
+            self.results[entry.slot] = read() if entry.role == "grad" else read().copy()
         return None if entry.role == "grad" else self._stage.guide.values(entry.slot)
 
 

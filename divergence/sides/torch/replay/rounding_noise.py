@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Any
 
 import torch
 
 from divergence.numerics.formats import MASK, coarsest
-from divergence.numerics.limits import control_noise
+from divergence.numerics.limits import control_noise, kink_noise
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.ops import MOVES, facts, tensors_in
 from divergence.sides.torch.replay.arithmetic import RandomPool
 from divergence.trace.schema import is_kink
 
 _KINK_NODE = re.compile(r"relu|hard|clamp|^a?m(ax|in)|maxpool|abs|where|threshold|gridsampler|l1loss")
-_LARGEST_FLIP = 0.08
 
 
 class RoundingNoise(internals.Mode):
@@ -48,10 +46,7 @@ class RoundingNoise(internals.Mode):
         low, high = map(float, real.aminmax())
         size = control_noise(coarsest([self._dtype, tensors.dtype_name(old.dtype)]))
         if behind_kink:
-            # A value near the kink may fall on its other side. That costs one element of the gradient at
-            # most, and by Markov's inequality seldom more than a few times the root of the noise.
-            one_flip = max(-low, high) / (float(real.float().norm()) or 1.0)
-            size = max(size, min(one_flip, 10 * math.sqrt(size), _LARGEST_FLIP))
+            size = kink_noise(size, max(-low, high), float(real.float().norm()))
         wide = torch.float64 if real.dtype == torch.float64 else torch.float32
         new = old * self._pool.factors(old.shape, size, wide, old.device)
         if not old.is_complex():

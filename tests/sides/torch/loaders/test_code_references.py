@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from divergence.sides.loading.code import resolve
 from divergence.sides.torch import loaders
 from divergence.spec import Source
 
@@ -99,7 +100,7 @@ def test_two_files_of_one_name_stay_apart(here):
     for width in (2, 3):
         (here / str(width)).mkdir()
         (here / f"{width}/model.py").write_text(f"import torch\nm = torch.nn.Linear({width}, 1)")
-    assert [loaders.resolve(f"{width}/model.py:m").in_features for width in (2, 3, 2)] == [2, 3, 2]
+    assert [resolve(f"{width}/model.py:m").in_features for width in (2, 3, 2)] == [2, 3, 2]
 
 
 def test_weights_pick_among_several_classes(project, here, refused):

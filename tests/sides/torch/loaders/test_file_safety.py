@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from divergence.sides.loading.code import resolve
 from divergence.sides.torch import loaders
 from divergence.spec import Source
 
@@ -72,8 +73,8 @@ class Logged(nn.Linear):
 
 def test_a_file_cannot_call_the_users_functions_or_constructors(here, refused):
     (here / "helpers.py").write_text(HELPERS)
-    torch.save(Calls(loaders.resolve("helpers.py:write"), "created"), "function.pt")
-    torch.save([Calls(loaders.resolve("helpers.py:Logged"), "created")], "class.pt")
+    torch.save(Calls(resolve("helpers.py:write"), "created"), "function.pt")
+    torch.save([Calls(resolve("helpers.py:Logged"), "created")], "class.pt")
     assert "helpers.write" in refused("function.pt", "--model", "helpers.py")
     assert "no model or weights" in refused("class.pt", "--model", "helpers.py")
     assert not (here / "created").exists()
@@ -83,7 +84,7 @@ def test_a_module_is_not_imported_because_a_file_names_it(project, refused, here
     (here / "named.py").write_text(
         "from torch import nn\nopen('imported', 'w').close()\nclass L(nn.Linear): pass"
     )
-    torch.save(loaders.resolve("named.py:L")(2, 2), "model.pt")
+    torch.save(resolve("named.py:L")(2, 2), "model.pt")
     del sys.modules["named"]
     (here / "imported").unlink()
     assert "--model named.py" in refused("model.pt")
@@ -102,7 +103,7 @@ def test_classes_that_the_users_code_imports_are_allowed(here):
         "import parts\ndef build():\n    model = parts.Part(3, 2)\n"
         "    model.config, model.kind = parts.Config(parts.Mode.FAST), parts.Part\n    return model\n"
     )
-    torch.save(loaders.resolve("top.py:build")(), "model.pt")
+    torch.save(resolve("top.py:build")(), "model.pt")
     model = loaders.load(Source("model.pt", "top.py")).model
     assert model.config.mode.name == "FAST" and model.kind(4, 1).in_features == 4
 

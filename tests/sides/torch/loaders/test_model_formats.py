@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from divergence.sides.loading.code import resolve
 from divergence.sides.torch import loaders
 from divergence.spec import Source
 from tests.support import faults
@@ -156,7 +157,7 @@ def test_safetensors_may_leave_out_a_tied_weight(here):
         "    model[1].weight = model[0].weight\n"
         "    return model.bfloat16()\n"
     )
-    model = loaders.resolve("tied.py:build")()
+    model = resolve("tied.py:build")()
     safetensors.torch.save_model(model, "w.safetensors")
     loaded = loaders.load(Source("w.safetensors", "tied.py")).model
     assert loaded[1].weight is loaded[0].weight and torch.equal(loaded[0].weight, model[0].weight)

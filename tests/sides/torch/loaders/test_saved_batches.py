@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from divergence.sides.loading.code import CodeReference, resolve
 from divergence.sides.torch import loaders
-from divergence.sides.torch.loaders.code import CodeReference
 from divergence.spec import Source
 
 FILE = "C:lot é+1.dat"
@@ -148,7 +148,7 @@ def test_a_tensor_that_asks_for_a_gradient_still_does(here):
         "def batch():\n    return torch.ones(4, 3), 2 * torch.ones(4, 3, requires_grad=True)\n"
         "def pair():\n    return model, batch()\n"
     )
-    model, given = loaders.resolve("net.py:pair")()
+    model, given = resolve("net.py:pair")()
     torch.save(given, "batch.pt")
     torch.save([given], "batches.pt")
     torch.save([tensor.double() for tensor in given], "double.pt")

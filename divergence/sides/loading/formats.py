@@ -29,6 +29,7 @@ class Format(enum.Enum):
     KERAS = "a Keras model"
     KERAS_H5 = "a legacy Keras model"
     KERAS_WEIGHTS = "Keras weights"
+    SAVED_MODEL = "a SavedModel"
 
 
 @contextmanager
@@ -71,6 +72,12 @@ def identify(path: Path) -> Format:
     raise DivergenceError(f"{path} {_stranger(head)}")
 
 
+def is_for_keras(path: Path) -> bool:
+    if path.is_dir():
+        return any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
+    return path.exists() and identify(path) in (Format.KERAS, Format.KERAS_H5, Format.KERAS_WEIGHTS)
+
+
 def _stranger(head: bytes) -> str:
     if not head:
         return f"is empty. {_COPY_AGAIN}"
@@ -82,6 +89,8 @@ def _stranger(head: bytes) -> str:
         return "is a compressed file or a tar archive. Unpack it, and name the file inside."
     if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
         return "is a picture. Pass it to a Hugging Face model with --image, or save its tensor."
+    if head.startswith(b"\x08\x01\x12"):
+        return "is the graph of a SavedModel. Name the folder that holds it."
     if (head[:1] == b"\x08" and head[2:3] == b"\x12") or head.startswith(b"GGUF") or head[4:8] == b"TFL3":
         return "is an ONNX, GGUF or TFLite model, which PyTorch does not run. Name the original model."
     return (

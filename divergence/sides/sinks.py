@@ -5,18 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Protocol
 
-import torch
+import numpy as np
 
-from divergence.numerics.formats import Array, coarsest
+from divergence.numerics.formats import Array, coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, measure
-from divergence.sides.torch import tensors
 from divergence.spec import Tolerance
 from divergence.terms import Slot
-from divergence.trace.schema import Entry, Recording, Store, is_result
+from divergence.trace.schema import Entry, Recording, Store, Stored, is_result
 
 HANDED_ON = ("input_grad", "output_grad", "whole_grad")
+
+
+Read = Callable[[], Array]  # gives a tensor's values, which may mean a copy from its device
+
+
+class Sink(Protocol):
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+        """Note one tensor, whose layout the entry has. Values that it returns are handed on in its place."""
+
+
+def _save(store: Store, entry: Entry, values: Array) -> None:
+    layout = entry.tensor
+    entry.tensor = replace(store.put(values, entry.role), strides=layout.strides, offset=layout.offset)
 
 
 class Guide:
@@ -37,12 +50,11 @@ class Recorder:
     def __init__(self, store: Store | None, guide: Guide) -> None:
         self._store, self._guide = store, guide
 
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         drawn = self._guide.values(entry.slot) if entry.role == "draw" else None
-        if drawn is not None and drawn.shape == entry.tensor.shape:
-            tensor = tensors.like(drawn, tensor)
         if entry.alias_of is None and self._store is not None:
-            entry.tensor = tensors.save(self._store, tensor, entry.role)
+            fits = drawn is not None and drawn.shape == entry.tensor.shape
+            _save(self._store, entry, drawn.cast(entry.tensor.dtype) if drawn and fits else read())
         return drawn
 
 
@@ -52,7 +64,7 @@ class Follower:
     def __init__(self, guide: Guide, tolerance: Tolerance | None) -> None:
         self._guide, self._tolerance = guide, tolerance
 
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         theirs = self._guide.entries.get(entry.slot)
         if theirs is None:
             return None
@@ -62,39 +74,32 @@ class Follower:
             if led and led.tensor.checksum == theirs.tensor.checksum:
                 due = entry.role in HANDED_ON and first.role == "grad" and first.own_error != IDENTICAL
                 return self._guide.store.get(theirs.tensor) if due else None
-            entry.alias_of, entry.tensor = (
-                None,
-                tensors.layout_of(tensor),
-            )  # the guide made something new here
-        mine, guide = tensors.to_array(tensor), self._guide.store.get(theirs.tensor)
+            layout = entry.tensor  # the guide made something new here
+            entry.alias_of = None
+            entry.tensor = Stored(layout.dtype, layout.shape, strides=layout.strides, offset=layout.offset)
+        mine, guide = read(), self._guide.store.get(theirs.tensor)
         limit = Limit.nominal(coarsest([mine.dtype, guide.dtype]))
         entry.own_error = limit.measure(guide, mine, self._tolerance)
         if entry.own_error.identical:
             return None
         if entry.role != "whole_grad" and (entry.own_error.violates or not limit.admits(entry.own_error)):
-            entry.tensor = tensors.with_layout(self._guide.store.put(mine, entry.role), tensor)
+            _save(self._guide.store, entry, mine)
         return None if entry.role in ("grad", "param_grad") else guide
 
 
 class Measurer(Recorder):
-    """Runs free, and measures the step's results or every tensor. `jitter` moves the batch first."""
+    """Runs free, and measures the step's results or every tensor."""
 
-    def __init__(
-        self, guide: Guide, everywhere: bool, jitter: Callable[[torch.Tensor], object] | None = None
-    ) -> None:
+    def __init__(self, guide: Guide, everywhere: bool) -> None:
         super().__init__(None, guide)
-        self._jitter, self._everywhere = jitter, everywhere
+        self._everywhere = everywhere
 
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         if entry.role == "draw":
-            return super().take(entry, tensor, recording)
-        if self._jitter and entry.role == "input" and entry.owner < 0 and entry.alias_of is None:
-            self._jitter(tensor)
+            return super().take(entry, read, recording)
         wanted = is_result(entry.slot) or (self._everywhere and entry.alias_of is None)
         if wanted and (theirs := self._guide.values(entry.slot)) is not None:
-            entry.own_error = measure(
-                theirs, tensors.to_array(tensor), screen=0 if self._everywhere else math.inf
-            )
+            entry.own_error = measure(theirs, read(), screen=0 if self._everywhere else math.inf)
         return None
 
 
@@ -107,40 +112,35 @@ class Repairer(Recorder):
     def __init__(self, guide: Guide, guided: Recording, slots: Collection[Slot]) -> None:
         super().__init__(None, guide)
         self._made = {e.slot: e.tensor for e in guided.entries if e.slot in slots and e.tensor.ref}
-        self._owed: dict[int | None, torch.Tensor] = {}
+        self._owed: dict[int | None, np.ndarray] = {}
         self.results: list[Entry] = []  # the outputs and parameter gradients, measured against the guide
 
-    def take(self, entry: Entry, tensor: torch.Tensor, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         if entry.role == "draw":
-            return super().take(entry, tensor, recording)
+            return super().take(entry, read, recording)
         theirs = self._guide.entries.get(entry.slot)
         if theirs is None or theirs.tensor.shape != entry.tensor.shape:
             return None
         correction = self._owed.pop(entry.point, None) if entry.role.endswith("_grad") else None
         if entry.slot in self._made:
-            right, wrong = (
-                self._wide(self._guide.store.get(s)) for s in (theirs.tensor, self._made[entry.slot])
-            )
-            correction = right - wrong
+            right, wrong = (self._guide.store.get(s).wide() for s in (theirs.tensor, self._made[entry.slot]))
+            correction = _sum(right, -wrong)
             if entry.role == "grad":
-                self._owed[entry.point] = self._owed.get(entry.point, 0) + correction
+                self._owed[entry.point] = _sum(self._owed.get(entry.point, 0), correction)
                 return None
         repaired = None
         if correction is not None:
-            right = self._wide(self._guide.store.get(theirs.tensor))
-            moved = self._wide(tensors.to_array(tensor)) + correction
-            usable = correction.isfinite() & tensors.is_float(tensor)
-            repaired = tensors.to_array(torch.where(usable, moved, right).to(tensor.dtype))
+            right, dtype = self._guide.store.get(theirs.tensor).wide(), entry.tensor.dtype
+            usable = np.isfinite(correction) & bool(format_of(dtype))
+            repaired = Array.rounded(np.where(usable, _sum(read().wide(), correction), right), dtype)
         if (entry.role == "param_grad" or (entry.role, entry.layer) == ("output", "")) and not any(
             entry.point == done.point for done in self.results[-1:] if entry.role == done.role == "param_grad"
         ):
-            own = measure(
-                self._guide.store.get(theirs.tensor), repaired or tensors.to_array(tensor), screen=math.inf
-            )
+            own = measure(self._guide.store.get(theirs.tensor), repaired or read(), screen=math.inf)
             self.results.append(replace(entry, own_error=own))
         return repaired
 
-    @staticmethod
-    def _wide(array: Array) -> torch.Tensor:
-        values = tensors.from_array(array)
-        return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+def _sum(a: np.ndarray | int, b: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):  # inf and NaN are expected here
+        return a + b

@@ -19,17 +19,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch import nn
-
 from divergence.errors import DivergenceError, summary
-from divergence.sides.torch.internals import patched
-from divergence.sides.torch.loaders.formats import listed
-from divergence.sides.torch.settings import seeded
+from divergence.sides.generators import seeded
+from divergence.sides.loading.formats import listed
+from divergence.sides.loading.frameworks import framework_of, framework_of_class, imported_class
+from divergence.sides.patching import patched
+from divergence.spec import Source
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _FACTORY = re.compile(r"(build|create|get|make)_(model|net|network)|build")
-_LIBRARIES = tuple(os.path.dirname(file) for file in (torch.__file__, os.path.dirname(__file__)))
+_NOT_THE_USERS = ("<", str(Path(__file__).parents[2]), os.path.dirname(os.__file__))
+_FRAMEWORK = re.compile(r"-packages.(torch|keras|tf_keras|tensorflow|jax|pytensor)\b")
 _imported: dict[tuple[Path, int, int], ModuleType] = {}
 
 
@@ -97,9 +97,8 @@ class CodeReference:
 
 
 def _is_own(value: Any, module: ModuleType) -> bool:
-    return (
-        isinstance(value, nn.Module | torch.Tensor) or getattr(value, "__module__", None) == module.__name__
-    )
+    is_built = framework_of(value) or isinstance(value, imported_class("torch", "Tensor"))
+    return bool(is_built) or getattr(value, "__module__", None) == module.__name__
 
 
 def make_importable(folder: Path, first: bool = True) -> None:
@@ -137,8 +136,9 @@ def _import_file(path: Path) -> ModuleType:
 @contextmanager
 def running(what: str) -> Iterator[None]:
     """Run the user's code from the same seeds in every process, and say where it fails."""
+    torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
     try:
-        with seeded(torch.device("cpu"), 0):
+        with seeded(0, torch):
             yield
     except (DivergenceError, MemoryError):
         raise
@@ -149,7 +149,9 @@ def running(what: str) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [
-            f for f in frames if not f.filename.startswith((*_LIBRARIES, "<", os.path.dirname(os.__file__)))
+            f
+            for f in frames
+            if not f.filename.startswith(_NOT_THE_USERS) and not _FRAMEWORK.search(f.filename)
         ]
         place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
         if isinstance(error, ModuleNotFoundError):
@@ -169,7 +171,7 @@ def resolve(reference: str) -> Any:
 def evaluate(reference: CodeReference, arguments: Mapping[str, Any] | None = None) -> Any:
     """What the reference gives: a class or function is called, and anything else is taken as it is."""
     value = reference.get()
-    if isinstance(value, nn.Module) or not callable(value):
+    if framework_of(value) or not callable(value):
         if arguments:
             raise DivergenceError(f"{reference} is already built, so it takes no --arg. Name its class.")
         return value
@@ -178,9 +180,53 @@ def evaluate(reference: CodeReference, arguments: Mapping[str, Any] | None = Non
         return value(**(arguments or {}))
 
 
+@dataclass(frozen=True)
+class Built:
+    """What a code reference gave."""
+
+    model: Any
+    batch: Any
+    name: str
+
+
+def build(reference: CodeReference, arguments: Mapping[str, Any]) -> Built:
+    made = evaluate(reference, arguments)
+    is_pair = isinstance(made, tuple | list) and len(made) == 2
+    model, batch = made if is_pair else (made, None)
+    if not framework_of(model):
+        raise DivergenceError(
+            f"{reference} gives {type(model).__name__}, not a model. Name an nn.Module or a Keras model, "
+            "its class, or a function that returns a model or (model, batch)."
+        )
+    return Built(model, batch, reference.short)
+
+
+def build_named(source: Source) -> Built | None:
+    """The model, if MODEL is a code reference."""
+    if (reference := CodeReference.parse(source.model)) is None:
+        return None
+    if source.code:
+        raise brings_its_own_code(source)
+    arguments, choices = parse_arguments(source.arguments), model_choices(reference)
+    if len(choices) > 1:
+        raise ambiguous(choices)
+    return build(choices[0], arguments)
+
+
+def brings_its_own_code(source: Source) -> DivergenceError:
+    return DivergenceError(
+        f"--model is the code for a saved file, and {source.model} brings its own. Drop --model."
+    )
+
+
+def ambiguous(choices: list[CodeReference]) -> DivergenceError:
+    names = listed([choice.name for choice in choices], 8)
+    return DivergenceError(f"{choices[0].where} has several models: {names}. Name one, as in {choices[-1]}.")
+
+
 def parameters_of(value: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        return {} if isinstance(value, nn.Module) else inspect.signature(value).parameters
+        return {} if framework_of(value) else inspect.signature(value).parameters
     except (TypeError, ValueError):
         return {}
 
@@ -222,16 +268,22 @@ def model_choices(reference: CodeReference) -> list[CodeReference]:
         return [reference]
     module = reference.module()
     own = {name: value for name, value in vars(module).items() if _is_own(value, module)}
-    classes = {n: v for n, v in own.items() if isinstance(v, type) and issubclass(v, nn.Module)}
+    classes = {n: v for n, v in own.items() if isinstance(v, type) and framework_of_class(v)}
     inner = {name for outer, kind in classes.items() for name in _names_used(kind) if name != outer}
     names = (
-        [n for n, v in own.items() if isinstance(v, nn.Module) and next(v.parameters(), None) is not None]
+        [n for n, v in own.items() if _has_weights(v)]
         or [n for n, v in own.items() if inspect.isfunction(v) and _FACTORY.fullmatch(n)]
         or [n for n in classes if n not in inner]
     )
     if not names:
         reference.get()  # says what the file does define
     return [CodeReference(reference.where, name) for name in names]
+
+
+def _has_weights(value: Any) -> bool:
+    if framework_of(value) == "torch":
+        return next(value.parameters(), None) is not None
+    return framework_of(value) == "keras" and hasattr(value, "fit")
 
 
 def _names_used(kind: type) -> Iterator[str]:

@@ -1,0 +1,153 @@
+"""The same for Keras 2, which is installed as tf_keras."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from divergence.sides.keras.backends import Tensor
+from divergence.sides.keras.keras3 import Cell, Keras3, Layer, attributes, plain_name
+from divergence.sides.patching import patched
+
+
+def _places(holder: Any, variable: Any, depth: int = 2) -> Iterator[tuple[Any, Any]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if value is variable:
+            yield holder, key
+        elif (
+            depth
+            and isinstance(value, list)
+            and not str(key).startswith(("_self", "_trainable", "_non_train"))
+        ):
+            yield from _places(value, variable, depth - 1)
+
+
+class Keras2(Keras3):
+    """Its layers hold TensorFlow's variables themselves, so our tensors take their place as attributes."""
+
+    def __init__(self, package: str) -> None:
+        super().__init__(package)
+        self._tf: Any = sys.modules["tensorflow"]
+
+    def children(self, layer: Layer) -> list[Layer]:
+        return [
+            child for child in super().children(layer) if not isinstance(child, self.keras.metrics.Metric)
+        ]
+
+    def family(self, layer: Layer) -> list[Layer]:
+        return [
+            member for member in super().family(layer) if not isinstance(member, self.keras.metrics.Metric)
+        ]
+
+    def cells(self, layer: Layer) -> Iterator[Cell]:
+        states = self.flatten(vars(layer).get("_states"))
+        for variable in (*layer._trainable_weights, *layer._non_trainable_weights, *states):
+            is_counter = isinstance(layer, self.keras.Model) and variable is not None and not variable.shape
+            if isinstance(variable, self._tf.Variable) and not (is_counter and variable.dtype.is_integer):
+                places = list(_places(vars(layer), variable))
+                yield Cell(plain_name(variable.name), variable, places or [([variable], 0)])
+
+    def bystanders(self, model: Layer) -> Iterator[Cell]:
+        for metric in getattr(model, "metrics", ()):
+            yield from self.cells(metric)
+
+    def holding(self, cell: Cell, tensor: Tensor, layer: Layer) -> Any:
+        if hasattr(cell.variable, "_should_cast"):  # a weight of a layer in mixed precision
+            return self.cast(tensor, layer.compute_dtype)
+        return tensor if cell.variable.trainable else self._tf.Variable(tensor, trainable=False)
+
+    @contextmanager
+    def variables_as_tensors(self, cells: list[Cell], dtypes: dict[Cell, str]) -> Iterator[None]:
+        yield
+
+    def set_policy(self, layer: Layer, name: str) -> None:
+        policy = self.keras.mixed_precision.Policy(name)
+        attributes(layer).update(
+            _dtype_policy=policy, _compute_dtype_object=self._tf.as_dtype(policy.compute_dtype)
+        )
+
+    @contextmanager
+    def in_float64(self, layers: list[Layer]) -> Iterator[None]:
+        def keeping_float64(conform: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            def conformed(tensor: Tensor, ref_input: Any) -> Tensor:
+                is_wide = getattr(tensor, "dtype", None) == "float64" and ref_input.dtype.is_floating
+                return tensor if is_wide else conform(tensor, ref_input)
+
+            return conformed
+
+        for layer in layers:  # the pass puts their attributes back
+            if hasattr(layer, "_conform_to_reference_input"):
+                attributes(layer)["_conform_to_reference_input"] = keeping_float64(
+                    layer._conform_to_reference_input
+                )
+            if vars(layer).get("fused") or vars(layer).get("_fused"):  # fused norms have no float64 kernel
+                attributes(layer).update(fused=False, _fused=False)
+        with patched(self.source("backend_config"), "_FLOATX", "float64"):
+            yield
+
+    def without_cudnn(self, layer: Layer) -> None:
+        if "_could_use_gpu_kernel" in vars(layer):
+            attributes(layer)["_could_use_gpu_kernel"] = False
+
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        return getattr(tensor, "_keras_mask", None)
+
+    def set_mask(self, tensor: Tensor, mask: Tensor) -> None:
+        tensor._keras_mask = mask
+
+    def added_losses(self, layer: Layer) -> list[Tensor]:
+        return layer._eager_losses
+
+    def input_structure(self, model: Layer) -> Any:
+        return getattr(model, "_nested_inputs", None)
+
+    def readers(self, given: Any) -> list[Any]:
+        return [node.layer for node in given._keras_history.layer._outbound_nodes]
+
+    def built_shape(self, model: Layer) -> Any:
+        return getattr(model, "_build_input_shape", None)
+
+    def is_building(self) -> bool:
+        return False  # it builds on tensors that have no values
+
+    def fit_sets_training(self, model: Layer) -> bool:
+        return True
+
+    def optimizer_steps(self) -> list[tuple[type, str]]:
+        optimizers = self.keras.optimizers
+        return [(optimizers.Optimizer, "apply_gradients"), (optimizers.legacy.Optimizer, "apply_gradients")]
+
+    def loss(self, model: Layer, x: Any, y: Any, result: Any, weights: Any, train: bool) -> Tensor:
+        return model.compute_loss(x, y, result, weights)
+
+    def variable(self, tensor: Tensor, dtype: str, name: str) -> Any:
+        return self._tf.Variable(tensor, name=name)
+
+    def value(self, variable: Any) -> Tensor:
+        return variable.read_value()
+
+    def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
+        return self._tf.cast(tensor, dtype)
+
+    def where(self, condition: Tensor, tensor: Tensor) -> Tensor:
+        return self._tf.where(condition, tensor, self._tf.zeros_like(tensor))
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self._tf.reduce_mean(tensor)
+
+    def flatten(self, structure: Any) -> list[Any]:
+        return self._tf.nest.flatten(structure)
+
+    def pack(self, structure: Any, parts: list[Any]) -> Any:
+        return self._tf.nest.pack_sequence_as(structure, parts)
+
+
+def of_package(package: str) -> Keras3:
+    return (Keras2 if sys.modules[package].__version__.startswith("2.") else Keras3)(package)
+
+
+def of_model(model: Layer) -> Keras3:
+    is_legacy = isinstance(model, getattr(sys.modules.get("tf_keras.layers"), "Layer", ()))
+    return of_package("tf_keras" if is_legacy else "keras")

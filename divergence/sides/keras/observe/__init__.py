@@ -1,0 +1,1 @@
+"""Records a script that runs Keras models by itself."""

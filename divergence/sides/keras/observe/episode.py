@@ -1,0 +1,118 @@
+"""One call that a script makes of a Keras model, run again beside it, layer by layer.
+
+The script's own call may be one compiled graph, and to open that up would change what it computes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from divergence.numerics.formats import Array
+from divergence.numerics.limits import output_limit
+from divergence.numerics.measure import measure, same_bits
+from divergence.sides.keras import batches, values
+from divergence.sides.keras.program import KerasProgram
+from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.training import options_of
+from divergence.sides.keras.values import Tensors
+from divergence.sides.state import Sketcher, fingerprint
+from divergence.sides.taped.program import Batch, Values
+from divergence.sides.taped.runner import TapedRunner
+from divergence.spec import Job, SideSpec, Watchlist
+from divergence.terms import Slot
+from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored, Unchecked
+
+Known = dict[tuple[int, Slot], tuple[Array, Stored]]  # the latest values of each model's weights
+
+
+class Episode:
+    """Make it just before the script's call, which may change the weights and the seeds."""
+
+    def __init__(
+        self, key: Key, structure: Structure, wanted: Watchlist, store: Store | None, known: Known
+    ) -> None:
+        self.key, self.is_full, self.recording = key, store is not None, Recording()
+        self.structure, self._wanted, self._store = structure, wanted, store or Sketcher()
+        self._weights, self._marks = structure.read_weights(), list[Entry]()
+        for slot, array in self._weights.items():
+            place = id(structure.model), slot
+            if place not in known or not same_bits(known[place][0], array):
+                known[place] = array, fingerprint(array)
+            self._weights[slot] = known[place][0]
+            self._marks.append(Entry(*slot, known[place][1]))
+        self._program = KerasProgram(structure, type(structure.model).__name__, self._weights)
+        self._program.seeds = structure.read_seeds()
+        held = [cell.get() for cell in structure.cells.values()]
+        self._side = SideSpec(structure.backend.device_of(held[0]) if held else "cpu")
+        self._outputs: Values = {}
+        self.runner: TapedRunner | None = None
+
+    def describe(self, compiled: bool) -> SideInfo:
+        info = self._program.describe(self._side)
+        return replace(info, settings={**info.settings, "compile": "on" if compiled else "off"})
+
+    def record(
+        self, x: Any, train: bool, targets: dict[str, Any] | None = None, backward: bool = False
+    ) -> None:
+        """With `targets`, it ends in the model's loss. That is where a `backward` pass starts."""
+        structure, wanted = self.structure, self._wanted
+        batch = batches.Fitter(structure, []).fit(x, with_labels=False)
+        if targets is not None:
+            batch.update(self._as_targets(targets))
+            self._program.loss = lambda x, result, given: self._loss(x, result, given, train)
+        job = Job(train, backward, None, wanted.layers, wanted.depth, share_draws=False)
+        runner = self._program.runner(self._side, job, self._store)
+        self.recording, self._outputs = runner.observe(self.key.step, batch)
+        self.recording.model = self._program.name
+        self.recording.entries += self._marks
+        self.runner = runner if self.is_full else None
+
+    @staticmethod
+    def _as_targets(targets: dict[str, Any]) -> Batch:
+        parts = batches.flattened(targets).items()
+        return dict(
+            batches.as_entry("target", path, batches.as_numpy(part), "The targets") for path, part in parts
+        )
+
+    def _loss(self, x: Any, result: Any, given: Tensors, train: bool) -> Any:
+        targets = batches.nested(given) if given else {}
+        api, model = self.structure.api, self.structure.model
+        return api.loss(model, x, targets.get("y"), result, targets.get("sample_weight"), train)
+
+    def skip(self, what: str, reason: str, essential: bool = False) -> None:
+        self.recording.unchecked.append(Unchecked(what, reason, essential))
+
+    def add_real_result(self, result: Any) -> None:
+        """What the script itself got. Our layers must come to the same, or they say nothing about it."""
+        backend = self.structure.backend
+        for path, tensor in values.split(self.structure.api, result)[1].items():
+            ours, real = self._outputs.get(Slot("", 0, "output", path)), values.read(backend, path, tensor)
+            if ours is None:
+                continue
+            self.recording.computed[f"its result {path}".strip()] = Sketcher().put(real, "output")
+            gap = measure(ours, real).gap
+            if gap > output_limit(self.structure.dtype()) and not self.recording.role("draw"):
+                reason = (
+                    f"its result is {gap:.1e} from that of its layers one by one; try compare with compile=on"
+                )
+                self.skip("the model as the script ran it", reason, essential=True)
+
+    def add_logged_loss(self, logs: Any) -> None:
+        if isinstance(logs, dict) and self.structure.backend.is_tensor(loss := logs.get("loss")):
+            self.recording.computed["the logged loss"] = Sketcher().put(
+                self.structure.backend.to_array(loss), "output"
+            )
+
+    def add_options(self, optimizer: Any) -> None:
+        self.recording.optimizer = {**options_of(optimizer), **self.recording.optimizer}
+
+    def add_updates(self, trained: list[Any]) -> None:
+        """How the script's optimizer moved these variables."""
+        ids, done = set(map(id, trained)), {entry.slot for entry in self.recording.role("update")}
+        for slot, cell in self.structure.cells.items():
+            if id(cell.variable) in ids and slot.with_role("update") not in done:
+                update = self.structure.backend.to_array(cell.get()).wide() - self._weights[slot].wide()
+                self.recording.entries.append(
+                    Entry(*slot.with_role("update"), Sketcher().put(Array.of(update), "update"))
+                )

@@ -1,0 +1,1 @@
+"""Reads what the user named, as far as that needs no framework."""

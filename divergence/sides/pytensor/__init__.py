@@ -1,0 +1,1 @@
+"""PyTensor graphs. Their named variables are the layers."""

@@ -1,0 +1,53 @@
+"""Weights as a trace holds them, and the check of an optimizer's update."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from divergence.numerics import sketch
+from divergence.numerics.formats import Array, format_of
+from divergence.numerics.limits import Limit
+from divergence.numerics.measure import measure
+from divergence.terms import Role
+from divergence.trace.schema import Check, Stored
+
+_FLOAT32_SLACK = 2.5e-4  # a bias correction such as 1 - 0.999**step loses three digits in float32
+
+
+def fingerprint(array: Array) -> Stored:
+    """Hashes and a sketch, for a machine that cannot see the values."""
+    return Stored(
+        array.dtype,
+        array.shape,
+        sketch.checksum(array),
+        sketch=sketch.sketch(array),
+        sha256=sketch.sha256(array),
+        fits=sketch.narrowest(array),
+    )
+
+
+class Sketcher:
+    """A store that keeps nothing but sketches."""
+
+    def put(self, array: Array, role: Role) -> Stored:
+        whole, bulk = sketch.sketches(array)
+        return Stored(array.dtype, array.shape, sketch.checksum(array), sketch=whole, bulk=bulk)
+
+    def get(self, stored: Stored) -> Array:
+        raise NotImplementedError("a sketch cannot be read back")
+
+
+def check_update(old: Array, update: np.ndarray, expected: np.ndarray, roundings: int) -> Check:
+    """Judge the update, not the weights. Each write to a weight may round by half an ULP, and no more."""
+    f = format_of(old.dtype)
+    assert f is not None
+    before = old.wide()
+    with np.errstate(all="ignore"):
+        slack = 0.5 * roundings * f.spacing(np.maximum(np.abs(before), np.abs(before + expected)))
+        unexplained = update - np.clip(update - expected, -slack, slack)
+    error = measure(Array.of(expected), Array.of(unexplained))
+    rel = max(2 * Limit.nominal(f.name).rel, _FLOAT32_SLACK if f.mantissa == 23 else 1e-9)
+    return Check(replace(error, identical=False), Limit(rel, 16 * rel, math.inf, math.inf))
