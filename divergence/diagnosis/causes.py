@@ -182,6 +182,8 @@ def _without_an_op(
         side = int(NESTED in calls[1].ops)
         detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
+    if base.side is not None and (own := diagnoses.get(base.side)) and own.opaque and own.reproduced:
+        return _of_a_whole_layer(base, calls[base.side])
     other_engine = any(e.fixed and e.switch == "tf32=off" for e in tried)
     sound = (
         bool(diagnoses)
@@ -195,6 +197,18 @@ def _without_an_op(
         return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
     # A switch that makes one side run the other's kernels cures any difference, whichever side is right.
     return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=False)
+
+
+def _of_a_whole_layer(base: Finding, call: Call) -> Finding:
+    """One side is far from float64, again and again, in a layer whose ops cannot be reached."""
+    if any(e.fixed and e.switch == "dtype=float32" for e in base.experiments):
+        dtype = coarsest([call.dtype, call.inner])
+        detail = f"it loses more than {dtype} results need to, as when sums are kept in {dtype} too"
+        return replace(base, cause="precision", detail=detail, confirmed=False)
+    # Code of the user's own may take another path in float64.
+    has_witness = None not in base.errors and call.builtin
+    detail = "it disagrees with its own float64 on the very same inputs"
+    return replace(base, cause="kernel", detail=detail, confirmed=has_witness)
 
 
 def with_backward(forward: list[Finding], backward: list[Finding]) -> list[Finding]:

@@ -56,7 +56,11 @@ class Summary:
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
             result.rows, result.outputs = table.rows(pair, ledger, own), drift.effects(pair)
-            self.note(*_blind_spots(pair, ledger) if differs and not self.tolerance else ())
+            self.note(
+                *_blind_spots(pair, ledger, any(side.backend for side in self.result.header.sides))
+                if differs and not self.tolerance
+                else ()
+            )
         compared, calls = ledger.coverage()
         self._compared, self._calls = self._compared + compared, self._calls + calls
         self._calls_in_step = calls + (self._calls_in_step if pair.part else 0)
@@ -113,14 +117,16 @@ class Summary:
         return result
 
 
-def _blind_spots(pair: Pair, ledger: Ledger) -> list[str]:
-    """Where a fault could have passed for rounding in this very comparison."""
+def _blind_spots(pair: Pair, ledger: Ledger, has_opaque_side: bool) -> list[str]:
+    """Where a fault could have passed for rounding in this very comparison.
+
+    Where a side's ops cannot be reached, a rounded constant inside a layer cannot be told from a lean.
+    """
     notes, dtype = [], coarsest([pair.coarsest_precision, "float32"])
     if (f := format_of(dtype)) and f.mantissa < 23:
         limit = Limit.nominal(dtype)
-        notes.append(
-            f"In {dtype}, a fault under {limit.rel:.1%} ({limit.lean:.2%} if it leans one way) is not found."
-        )
+        lean = "" if has_opaque_side else f" ({limit.lean:.2%} if it leans one way)"
+        notes.append(f"In {dtype}, a fault under {limit.rel:.1%}{lean} is not found.")
     noisy = [
         line.what
         for line in ledger.calls.values()

@@ -118,7 +118,9 @@ class Array:
 
     @classmethod
     def of(cls, data: np.ndarray) -> Array:
-        return cls(data.dtype.name, np.asarray(data, order="C"))
+        """Also of the types that ml_dtypes adds to NumPy, such as bfloat16."""
+        name, ordered = data.dtype.name, np.asarray(data, order="C")
+        return cls(name, ordered.view(RAW[name]) if name in RAW else ordered)
 
     @classmethod
     def rounded(cls, values: np.ndarray, dtype: str) -> Array:

@@ -41,7 +41,7 @@ _UNSAVED = (
     "after loading, or make it a persistent buffer and save again."
 )
 _UNCONFIRMED = (
-    "Which side is right is not confirmed: check this op by hand before you change kernels or report it."
+    "Which side is right is not confirmed: check this by hand before you change kernels or report it."
 )
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 

@@ -161,6 +161,7 @@ class Diagnosis:
     spread: float = 0.0  # relative error between reruns on the same inputs
     reproduced: bool = True  # a rerun gave the recorded result
     tf32: bool = False  # TF32 is part of the error; `ops` and the other experiments ran with it off
+    opaque: bool = False  # its ops cannot be reached, so none could be named
     pattern: Pattern | None = None  # in a trace: where the result differs from float64
 
     def with_operands(self, change: Callable[[Stored], Stored]) -> Diagnosis:

@@ -40,7 +40,7 @@ def jittered(array: Array, size: float, key: str, dtype: str | None = None) -> A
 def with_noise(
     run: Callable[[Values], Values], given: Values, dtype: str, amplitude: float, seed: int
 ) -> Values:
-    """What `run`, which computes in float64, might give in `dtype`. No amplitude means plain rounding."""
+    """What `run`, which computes in float64, might give in `dtype`. With no amplitude, only a lean."""
     f = FORMATS[dtype]
     size = amplitude * max(f.unit, 2.0**-52)
 
@@ -50,13 +50,8 @@ def with_noise(
             for slot, array in values.items()
         }
 
-    def rounded(values: Values) -> Values:
-        return {
-            s: a if is_exact(a) or "complex" in a.dtype else _rounded(a, dtype) for s, a in values.items()
-        }
-
     if not amplitude:
-        return rounded(run(rounded(given)))
+        return _leaning(run(_leaning(given, f.unit)), 2 * f.unit)
     results = moved(run(moved(given, size, "operands")), size, "results")
     # Its inner ops round too. In float64, that is all that is left of a second difference.
     above, middle, below = (run(moved(given, step, "probe")) for step in (_PROBE, 0, -_PROBE))
@@ -71,9 +66,14 @@ def with_noise(
     return results
 
 
-def _rounded(array: Array, dtype: str) -> Array:
-    rounded = FORMATS[dtype].round(array.values())
-    return Array.rounded(np.where(np.isfinite(rounded), rounded, array.values()), array.dtype)
+def _leaning(values: Values, size: float) -> Values:
+    """A constant inside the call may be rounded, which scales all that it touches."""
+    return {
+        slot: array
+        if is_exact(array) or slot.role == "draw"
+        else Array.rounded(array.wide() * (1 + size), array.dtype)
+        for slot, array in values.items()
+    }
 
 
 def _size(array: Array) -> float:

@@ -234,8 +234,7 @@ class TapedRunner:
         return self._kept[number].replay(key, variant, backward)
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
-        """A layer is as far as we can see, so no op is ever named."""
-        return Diagnosis("backward" if backward else "forward")
+        return Diagnosis("backward" if backward else "forward", opaque=True)
 
     # Training
 

@@ -53,6 +53,8 @@ def device_of(held: Any) -> str:
 def applied(side: SideSpec) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_flags.enable_tensor_float_32_execution, _flags.tensor_float_32_execution_enabled())
+        stack.callback(tf.get_logger().setLevel, tf.get_logger().level)
+        tf.get_logger().setLevel("ERROR")  # it warns that functions are traced again, as ours must be
         if tf32 := side.get("tf32"):
             _flags.enable_tensor_float_32_execution(tf32 == "on")
         if side.get("deterministic") == "on":
@@ -133,7 +135,36 @@ def without_gradients() -> AbstractContextManager[Any]:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return tf.function(function, jit_compile=True)
+    """Backward, the forward pass is compiled in again, because a loop's saved values cannot leave XLA."""
+
+    def run(*arguments: Any) -> Any:
+        traced = tf.function(function, jit_compile=True)  # once, for both directions
+        structure: list[Any] = []
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            structure[:] = [traced(*tf.nest.pack_sequence_as(arguments, list(tensors)))]
+            return tf.nest.flatten(structure[0])
+
+        def backward(tensors: list[Tensor], seeds: list[Tensor]) -> list[Tensor | None]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch([tensor for tensor in tensors if tensor.dtype.is_floating])
+                ends = [end for end in zip(flat(*tensors), seeds) if end[0].dtype.is_floating]
+            found = tape.gradient([result for result, _ in ends], tensors, [seed for _, seed in ends])
+            return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]
+
+        @tf.custom_gradient
+        def both(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
+            given = list(map(detached, tensors))
+            return _xla(flat)(*given), lambda *seeds: _xla(backward)(given, list(seeds))
+
+        results = both(*tf.nest.flatten(arguments))
+        return tf.nest.pack_sequence_as(structure[0], tf.nest.flatten(results))
+
+    return run
+
+
+def _xla(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.function(untraced(function), jit_compile=True)
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
