@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo test test-gpu test-install lint check bench published
+.PHONY: setup frameworks demo test test-gpu test-install lint check bench published
 
 setup: $(VENV)/ready  ## Make a virtual environment with everything that development needs
 
@@ -10,6 +10,9 @@ $(VENV)/ready: pyproject.toml
 	python3 -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
 	touch $@
+
+frameworks: setup  ## Add TensorFlow, JAX, Keras 2 and PyTensor, whose tests skip without them
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[frameworks]'
 
 demo: setup  ## A real diagnosis of a built-in model
 	$(BIN)/divergence demo
@@ -20,7 +23,7 @@ test: setup  ## Every test that this machine can run
 # Plain pytest in whatever environment has the GPU's torch: make test-gpu PYTHON=python3
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 test-gpu:  ## The tests that need CUDA
-	$(PYTHON) -m pytest tests/sides/torch/test_gpu.py -rs
+	$(PYTHON) -m pytest tests/sides/torch/test_gpu.py tests/sides/frameworks/test_keras_gpu.py -rs
 
 test-install: setup  ## Install from a wheel and from a git URL, and run outside the checkout
 	.ci/installs $(BIN)/python

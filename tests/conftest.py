@@ -2,11 +2,16 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 # Test processes share the cores, and idle OpenMP threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ["KERAS_BACKEND"] = os.environ.get("DIVERGENCE_TEST_BACKEND") or (
+    "tensorflow" if find_spec("tensorflow") else "torch"
+)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
 from hypothesis import settings
@@ -17,6 +22,13 @@ ROOT = Path(__file__).resolve().parents[1]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def needs(*packages):
+    """Skip without an optional framework, and without importing one. CI must have them all."""
+    if missing := [package for package in packages if not find_spec(package)]:
+        assert not os.environ.get("DIVERGENCE_TEST_ALL"), f"{missing[0]} is not installed"
+        pytest.skip(f"needs {missing[0]}", allow_module_level=True)
 
 
 @pytest.fixture
@@ -49,5 +61,20 @@ def shell(here):
         return subprocess.run(
             command, capture_output=True, text=True, env={**os.environ, **variables}, timeout=300
         )
+
+    return run
+
+
+@pytest.fixture
+def refused(verdict, capsys):
+    """Runs a comparison that must fail cleanly, and gives its message."""
+
+    def run(*words, devices="cpu,cpu"):
+        capsys.readouterr()
+        status, report = verdict("compare", *words, "--devices", devices)
+        text = capsys.readouterr().err
+        assert (status, report) == (2, None)
+        assert "Traceback" not in text and text.count("error: ") == 1, text
+        return text.partition("error: ")[2]
 
     return run

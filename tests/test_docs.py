@@ -10,7 +10,7 @@ import pytest
 
 from divergence import cli, spec, terms
 from divergence.sides.torch.environment import VARIABLES
-from tests.conftest import ROOT
+from tests.conftest import ROOT, needs
 
 DOCS = ROOT / "docs"
 
@@ -19,18 +19,20 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
 
 
-def test_the_transfer_story_collapses_and_is_diagnosed(here):
+@pytest.mark.parametrize(("page", "framework"), [("transfer.md", "torch"), ("keras.md", "tensorflow")])
+def test_the_story_collapses_and_is_diagnosed(here, page, framework):
+    needs(framework)
     shutil.copytree(DOCS / "examples", here, dirs_exist_ok=True)
     programs = 'python() { "$PYTHON" "$@"; }; divergence() { "$PYTHON" -m divergence "$@"; }\n'
-    variables = {**os.environ, "PYTHON": sys.executable}
+    variables = {**os.environ, "PYTHON": sys.executable, "KERAS_BACKEND": "tensorflow"}
     runs = [
         subprocess.run(["bash", "-ec", programs + block], capture_output=True, text=True, env=variables)
-        for block in blocks("transfer.md", "sh")
+        for block in blocks(page, "sh")
     ]
     assert [run.returncode for run in runs] == [0, 0, 1], runs[-1].stderr
     cloud, laptop = (int(re.search(r"accuracy (\d+)%", run.stdout)[1]) for run in runs[:2])
     assert cloud >= 95 and laptop <= 80
-    for run, shown in zip(runs[1:], blocks("transfer.md", "text")):
+    for run, shown in zip(runs[1:], blocks(page, "text")):
         assert set(shown.splitlines()) <= set(run.stdout.splitlines())
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from divergence.trace.result import Result
 
 app = typer.Typer(
-    help="Find the first layer where a PyTorch model differs between two devices, machines or runs.\n\n"
+    help="Find the first layer where a model differs between two devices, machines or runs.\n\n"
     "Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.",
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False,
 )  # fmt: skip

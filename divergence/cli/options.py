@@ -127,7 +127,7 @@ class JobOptions:
         _training(
             "--optimizer",
             metavar="NAME",
-            help="From torch.optim, with options: sgd (default), adamw+fused=on.",
+            help="From torch.optim or Keras, with options: sgd (default), adamw+fused=on.",
         ),
     ] = None
     lr: Annotated[float | None, _training("--lr", min=0, help="The learning rate; 0.01 by default.")] = None

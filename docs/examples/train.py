@@ -1,8 +1,9 @@
 import torch
-from classifier import Classifier, encoded
+from classifier import Classifier
+from reviews import encoded
 
 torch.manual_seed(0)
-model, (ids, labels) = Classifier(), encoded(512, seed=0)
+model, (ids, labels) = Classifier(), map(torch.tensor, encoded(512, seed=0))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 for _ in range(40):
     optimizer.zero_grad()

@@ -1,16 +1,19 @@
 """Healthy Keras models with awkward habits. Every entry gives (model, batch), the same on each back end.
 
-`python -m tests.support.keras_zoo FOLDER [DEVICE]` records them all there, on the configured back end.
+`python -m tests.support.keras_zoo FOLDER SIDE NAME...` records them there, on the configured back end.
 """
 
 import sys
-import zlib
 from pathlib import Path
 
 import keras
 import numpy as np
 from keras import layers as L
 from keras import ops
+
+from divergence import commands
+from divergence.sides.subjects import Live
+from divergence.spec import Job, SideSpec
 
 MODELS = {}
 
@@ -31,9 +34,7 @@ def entry(build):
         model, batch = build()
         model(batch)
         for number, weight in enumerate(w for w in model.weights if "float" in w.dtype):
-            values = normal(*weight.shape or (1,), seed=zlib.crc32(bytes([number % 256]))).reshape(
-                weight.shape
-            )
+            values = normal(*weight.shape or (1,), seed=number + 10).reshape(weight.shape)
             fan_in = np.prod(weight.shape[:-1]) if weight.ndim > 1 and weight.name != "embeddings" else 4
             weight.assign(
                 1 + values**2 / 4 if weight.name in ("gamma", "moving_variance") else values / fan_in**0.5
@@ -154,14 +155,16 @@ def frozen_base():
     return keras.Sequential([keras.Input((10, 4)), base, pick, L.Dense(2, name="head")]), normal(4, 10, 4)
 
 
-if __name__ == "__main__":
-    from divergence import commands
-    from divergence.sides.subjects import Live
-    from divergence.spec import Job, SideSpec
+def record(model, mode, side, path):
+    """`model` is a name, or a model with its batch."""
+    live = Live(*(MODELS[model]() if isinstance(model, str) else model))
+    return commands.record_side(
+        commands.Request(path), live, Job(mode == "train"), SideSpec.parse(side), False, 0
+    )
 
-    side = SideSpec.parse(sys.argv[2] if len(sys.argv) > 2 else "cpu")
-    for name, build in MODELS.items():
+
+if __name__ == "__main__":
+    for name in sys.argv[3:]:
         for mode in ("eval", "train"):
-            request = commands.Request(Path(sys.argv[1], f"{name}-{mode}.h5"))
-            result = commands.record_side(request, Live(*build()), Job(mode == "train"), side, False, 0)
+            result = record(name, mode, sys.argv[2], Path(sys.argv[1], f"{name}-{mode}.h5"))
             assert not result.findings, (name, mode, result.findings)

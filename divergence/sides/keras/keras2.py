@@ -24,6 +24,34 @@ def _places(holder: Any, variable: Any, depth: int = 2) -> Iterator[tuple[Any, A
             yield from _places(value, variable, depth - 1)
 
 
+def _fused_batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor = None,
+    variance: Tensor = None,
+    epsilon: float = 0.001,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+    exponential_avg_factor: Any = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """TensorFlow's op has no float64 kernel. Unlike Keras's plain path, it keeps an unbiased variance."""
+    tf = sys.modules["tensorflow"]
+    channels = 1 if data_format.startswith("NC") else len(x.shape) - 1
+    axes = [axis for axis in range(len(x.shape)) if axis != channels]
+    used = tf.nn.moments(x, axes) if is_training else (mean, variance)
+    shaped = (tf.reshape(each, [-1] + [1] * (len(x.shape) - 1 - channels)) for each in (*used, offset, scale))
+    y = tf.nn.batch_normalization(x, *shaped, max(epsilon, 1.001e-5))
+    if not is_training:
+        return y, mean, variance
+    count = x.shape.num_elements() // x.shape[channels]
+    new = used[0], used[1] * (count / max(count - 1, 1))
+    if mean is None or exponential_avg_factor is None:
+        return y, *new
+    factor = tf.cast(exponential_avg_factor, x.dtype)
+    return y, (1 - factor) * mean + factor * new[0], (1 - factor) * variance + factor * new[1]
+
+
 class Keras2(Keras3):
     """Its layers hold TensorFlow's variables themselves, so our tensors take their place as attributes."""
 
@@ -82,9 +110,10 @@ class Keras2(Keras3):
                 attributes(layer)["_conform_to_reference_input"] = keeping_float64(
                     layer._conform_to_reference_input
                 )
-            if vars(layer).get("fused") or vars(layer).get("_fused"):  # fused norms have no float64 kernel
-                attributes(layer).update(fused=False, _fused=False)
-        with patched(self.source("backend_config"), "_FLOATX", "float64"):
+        with (
+            patched(self.source("backend_config"), "_FLOATX", "float64"),
+            patched(self._tf.compat.v2.compat.v1.nn, "fused_batch_norm", _fused_batch_norm),
+        ):
             yield
 
     def without_cudnn(self, layer: Layer) -> None:

@@ -88,6 +88,7 @@ class KerasOptimizer:
                 {slot: array.cast("float64") for slot, array in each.items()} for each in (weights, gradients)
             ]
             shadow = self._made()
+            shadow.learning_rate = float(api.backend.to_array(api.value(self._optimizer.learning_rate)).data)
             variables = self._built(shadow, wide[0])
             for variable, array in zip(shadow.variables, before):
                 variable.assign(api.backend.from_array(array.cast(values.dtype_name(variable))))

@@ -24,13 +24,11 @@ _MODES = {"python": ("py", "FAST_RUN"), "c": ("cvm", "FAST_RUN"), "numba": ("num
 
 
 def default_backend() -> str:
-    linker = type(get_mode(None).linker).__name__
+    linker = get_mode(None).linker
+    if "Numba" in type(linker).__name__:
+        return "numba"
     return (
-        "numba"
-        if "Numba" in linker
-        else "c"
-        if pytensor.config.cxx and linker != "PerformLinker"
-        else "python"
+        "c" if pytensor.config.cxx and getattr(linker, "c_thunks", "C" in type(linker).__name__) else "python"
     )
 
 
@@ -110,17 +108,12 @@ def backward(piece: Piece, backend: str, wide: bool, seeded: tuple[int, ...]) ->
         results[position].type.clone(dtype="float64" if wide else results[position].dtype)()
         for position in seeded
     ]
-    known: dict[Variable, Variable] = {}
-    for position, seed in zip(seeded, seeds):
-        result = results[position]
-        known[result] = (
-            known[result] + seed.astype(result.dtype) if result in known else seed.astype(result.dtype)
-        )
+    # Not as known gradients, which would hide what one result adds to another that it is made of.
+    cost = sum((results[position] * seed).sum() for position, seed in zip(seeded, seeds))
     floats = [position for position, given in enumerate(inputs) if is_float(given)]
     gradients = pytensor.grad(
-        None,
+        cost,
         [inputs[position] for position in floats],
-        known_grads=known,
         disconnected_inputs="ignore",
         return_disconnected="disconnected",
         null_gradients="return",

@@ -54,6 +54,7 @@ class PytensorProgram:
         everything = graph.in_order(list(self._outputs.values()))
         self._inputs = self._inputs_among(everything, built.batch)
         named = [v for v in everything if v.name and v.owner and graph.is_array(v)]
+        named = [v for v in named if not v.name.endswith(".T")]  # PyTensor names a transpose by itself
         self._named = dict(zip(_numbered([variable.name for variable in named]), named))
         self.layers = ["", *self._named]
         self._weights = self._weights_by_first_user([v for v in everything if isinstance(v, SharedVariable)])

@@ -11,7 +11,7 @@ from divergence.numerics import seeded
 from divergence.numerics.formats import FORMATS, MASK, Array, coarsest, format_of
 from divergence.numerics.limits import control_noise, kink_noise
 from divergence.numerics.sketch import checksum
-from divergence.sides.sinks import Guide, Measurer, Read
+from divergence.sides.sinks import HANDED_ON, Guide, Measurer, Read
 from divergence.sides.taped.program import Values
 from divergence.trace.schema import Entry, Recording, is_kink
 
@@ -95,6 +95,8 @@ class Control(Measurer):
     def __init__(self, guide: Guide, everywhere: bool, dtype: str | None, step: int) -> None:
         super().__init__(guide, everywhere)
         self._dtype, self._key = dtype, f"control {step}"
+        self._latest: Array | None = None
+        self._behind_kinks: set[int | None] = set()  # points
 
     def jitter(self, array: Array, behind_kink: bool = False) -> Array:
         if is_exact(array):
@@ -106,11 +108,13 @@ class Control(Measurer):
         return jittered(array, size, self._key)
 
     def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
-        is_handed_on = entry.role in ("input_grad", "output_grad")  # the tape replaces a gradient there
-        if entry.role in ("draw", "upstream") or (entry.alias_of is not None and not is_handed_on):
+        if entry.alias_of is not None and entry.role in HANDED_ON:
+            return self._latest  # the tape hands a gradient on here, right after the call that made it
+        if entry.role in ("draw", "upstream") or entry.alias_of is not None:
             return super().take(entry, read, recording)
-        is_gradient = entry.role in ("grad", "input_grad", "param_grad")
-        calls = [call for call in recording.calls if call.layer == entry.layer] if is_gradient else []
-        moved = self.jitter(read(), any(map(is_kink, calls[0].ops)) if calls else False)
+        if entry.role == "grad" and any(map(is_kink, recording.calls[entry.owner].ops)):
+            self._behind_kinks.add(entry.point)
+        is_gradient = entry.role in ("grad", "param_grad")
+        moved = self._latest = self.jitter(read(), is_gradient and entry.point in self._behind_kinks)
         super().take(entry, lambda: moved, recording)
         return moved

@@ -46,7 +46,6 @@ if __name__ == "__main__":
 def forgotten_imports(tmp_path_factory, monkeypatch):
     """Each test's train.py is its own, as it would be in a new process."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     before = set(sys.modules)
     yield
@@ -77,18 +76,3 @@ def project(here, monkeypatch):
     torch.save(x, "x.pt")
     yield types.SimpleNamespace(model=model.eval(), x=x, save_whole=save_whole, Net=script.Net)
     assert not (here / "training-started").exists()
-
-
-@pytest.fixture
-def refused(verdict, capsys):
-    """Runs a comparison that must fail cleanly, and gives its message."""
-
-    def run(*words):
-        capsys.readouterr()
-        status, report = verdict("compare", *words, "--devices", "cpu,cpu")
-        text = capsys.readouterr().err
-        assert (status, report) == (2, None)
-        assert "Traceback" not in text and text.count("error: ") == 1, text
-        return text.partition("error: ")[2]
-
-    return run
