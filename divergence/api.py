@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,10 +23,16 @@ PathLike = str | os.PathLike[str]
 
 
 def _request(
-    output: PathLike | None, allow: Sequence[str] = (), tolerance: Tolerance | None = None
+    output: PathLike | None,
+    allow: Sequence[str] = (),
+    tolerance: Tolerance | None = None,
+    pairs: Mapping[str, str] | None = None,
 ) -> commands.Request:
     causes = (allow,) if isinstance(allow, str) else tuple(allow)
-    return commands.Request(None if output is None else Path(output), allow=causes, tolerance=tolerance)
+    words = tuple(f"{first}={second}" for first, second in (pairs or {}).items())
+    return commands.Request(
+        None if output is None else Path(output), allow=causes, tolerance=tolerance, pairs=words
+    )
 
 
 def _model(model: nn.Module | PathLike | Source, batch: Any, method: str | None) -> Source | Live:
@@ -55,6 +61,8 @@ def compare(
     model: nn.Module | PathLike | Source,
     batch: Any = None,
     *,
+    other: nn.Module | PathLike | Source | None = None,
+    pairs: Mapping[str, str] | None = None,
     devices: str | Sequence[str] | None = None,
     against: PathLike | None = None,
     device: str = "cpu",
@@ -71,17 +79,22 @@ def compare(
     exact: bool = False,
     output: PathLike | None = None,
 ) -> Result:
-    """Compare two `devices` ("cpu,cuda" by default), or `device` against a trace. See docs/api.md."""
-    request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact))
+    """Compare two `devices` ("cpu,cuda" by default), an `other` model, or `device` against a trace."""
+    request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact), pairs)
     job = _job(train, backward, steps, layers, depth)
     if against is not None:
-        if devices is not None:
-            raise DivergenceError("The trace is one side, so give `device`, not `devices`, with `against`.")
+        if devices is not None or other is not None:
+            raise DivergenceError(
+                "The trace is one side, so give `device`, not `devices` or `other`, with `against`."
+            )
         return commands.compare_against(
             request, _model(model, batch, method), job, SideSpec.parse(str(device)), Path(against)
         )
-    text = devices or "cpu,cuda"
+    text = devices or ("cpu,cuda" if other is None else "cpu,cpu")
     sides = parse_pair(text if isinstance(text, str) else ",".join(map(str, text)))
+    if other is not None:
+        models = _model(model, batch, method), _model(other, None, None)
+        return commands.compare_models(request, models, job, sides)
     return commands.compare_sides(request, _model(model, batch, method), job, sides)
 
 
@@ -105,9 +118,16 @@ def repeat(
     )
 
 
-def diff(a: PathLike, b: PathLike, *, allow: Sequence[str] = (), output: PathLike | None = None) -> Result:
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    allow: Sequence[str] = (),
+    pairs: Mapping[str, str] | None = None,
+    output: PathLike | None = None,
+) -> Result:
     """Compare two traces. It needs neither the model nor torch."""
-    return commands.diff_traces(_request(output, allow), Path(a), Path(b))
+    return commands.diff_traces(_request(output, allow, pairs=pairs), Path(a), Path(b))
 
 
 @dataclass

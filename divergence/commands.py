@@ -10,6 +10,7 @@ from pathlib import Path
 
 from divergence.errors import DivergenceError
 from divergence.sides import observed
+from divergence.sides.loading.formats import Format, identify
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.sides.subjects import Live
@@ -19,7 +20,7 @@ from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
 from divergence.trace.writer import Writer
-from divergence.workloads import against, compare, diff, observe, record, repeat
+from divergence.workloads import against, compare, diff, observe, record, repeat, two_models
 from divergence.workloads.context import Context
 
 
@@ -33,6 +34,7 @@ class Request:
     allow: tuple[str, ...] = ()
     tolerance: Tolerance | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
+    pairs: tuple[str, ...] = ()
 
     @contextmanager
     def context(self, *inputs: str | Path | None) -> Iterator[Context]:
@@ -43,7 +45,7 @@ class Request:
             if not (self.default_name and path.exists()):
                 check_writable(path, inputs)
             writer = stack.enter_context(Writer(path, self.default_name))
-            yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress)
+            yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress, self.pairs)
 
     def done(self, result: Result) -> Result:
         return result if self.output else replace(result, path=None)
@@ -59,11 +61,25 @@ def files_of(model: Source | Live, job: Job) -> list[str | None]:
 def compare_sides(
     request: Request, model: Source | Live, job: Job, sides: tuple[SideSpec, SideSpec]
 ) -> Result:
+    if request.pairs:
+        raise DivergenceError("--pair lines up two models. Name the second after the first, or drop it.")
     with (
         request.context(*files_of(model, job)) as context,
         Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
         return request.done(compare.compare(context, opened, sides))
+
+
+def compare_models(
+    request: Request, models: tuple[Source | Live, Source | Live], job: Job, sides: tuple[SideSpec, SideSpec]
+) -> Result:
+    models = models[0], _with_shared_code(*models)
+    with (
+        request.context(*files_of(models[0], job), *files_of(models[1], job)) as context,
+        Runners(models[0], job, context.writer) as first,
+        Runners(models[1], job, context.writer, need_batch=False) as second,
+    ):
+        return request.done(two_models.compare(context, (first, second), sides))
 
 
 def compare_against(request: Request, model: Source | Live, job: Job, side: SideSpec, path: Path) -> Result:
@@ -120,6 +136,25 @@ def record_block(
         collector = observe.Collector(context, wanted, light)
         with observed.run_block(model, wanted, context.writer, collector):
             yield collector
+
+
+def _with_shared_code(first: Source | Live, second: Source | Live) -> Source | Live:
+    """A second checkpoint, saved like the first, needs the same code unless it is given its own."""
+    if not (isinstance(first, Source) and isinstance(second, Source) and first.code) or second.code:
+        return second
+    paths = [Path(each.model).expanduser() for each in (first, second)]
+    if not all(path.is_file() for path in paths) or identify(paths[1]) in (
+        Format.ONNX,
+        Format.TORCHSCRIPT,
+        Format.EXPORTED,
+    ):
+        return second
+    return replace(
+        second,
+        code=first.code,
+        arguments=second.arguments or first.arguments,
+        method=second.method or first.method,
+    )
 
 
 def _of_this_rank(request: Request) -> Request:

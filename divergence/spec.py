@@ -24,11 +24,14 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "dtype": ("float64", "float32", "float16", "bfloat16"),
     "autocast": ("float16", "bfloat16"),
     "layout": ("contiguous", "channels_last"),
+    "optimise": ("off", "basic", "extended", "all"),
     "isa": ("default", "avx2", "avx512"),
     "backend": (*KERAS_BACKENDS, *PYTENSOR_BACKENDS),
-    "compile": _SWITCH,
 }
+LIKE_ITS_MODEL = "as given"  # for `compile` in a `Variant`: in the way that the layer around it is compiled
 _PATTERNS = {
+    "compile": (r"\w{1,40}", "on, off, or the name of a torch.compile back end"),
+    "provider": (r"\w{1,40}", "the name of an ONNX Runtime provider, such as cuda"),
     "threads": (r"[1-9]\d{0,3}", "a count from 1 to 9999"),
     "hashseed": (r"\d{1,9}", "a whole number"),
     "python": (r".+", "the path of a Python interpreter"),
@@ -144,6 +147,7 @@ class Job:
     layers: tuple[str, ...] = ()
     depth: int | None = None
     share_draws: bool = True
+    no_dropout: bool = False  # set for both sides when one is compiled
 
     def __post_init__(self) -> None:
         if self.training and not self.backward:
@@ -189,6 +193,7 @@ class Variant:
     noise: str | None = None  # with the rounding noise of this dtype in every op
     amplitude: float = 1.0
     seed: int = 0
+    bits: tuple[int, int | None] | None = None  # with its weights and its inputs rounded to so many bits
     thorough: bool = False  # when ops are tested, also doubt those that agree with float64
     absorbed: frozenset[CallKey] = frozenset()  # children that count as the call's own code
 

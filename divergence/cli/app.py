@@ -8,7 +8,15 @@ import typer
 
 from divergence import __version__
 from divergence.cli import options, output, supervisor
-from divergence.cli.options import JobOptions, ModelOptions, Output, ReportOptions, VerdictOptions, grouped
+from divergence.cli.options import (
+    JobOptions,
+    ModelOptions,
+    OtherOptions,
+    Output,
+    ReportOptions,
+    VerdictOptions,
+    grouped,
+)
 from divergence.errors import DivergenceError
 from divergence.spec import SideSpec, Watchlist, parse_pair
 
@@ -54,6 +62,7 @@ def _request(
     default: str,
     progress: Callable[[str], None],
     verdict: VerdictOptions,
+    pairs: list[str] | None = None,
 ) -> "Request":
     from divergence.commands import Request
 
@@ -66,6 +75,7 @@ def _request(
         allow,
         verdict.tolerance(),
         progress,
+        tuple(pairs or ()),
     )
 
 
@@ -79,11 +89,13 @@ def _answer(result: "Result", reports: ReportOptions) -> NoReturn:
 def compare(
     context: typer.Context,
     given: ModelOptions,
+    second: OtherOptions,
     job: JobOptions,
     verdict: VerdictOptions,
     reports: ReportOptions,
     devices: Annotated[
-        str | None, typer.Option(metavar="A,B", help=f"Two sides; cpu,cuda by default. {_SIDE}")
+        str | None,
+        typer.Option(metavar="A,B", help=f"Two sides: cpu,cuda, or cpu,cpu for two models. {_SIDE}"),
     ] = None,
     against: Annotated[
         Path | None, typer.Option(metavar="TRACE.h5", help="Compare with a trace from another machine.")
@@ -91,18 +103,23 @@ def compare(
     device: Annotated[
         str | None, typer.Option(metavar="SIDE", help="This machine's side for --against; cpu by default.")
     ] = None,
+    pairs: options.Pairs = None,
     path: Output = None,
 ) -> None:
-    """Run a model on two sides and name the first layer that diverges."""
+    """Run a model on two sides, or two models, and name the first layer that diverges."""
     from divergence import commands
 
     if devices if against else device:
         raise DivergenceError("Give either --devices A,B, or --against TRACE.h5 with --device B.")
     source, work = given.source(), job.job(steps_from_trace=against is not None)
-    reports.check(path, against, *commands.files_of(source, work))
+    if (other := second.source(source)) and against:
+        raise DivergenceError("The trace is side 0, so name only the model for side 1.")
+    reports.check(path, against, *commands.files_of(source, work), *commands.files_of(other or source, work))
     with output.working() as progress:
-        request = _request(context, path, "divergence.h5", progress, verdict)
-        if against:
+        request = _request(context, path, "divergence.h5", progress, verdict, pairs)
+        if other:
+            result = commands.compare_models(request, (source, other), work, parse_pair(devices or "cpu,cpu"))
+        elif against:
             result = commands.compare_against(request, source, work, SideSpec.parse(device or "cpu"), against)
         else:
             result = commands.compare_sides(request, source, work, parse_pair(devices or "cpu,cuda"))
@@ -140,6 +157,7 @@ def diff(
     b: Annotated[Path, typer.Argument(metavar="B.h5", help="Side 1's trace.")],
     verdict: VerdictOptions,
     reports: ReportOptions,
+    pairs: options.Pairs = None,
     path: Output = None,
 ) -> None:
     """Compare two traces. It needs neither the model nor torch."""
@@ -147,7 +165,9 @@ def diff(
 
     reports.check(path, a, b)
     with output.working() as progress:
-        result = commands.diff_traces(_request(context, path, "divergence.h5", progress, verdict), a, b)
+        result = commands.diff_traces(
+            _request(context, path, "divergence.h5", progress, verdict, pairs), a, b
+        )
     _answer(result, reports)
 
 

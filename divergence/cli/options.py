@@ -20,6 +20,7 @@ def _option(panel: str, *names: str, **settings: Any) -> Any:
 
 
 _model = functools.partial(_option, "Model and batch")
+_other = functools.partial(_option, "A second model")
 _running = functools.partial(_option, "What to run")
 _training = functools.partial(_option, "Training")
 _verdict = functools.partial(_option, "Verdict")
@@ -109,6 +110,38 @@ class ModelOptions:
             self.trust,
             self.method,
         )
+
+
+@dataclass(frozen=True)
+class OtherOptions:
+    other: Annotated[
+        str | None,
+        typer.Argument(metavar="[OTHER]", help="A second model for side 1: a port, an export, a checkpoint."),
+    ] = None
+    other_code: Annotated[
+        str | None, _other("--other-model", metavar="REF", help="As --model, for OTHER.")
+    ] = None
+    other_arguments: Annotated[
+        list[str] | None, _other("--other-arg", metavar="NAME=VALUE", help="As --arg, for OTHER. Repeatable.")
+    ] = None
+    other_method: Annotated[
+        str | None, _other("--other-method", metavar="NAME", help="As --method, for OTHER.")
+    ] = None
+
+    def source(self, first: Source) -> Source | None:
+        if self.other is None and (self.other_code or self.other_arguments or self.other_method):
+            raise DivergenceError("The --other options are for a second model. Name it after the first.")
+        arguments = tuple(self.other_arguments or ())
+        own = self.other and Source(
+            self.other, self.other_code, arguments, trust=first.trust, method=self.other_method
+        )
+        return own or None
+
+
+Pairs = Annotated[
+    list[str] | None,
+    _other("--pair", metavar="A=B", help="Pair the first model's layer A with the second's B. Repeatable."),
+]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import FORMATS, coarsest, format_of
 from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import NESTED, Call, Diagnosis, Op, SideInfo, is_fused
+from divergence.trace.schema import NESTED, Call, Diagnosis, Experiment, Inner, Op, SideInfo, is_fused
 
 OWN_FLOAT64 = "each side agrees with its own float64, so the code differs"
 UNEXPLAINED = "its results differ on the same inputs by more than rounding explains"
@@ -52,13 +52,15 @@ def explain(
             blamed.errors = None, None
         # The CPU's float64 kernel is independent evidence only beside a side that does not run on the CPU.
         witness = len(sides) == 2 and not sides[1 - side].spec.startswith("cpu")
-        found += _from_diagnosis(
+        own = _from_diagnosis(
             blamed, pair.sides[side].calls[key], diagnosis, sides[side], base.side == side, witness
         )
+        found += [f for f in own if f.setting == "tf32" or not diagnosis.inner]
+        found += [_from_inner(blamed, inner, side, witness, n) for n, inner in enumerate(diagnosis.inner)]
     if not found:
         found = [_without_an_op(base, pair, key, diagnoses, sides)]
     for finding in found:
-        if finding.op and finding.op.error is not None:
+        if finding.op and finding.op.error is not None and finding.layer == base.layer:
             finding.order = index.order(index.calls[key], base.phase, finding.op.after) + 1e-3 * found.index(
                 finding
             )
@@ -116,6 +118,23 @@ def _from_diagnosis(
             replace(base, cause="kernel", op=diagnosis.suspect, detail=detail, confirmed=cure is not None)
         )
     return found
+
+
+def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: int = 0) -> Finding:
+    found = replace(
+        base, layer=inner.layer, call=inner.call, type=inner.type, source=inner.source, tensor=inner.tensor,
+        difference=inner.error, limit=inner.limit, pattern=inner.pattern, against_float64=True, errors=(None, None),
+        experiments=[replace(e, side=side) for e in inner.experiments], order=base.order + 1e-3 * number,
+    )  # fmt: skip
+    if inner.ops:
+        return _from_op(found, inner.ops[0], False, witness)
+    if inner.stage is None:
+        return replace(found, detail="it is far from float64 uncompiled too, so the compiler is not at fault")
+    detail = f"it is right uncompiled and wrong when compiled alone, from {inner.stage} on"
+    cure = Experiment("compile=off", side, fixed=True)
+    return replace(
+        found, stage=inner.stage, graph=inner.graph, detail=detail, confirmed=True, experiments=[cure]
+    )
 
 
 def _from_op(base: Finding, op: Op, beneath_tf32: bool, witness: bool) -> Finding:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from divergence.diagnosis import align, drift, evidence, guard, one_sided, setup, training
+from divergence.diagnosis import align, as_one_piece, drift, evidence, guard, one_sided, setup, training
 from divergence.diagnosis.fix_search import add_fixes
 from divergence.diagnosis.guided import GuidedJudge
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.scripts import ScriptLoops, computed
-from divergence.diagnosis.self_check import SelfCheck, note_watching
+from divergence.diagnosis.self_check import SelfCheck, note_watching, optimisation_faults
 from divergence.diagnosis.totals import wrong_totals
 from divergence.diagnosis.unguided import UnguidedJudge
 from divergence.diagnosis.verdict import Summary
@@ -70,6 +70,8 @@ class Comparison:
     def judge_layers(self, step: int, part: int, passes: list[Pass]) -> Ledger:
         """The set-up and each layer's own code. Call it before the optimizers move the weights."""
         self._part = part
+        for done, other in (passes, passes[::-1]):
+            done.recording = as_one_piece.completed(done.recording, other.recording, self._store)
         free = self._pair(step, passes)
         ledger, self.guided = Ledger(free, skip_root=bool(self._header.layers)), None
         for side, done in enumerate(passes):
@@ -90,6 +92,7 @@ class Comparison:
                 self._guide(free, passes, ledger)
         else:
             self._without_guide(free, passes, ledger, drifted)
+        ledger.add(optimisation_faults([done.recording for done in passes]))
         # A call that is wrong going forward accounts for its own backward pass.
         blamed = {(finding.layer, finding.call) for finding in ledger.findings if finding.phase != "backward"}
         ledger.findings = [

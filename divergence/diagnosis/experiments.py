@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from divergence.diagnosis.inside_compiled import Locator
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
 from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics.limits import Limit
@@ -13,7 +14,7 @@ from divergence.numerics.measure import measure
 from divergence.sides.base import Pass
 from divergence.spec import Switches, Variant
 from divergence.terms import Phase, Slot
-from divergence.trace.schema import Call, Diagnosis, Experiment
+from divergence.trace.schema import COMPILED, Call, Diagnosis, Experiment, Inner
 
 _RERUNS = 3
 _NO_TF32 = ("tf32", "off")
@@ -89,6 +90,16 @@ class Experimenter:
                 return Diagnosis(self._symptom.phase, experiments=(tried,), tf32=True)
         return None
 
+    def _inner(self, switches: Switches) -> tuple[Inner, ...]:
+        def eagerly(
+            done: Pass, call: Call, wrong: Values, truth: Values, limits: dict[Slot, Limit]
+        ) -> Diagnosis:
+            return Experimenter(done, Symptom(call, self._symptom.phase, wrong, [truth], limits)).diagnose()
+
+        with suppress(ReplayError):
+            return Locator(self._done, self._symptom.phase, switches, eagerly).locate(self._key)
+        return ()
+
     def diagnose(self) -> Diagnosis:
         symptom, call = self._symptom, self._symptom.call
         try:
@@ -115,6 +126,16 @@ class Experimenter:
             if tf32 and tried.fixed and reproduced:
                 return replace(self._inspect(), experiments=(tried,), tf32=True)
         base = (_NO_TF32,) if tf32 else ()
+        if COMPILED in call.ops:
+            return Diagnosis(
+                symptom.phase,
+                (),
+                None,
+                tuple(experiments),
+                reproduced=reproduced,
+                tf32=tf32,
+                inner=self._inner(base),
+            )
         if reproduced and self._done.runner:
             experiments += [self.experiment(switch, base)[0] for switch in self._done.runner.switches(call)]
         return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)

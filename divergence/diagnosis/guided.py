@@ -16,14 +16,14 @@ from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks, limi
 from divergence.diagnosis.pair import Pair
 from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics.formats import format_of
-from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.limits import Limit, output_limit, piece_share
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
 from divergence.spec import Variant
 from divergence.terms import CallKey, Phase, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Diagnosis, Entry, Unchecked
+from divergence.trace.schema import COMPILED, Call, Diagnosis, Entry, Unchecked
 
 _CHAOTIC = 0.1
 _DOUBTFUL = 0.5
@@ -105,6 +105,9 @@ class GuidedJudge:
             self._nonfinite_seen = True
         calls = [side.calls[key] for side in self._pair.sides]
         found: list[Finding] = []
+        if over and self._has_unshared_draws(calls):
+            line.leave("compiled code draws its own random numbers; compare in eval mode")
+            return []
         if over:
             values = [
                 {s: self._pair.store.get(side.entries[s].tensor) for s in over} for side in self._pair.sides
@@ -122,6 +125,14 @@ class GuidedJudge:
             line.explain()  # the findings that are kept mark it as diverged
         flips = (slot for slot in differing if slot.role == "index")
         return found or [tie for slot in flips if (tie := drift.tie(self._free, slot))][:1]
+
+    def _has_unshared_draws(self, calls: list[Call]) -> bool:
+        eager = [(side, call) for side, call in zip(self._free.sides, calls) if COMPILED not in call.ops]
+        spans = (
+            side.recording.entries[side.calls[call.key].start : side.calls[call.key].stop]
+            for side, call in eager
+        )
+        return len(eager) == 1 and any(entry.role == "draw" for span in spans for entry in span)
 
     def _given(self, key: CallKey, phase: Phase) -> list[Entry]:
         """The first entries of the tensors that a call worked on. Those hold the measurements."""
@@ -150,6 +161,8 @@ class GuidedJudge:
         unsized = self._widen_limits(suspect)
         suspect.line.note(0.0, max(suspect.limits[slot].rel for slot in suspect.differences))
         bad = [slot for slot in suspect.differences if not self._is_rounding(suspect, slot)]
+        if not bad and (inside := self._inside_a_piece(suspect)):
+            return inside
         if not bad:
             suspect.line.agree()
             return self._behind_the_noise(suspect) or self._other_code_in_float64(suspect)
@@ -170,6 +183,16 @@ class GuidedJudge:
             suspect.line.explain()
             return []
         return self._explain(suspect, bad)
+
+    def _inside_a_piece(self, suspect: Suspect) -> list[Finding]:
+        """A compiled call's floor adds up that of many layers, so well below its limit, one may be at fault."""
+        if not any(COMPILED in call.ops for call in suspect.calls):
+            return []
+        tight = {slot: limit * piece_share(suspect.dtypes[slot]) for slot, limit in suspect.limits.items()}
+        closer = replace(suspect, limits=tight)
+        if not (doubted := [slot for slot in suspect.differences if not self._is_rounding(closer, slot)]):
+            return []
+        return [finding for finding in self._explain(closer, doubted) if finding.stage or finding.op]
 
     def _widen_limits(self, suspect: Suspect) -> str | None:
         """Raise the limits to what noise is seen to do. If it could not be tried, say why."""
@@ -216,7 +239,9 @@ class GuidedJudge:
             found = replace(base, cause="code", side=None, errors=(None, None), setting=setting)
             return [replace(found, detail=causes.OWN_FLOAT64, confirmed=True)]
         diagnoses = self._diagnoses(suspect, bad, base.side)
-        if not any(d.ops or d.spread for d in diagnoses.values()) and (tie := self._tie(suspect, slot)):
+        if not any(d.ops or d.spread or d.inner for d in diagnoses.values()) and (
+            tie := self._tie(suspect, slot)
+        ):
             return [replace(base, cause="tie", side=None, detail=tie, confirmed=True)]
         self._tf32_seen |= any(diagnosis.tf32 for diagnosis in diagnoses.values())
         if base.side == self._lead and suspect.differences[slot].nonfinite:
@@ -271,7 +296,7 @@ class GuidedJudge:
                 if suspect.truth and not symptom.against(suspect.truth, symptom.wrong).fine:
                     symptom.right.append(suspect.truth)
                 found[side] = Experimenter(self._passes[side], symptom).diagnose()
-            if side == wrong_side and (d := found.get(side)) and (d.ops or d.tf32 or d.spread):
+            if side == wrong_side and (d := found.get(side)) and (d.ops or d.tf32 or d.spread or d.inner):
                 break
         return found
 
@@ -291,8 +316,11 @@ class GuidedJudge:
         """A layer of many ops can have a floor so high that it hides one faulty op. Look at each."""
         call, slots = suspect.calls[1 - self._lead], list(suspect.differences)
         least = {slot: Limit.nominal(suspect.dtypes[slot]) for slot in slots}
-        if (len(call.ops) < 2 and call.builtin) or all(
-            (least[s] * 2).admits_whole(suspect.differences[s]) for s in slots
+        is_piece = any(COMPILED in each.ops for each in suspect.calls)
+        if (
+            is_piece
+            or (len(call.ops) < 2 and call.builtin)
+            or all((least[s] * 2).admits_whole(suspect.differences[s]) for s in slots)
         ):
             return []
         diagnoses: dict[int, Diagnosis] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -88,6 +88,13 @@ class Ledger:
             phase: Phase = "forward" if finding.phase == "setup" else finding.phase
             if line := self.calls.get((CallKey(finding.layer, finding.call), phase)):
                 line.status = "diverged"
+
+    def keep_calls(self, keys: Collection[CallKey], reason: str) -> None:
+        """Drop the lines of the other calls, and list those with the reason."""
+        if dropped := [line.what for (key, _), line in self.calls.items() if key not in keys]:
+            self.gaps.append(Unchecked(listed(dropped), reason))
+        self.calls = {place: line for place, line in self.calls.items() if place[0] in keys}
+        self.selected = [call for call in self.selected if call.key in keys]
 
     def explain_results(self) -> None:
         for line in self.results.values():

@@ -12,7 +12,7 @@ from divergence.numerics.measure import Difference, measure
 from divergence.sides.base import Pass
 from divergence.spec import Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import is_kink
+from divergence.trace.schema import COMPILED, is_kink
 
 Values = dict[Slot, Array]
 
@@ -20,7 +20,7 @@ Values = dict[Slot, Array]
 def has_kinks(ops: Iterable[str]) -> bool:
     """Whether a layer has a kink behind other arithmetic, where the last bit can decide the way."""
     names = {op.rstrip("_") for op in ops}
-    return len(names) > 1 and any(map(is_kink, names))
+    return COMPILED in names or (len(names) > 1 and any(map(is_kink, names)))
 
 
 def _loud(dtype: str) -> tuple[float, float]:

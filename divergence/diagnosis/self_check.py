@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from divergence.diagnosis.experiments import Experimenter, Symptom
@@ -9,12 +10,13 @@ from divergence.diagnosis.index import Index, is_poisoned, listed
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks
 from divergence.errors import ReplayError
 from divergence.numerics.formats import coarsest
-from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.limits import Limit, output_limit, piece_share
 from divergence.numerics.measure import measure
 from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
-from divergence.terms import LAYER_PHASES, Phase
-from divergence.trace.schema import NESTED, Call, Check, Entry, Store, Unchecked
+from divergence.terms import LAYER_PHASES, Phase, Slot
+from divergence.trace.result import Finding
+from divergence.trace.schema import COMPILED, NESTED, Call, Check, Entry, Recording, Store, Unchecked
 
 
 def note_watching(done: Pass, side: str) -> None:
@@ -24,10 +26,32 @@ def note_watching(done: Pass, side: str) -> None:
         done.recording.notes.append(
             f"Watching changes {side}'s results, by up to {changed.rel:.1e} against an unwatched run."
         )
-    if changed.rel > output_limit(done.info.dtype):
+    if changed.rel > output_limit(done.info.dtype) / 4:
+        done.recording.optimised = done.runner.optimisation_fault(done.number)
+    is_quantised = any(call.quantisation for call in done.recording.calls)  # that is a finding already
+    if changed.rel > output_limit(done.info.dtype) and not (done.recording.optimised or is_quantised):
         done.recording.unchecked.append(
             Unchecked(f"{side} as it runs unwatched", "watching changes its results", True)
         )
+
+
+def optimisation_faults(
+    recordings: Sequence[Recording], name: Callable[[int, str], str] = lambda _, layer: layer
+) -> list[Finding]:
+    """For each side that is wrong only as it runs unwatched. `name` gives side 0's name for a side's node."""
+    found = []
+    for side, inner in enumerate(recording.optimised for recording in recordings):
+        if inner and (len(recordings) == 1 or inner != recordings[1 - side].optimised):
+            detail = (
+                f"the node {inner.layer} ({inner.type}) is right by itself, and wrong after {inner.stage}"
+            )
+            finding = Finding(
+                name(side, inner.layer), 0, "forward", "kernel", side=side, confirmed=True, detail=detail
+            )
+            finding.tensor, finding.difference, finding.limit = inner.tensor, inner.error, inner.limit
+            finding.stage, finding.counterpart = inner.stage, f"{inner.layer} ({inner.type})"
+            found.append(replace(finding, experiments=[replace(e, side=side) for e in inner.experiments]))
+    return found
 
 
 class SelfCheck:
@@ -73,6 +97,28 @@ class SelfCheck:
         for phase in made:
             if failed := [e for e in entries if e.phase == phase and e.check and e.check.failed]:
                 self._diagnose(call, phase, failed, floor.truth)
+            elif COMPILED in call.ops:
+                self._look_inside(call, phase, [e for e in entries if e.phase == phase], dtypes, floor.truth)
+
+    def _look_inside(
+        self, call: Call, phase: Phase, entries: list[Entry], dtypes: dict[Slot, str], truth: Values
+    ) -> None:
+        """A compiled call's floor adds up that of many layers, so well below its limit, one may be at fault."""
+        tight = {
+            e.slot: Check(
+                e.check.error, e.check.limit * piece_share(dtypes[e.slot]) | Limit.nominal(dtypes[e.slot])
+            )
+            for e in entries
+            if e.check
+        }
+        if doubted := [entry for entry in entries if tight[entry.slot].failed]:
+            wrong = {entry.slot: self._store.get(entry.tensor) for entry in doubted}
+            limits = {slot: check.limit for slot, check in tight.items()}
+            diagnosis = Experimenter(self._done, Symptom(call, phase, wrong, [truth], limits)).diagnose()
+            if diagnosis.inner:
+                call.diagnoses.append(diagnosis)
+                for entry in doubted:
+                    entry.check = tight[entry.slot]
 
     def _diagnose(self, call: Call, phase: Phase, failed: list[Entry], truth: Values) -> None:
         wrong = {entry.slot: self._store.get(entry.tensor) for entry in failed}

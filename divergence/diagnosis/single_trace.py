@@ -7,6 +7,7 @@ from pathlib import Path
 
 from divergence.diagnosis import causes, training
 from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.self_check import optimisation_faults
 from divergence.diagnosis.verdict import fold, in_order
 from divergence.terms import Phase
 from divergence.trace.result import Finding, Result
@@ -26,6 +27,7 @@ class TraceSummary:
         found += [
             training.wrong_update(pair, 0, e) for e in recording.role("update") if e.check and e.check.failed
         ]
+        found += optimisation_faults([recording])
         found = [replace(finding, layer=recording.named(finding.layer)) for finding in found]
         result.findings += [finding for finding in found if (finding.layer, finding.phase) not in seen]
         result.calls = max(result.calls, len(recording.calls))

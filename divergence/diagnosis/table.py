@@ -38,7 +38,15 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
         status: RowStatus
         tainted |= any(f.phase == "forward" and f.order < call.stop for f in findings)
         # A forward finding also accounts for what the same call then gets wrong going backward.
-        if (call.key, phase) in guilty or ((call.key, "forward") in guilty and (error or 0) > limit):
+        is_piece_at_fault = line.status == "explained" and any(
+            f.phase == phase and CallKey(f.layer, f.call) not in pair.sides[f.side or 0].calls
+            for f in findings
+        )
+        if (
+            (call.key, phase) in guilty
+            or is_piece_at_fault
+            or ((call.key, "forward") in guilty and (error or 0) > limit)
+        ):
             status, tainted = "diverged", True
         elif widest is None or line.status == "unknown":
             status = "unchecked"

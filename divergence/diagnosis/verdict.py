@@ -26,7 +26,7 @@ class Summary:
         self.unsettled: tuple[int, int] | None = None  # the first step and part with an unknown layer
         self.light: set[tuple[int, int]] = set()  # the steps and parts that had no float64 check
         self._reasons: set[tuple[str, bool]] = set()
-        self._identical = True
+        self.differs = False  # in any bit
         self._compared = self._calls = self._calls_in_step = 0
         self._shown: tuple[bool, bool] | None = None
 
@@ -51,7 +51,7 @@ class Summary:
             owner = pair.sides[1].recording.calls[first.owner].layer if first.is_own_work else first.layer
             result.first_bits = Place(pair.step, first.phase, pair.named(owner))
         differs = first is not None or bool(pair.structure.extra)
-        self._identical &= not differs
+        self.differs |= differs
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
@@ -71,7 +71,7 @@ class Summary:
         if self.unsettled is None and compared < len(ledger.selected):
             self.unsettled = pair.step, pair.part
         made = pair.sides[0].recording.calls
-        if not any(call.checked for call in made) and COMPILED not in made[0].ops:  # that can have no check
+        if not any(call.checked for call in made) and COMPILED not in made[0].ops:  # that may have no check
             self.light.add((pair.step, pair.part))
         if not rank and (
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
@@ -87,7 +87,7 @@ class Summary:
             self.skip(*side.recording.unchecked)
             self.note(*side.recording.notes)
         if absorbed := [key.layer for key in pair.structure.absorbed]:
-            reason = "one side runs these inside a fused kernel; they were compared as part of their parent"
+            reason = "one side runs these inside fused or compiled code; they were compared as part of their parent"
             self.skip(Unchecked(listed(absorbed), reason))
 
     def finish(self) -> Result:
@@ -113,7 +113,7 @@ class Summary:
         if result.findings:
             result.verdict = "diverged"
         elif not any(item.essential for item in result.unchecked):
-            result.verdict = "identical" if self._identical else "rounding"
+            result.verdict = "rounding" if self.differs else "identical"
         return result
 
 

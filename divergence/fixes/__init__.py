@@ -27,13 +27,16 @@ class Fix:
     @property
     def is_by_layer(self) -> bool:
         """Whether it changes some layers, rather than a flag."""
-        return self.switch.startswith(("dtype=", "layout="))
+        return self.switch.startswith(("dtype=", "layout=", "compile="))
 
     def lines(self, side: str, backend: str | None = None) -> list[str]:
         """They need `torch` and `model`. `backend` is that of a model that is not torch's own."""
         device = re.split(r"\W", side)[0]
-        if not self.is_by_layer:
+        if not self.is_by_layer or (backend and self.switch.startswith("compile=")):
             return python_lines(self.switch, device, backend)
+        if self.switch == "compile=off":
+            names = [name for name, _ in self.modules]
+            return [*torch_lines.UNCOMPILED.splitlines(), *_for_each(names, "keep_uncompiled(name)")]
         if self.switch == "layout=contiguous":
             return [
                 *torch_lines.CONTIGUOUS.splitlines(),
@@ -52,7 +55,7 @@ class Fix:
 
 def _for_each(names: list[str], call: str) -> list[str]:
     if len(names) < 2:
-        return [call.replace("name", ascii(name), 1) for name in names]
+        return [call.replace("(name", f"({name!a}", 1) for name in names]
     words = ", ".join(
         ascii(name).replace(" ", r"\x20") for name in names
     )  # a line may break only between names
@@ -64,6 +67,13 @@ def _for_each(names: list[str], call: str) -> list[str]:
         break_on_hyphens=False,
     )
     return [*rows, f"    {call}"]
+
+
+def unquantised_lines(scheme: str, names: list[str]) -> list[str]:
+    """Lines that quantise the float `model`, all but these layers."""
+    if scheme not in torch_lines.QUANTISE:
+        return []
+    return ["keep = set()", *_for_each(names, "keep.add(name)"), *torch_lines.QUANTISE[scheme].splitlines()]
 
 
 def python_lines(switch: str, device_type: str, backend: str | None = None) -> list[str]:
@@ -82,6 +92,13 @@ def python_lines(switch: str, device_type: str, backend: str | None = None) -> l
 def _lines(name: str, value: str, device_type: str, backend: str | None) -> list[str]:
     if name in _VARIABLES:
         return [f"# Start Python with {_VARIABLES[name]}={value} in its environment."]
+    if name == "optimise":
+        level = "DISABLE_ALL" if value == "off" else f"ENABLE_{value.upper()}"
+        return [
+            "import onnxruntime as ort",
+            "options = ort.SessionOptions()  # for your InferenceSession",
+            f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{level}",
+        ]
     if backend is None:
         return torch_lines.of_setting(name, value, device_type)
     if backend == "torch":

@@ -25,6 +25,21 @@ def widen(name, result=torch.{wide}, wide=torch.{wide}):
     def forward(*args, **kw):
         return cast(run(*cast(args, wide), **cast(kw, wide)), result)
     layer.forward = forward"""
+QUANTISE = {
+    "dynamic": """\
+names = {n for n, m in model.named_modules() if type(m) is torch.nn.Linear}
+model = torch.ao.quantization.quantize_dynamic(model, names - keep)""",
+    "static": """\
+for name in keep:  # before prepare(); each needs a DeQuantStub and a QuantStub
+    model.get_submodule(name).qconfig = None""",
+    "torchao": """\
+def filter_fn(layer, name):  # pass it to quantize_()
+    return isinstance(layer, torch.nn.Linear) and name not in keep""",
+}
+UNCOMPILED = """\
+def keep_uncompiled(name):
+    layer = model.get_submodule(name)
+    layer.forward = torch.compiler.disable(layer.forward)"""
 CONTIGUOUS = """\
 def contiguous(name):
     layer = model.get_submodule(name)

@@ -81,6 +81,11 @@ class Limit:
         return self.admits(replace(difference, row=0.0, lean=0.0))
 
 
+def piece_share(dtype: str) -> float:
+    """The share of its limit past which a compiled piece is looked into. Its floor adds up many layers'."""
+    return 1.0 if _is_short(dtype) else 1 / 16
+
+
 def noise_samples(size: int) -> int:
     """How often to try noise on a result before calling it wrong. A few elements can stay put by luck."""
     return 4 if size < 16 else 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from divergence.fixes import Fix, python_lines
+from divergence.fixes import Fix, python_lines, unquantised_lines
 from divergence.report import sides
-from divergence.report.text import listed, number
+from divergence.report.text import listed, number, percent
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Experiment, SideInfo
 
@@ -43,6 +43,7 @@ _UNSAVED = (
 _UNCONFIRMED = (
     "Which side is right is not confirmed: check this by hand before you change kernels or report it."
 )
+_MOST_KEPT = 8
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
 
@@ -64,6 +65,16 @@ def _advice(finding: Finding) -> str:
         return (
             "Keep that state in float32: take a copy before you cast the model, and put it back afterwards."
         )
+    if finding.stage == "the export":
+        return "Write this layer with ops that the exporter knows, or try the other exporter, and report it."
+    if finding.counterpart and finding.cause == "weights" and finding.side is not None:
+        return "Quantise it again from the same weights, calibrated on data like this batch."
+    if finding.counterpart and finding.cause != "kernel":
+        return (
+            "Compare the two layers' code, options and weights. If they are not meant as a pair, use --pair."
+        )
+    if finding.cost and finding.cost.of == "alone":
+        return "If the checkpoints are meant to differ, the ranking shows where that matters."
     if finding.setting == "backend":
         return "The back ends define this layer differently. Run the model on the one that it was trained on."
     if finding.unsaved:
@@ -91,6 +102,8 @@ def remedy(result: Result, finding: Finding) -> Remedy:
         price = "" if slowdown is None else f", at {slowdown:.2f} times the run time"
         lines = _lines(switch, sides.info(result, 0))
         return _offer(f"{switch} made the runs identical{price}", lines, switch, "")
+    if is_quantisation(finding):
+        return _kept_in_floating_point(result, finding)
     if finding.fix:
         return _tried_on_the_model(result, finding, finding.fix)
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
@@ -106,6 +119,24 @@ def remedy(result: Result, finding: Finding) -> Remedy:
     tried = [e.switch for e in experiments(result, finding) if e.error is not None or not e.note]
     failed = f"No switch removes it ({len(tried)} tried). " if tried else ""
     return Remedy(failed + _advice(finding))
+
+
+def is_quantisation(finding: Finding) -> bool:
+    return (finding.setting or "").startswith("quantised:")
+
+
+def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
+    """The fewest layers that make half of the error, whose squares add up as independent errors do."""
+    accept = "If the error is acceptable, pass --allow precision."
+    squares = {r.layer: r.effect**2 for r in result.ranking if r.layer in finding.layers and r.effect}
+    total, worst = sum(squares.values()), list[str]()
+    if not 0 < total < math.inf:
+        return Remedy("Keep the layers that matter in floating point.", advice=accept)
+    while sum(squares[name] for name in worst) < total / 2 and len(worst) < _MOST_KEPT:
+        worst.append(list(squares)[len(worst)])
+    share = percent(sum(squares[name] for name in worst) / total)
+    text = f"Keep {listed(worst, 2)} in floating point, for {share} of the squared error"
+    return _offer(text, tuple(unquantised_lines(str(finding.setting).partition(":")[2], worst)), None, accept)
 
 
 def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
@@ -151,6 +182,8 @@ def _beside_a_cure(finding: Finding, switch: str) -> str:
     advice = [f"{listed(others)} cures the layer too."] if others else []
     if finding.setting == "tf32":
         advice.append(_TF32)
+    elif finding.graph:
+        advice.append("It is still a fault to report: `divergence repro` writes a script for that.")
     elif finding.cause == "kernel":
         advice.append("It is still a fault to report." if finding.confirmed else _UNCONFIRMED)
     return " ".join(advice)

@@ -75,7 +75,13 @@ def _document(result: Result, most: int) -> str:
     if rest := len(order) - len(detailed):
         parts.append(f"Details of {count(rest, 'more finding')} are in the JSON report.")
     parts += _curves(result.curves) if result.curves else []
-    for title, items in (("Not checked", overview.unchecked(result)), ("Notes", overview.notes(result))):
+    lists = {
+        "Layers by their effect on the outputs": overview.ranking(result),
+        "Not checked": overview.unchecked(result),
+        "Notes": overview.notes(result),
+        "Pairing": overview.pairing(result),
+    }
+    for title, items in lists.items():
         if items:
             listing = "\n".join(f"- {_text(item)}" for item in items[:most])
             parts += [f"### {title}", listing + _more(len(items) - most)]

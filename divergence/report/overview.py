@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from divergence.report import sides, wording
+from divergence.report import advice, sides, wording
 from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Effect, Result, Row
@@ -33,9 +33,18 @@ class Series(NamedTuple):
 
 
 def ranked(result: Result) -> list[int]:
-    """Positions in `findings`, by claim on the reader: real faults, then TF32, then what is allowed."""
-    findings = result.findings
-    return sorted(range(len(findings)), key=lambda n: (findings[n].allowed, wording.is_tf32(findings[n])))
+    """Positions in `findings`, by claim on the reader: real faults, then TF32, then what is allowed.
+
+    Between two checkpoints, the layer that matters most comes first.
+    """
+
+    def claim(position: int) -> tuple[bool, bool, float]:
+        finding = result.findings[position]
+        effect = finding.cost.before if finding.cost and finding.cost.of == "alone" else 0.0
+        is_expected = wording.is_tf32(finding) or advice.is_quantisation(finding)
+        return finding.allowed, is_expected, -severity(effect)
+
+    return sorted(range(len(result.findings)), key=claim)
 
 
 def verdict(result: Result) -> Verdict:
@@ -92,8 +101,8 @@ def _diverged(result: Result, lead: Account) -> Verdict:
             accept = "" if lead.finding.allowed else " To accept it: --allow precision"
             remarks.insert(0, f"In {layers}, with no other fault.{accept}")
         return Verdict(word, "first in ", "warning", lead, " ".join(remarks))
-    if lead.number > 1:
-        first = result.findings[0]
+    first = result.findings[0]
+    if lead.number > 1 and (first.allowed or wording.is_tf32(first)):
         what = (
             wording.tf32_name(result, first)
             if wording.is_tf32(first)
@@ -165,6 +174,27 @@ def _closest(result: Result) -> str:
     return f"own error {number(row.own)}, limit {number(row.limit)}, in {where}"
 
 
+def ranking(result: Result) -> list[str]:
+    """Each layer in which two models differ, with what it alone does to the outputs."""
+    return [
+        f"{wording.layer_name(each.layer)} "
+        + (f"(own error {number(each.own)})" if each.effect is None else f"({number(each.effect)})")
+        for each in result.ranking
+    ]
+
+
+def pairing(result: Result) -> list[str]:
+    return [f"{each.layer} = {each.other} ({each.how})" for each in result.pairing]
+
+
+def _pairing(result: Result) -> str:
+    if not result.pairing:
+        return ""
+    renamed = [f"{each.layer}={each.other}" for each in result.pairing if each.layer != each.other]
+    named = f"{count(len(result.pairing) - len(renamed), 'layer')} by name"
+    return f"{named}, and {listed(renamed, 3)}; correct it with --pair" if renamed else named
+
+
 def _mode(result: Result) -> str:
     header = result.header
     words = [{True: "train mode", False: "eval mode", None: "its own mode"}[header.train]]
@@ -185,6 +215,8 @@ def facts(result: Result) -> list[Fact]:
         Fact("Spread", _spread(result)),
         Fact("No cure", lacking and f"these have no deterministic version: {lacking}"),
         Fact("Outputs", _outputs(result)),
+        Fact("Ranking", listed(ranking(result), 6)),
+        Fact("Pairing", _pairing(result)),
         Fact("Bits", _first_bits(result)),
         Fact("Closest", _closest(result)),
         Fact("Estimate", "figures from sketches are estimates, not exact" if result.estimated else ""),
@@ -257,7 +289,7 @@ def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> s
             return f"divergence diff {file} OTHER.h5"
         return f"divergence compare MODEL --against {file}"
     lead = result.findings[ranked(result)[0]] if result.findings else None
-    if lead and lead.op and lead.op.operands and not wording.is_tf32(lead):
+    if lead and (lead.graph or (lead.op and lead.op.operands)) and not wording.is_tf32(lead):
         return f"divergence repro {file} -o repro"
     return f"divergence report {file} --html report.html"
 

@@ -14,7 +14,7 @@ from divergence.report.text import elide, printable
 from divergence.trace.result import Result
 
 _LONGEST = 500  # cells of one string in the reports that people read
-_NAME_FIELDS = ("layer", "layers")
+_NAME_FIELDS = ("layer", "layers", "other", "counterpart")
 _PART = r"""[^\s/\\'"`<>|,;()\[\]{}]"""
 _FOLDERS = rf"(?:{_PART}+(?: {_PART}+){{0,2}}[/\\]+)*"
 _START = r"(?<![\w.)\]}/\\<~-])"

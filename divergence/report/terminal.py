@@ -23,15 +23,15 @@ _STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
 _CLAIMS = (
     # The answer
     "essential gap", "remark", "Cause", "Fix", "Error", "Runs", "Estimate", "Source", "ULP", "Wrong",
-    "Spread", "Side", "Sides", "Outputs",
+    "Spread", "Side", "Sides", "Outputs", "Ranking",
     # The evidence
     "Cause", "next finding", "further essential gap", "No cure", "Fix", "curves", "Op", "essential gap",
-    "gap", "Where", "Bits", "Batch", "Error", "Cost", "nearby", "note",
+    "gap", "Pairing", "Ranking", "Where", "Bits", "Batch", "Error", "Cost", "nearby", "note",
     # The circumstances
     "curves", "remark", "Sides", "Differs", "Fix", "further finding", "Layers", "Op", "Closest", "Cause",
     "gap", "note", "further gap", "further note", "Differs", "advice", "advice", "blank", "Model",
 )  # fmt: skip
-_OUTCOME = ("Runs", "Spread", "No cure", "Outputs", "Bits")  # these facts stand above the curves
+_OUTCOME = ("Runs", "Spread", "No cure", "Outputs", "Ranking", "Bits")  # these facts stand above the curves
 _LISTED = 6  # the most findings, notes, unchecked items or lines of code that compete for the screen
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
@@ -242,6 +242,8 @@ def _everything(result: Result, verdict: overview.Verdict, encoding: str) -> lis
     lines += [blank, *_table(result.rows), blank] if result.rows else [blank]
     lists = {
         "Outputs": [f"{output.name}: {overview.effect(output)}" for output in result.outputs],
+        "Ranking": overview.ranking(result),
+        "Pairing": overview.pairing(result),
         "Differs": [f"{s.name}: {' vs '.join(s.values)}" for s in sides.table(result) if s.differs],
         "Unchecked": overview.unchecked(result),
         "Note": overview.notes(result),

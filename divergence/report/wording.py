@@ -142,6 +142,8 @@ def _error(result: Result, finding: Finding) -> str:
         return text
     if finding.cause == "amplified":
         return f"{text}; the outputs' limit is {number(limit.rel)}"
+    if finding.counterpart and finding.cause == "weights" and finding.side is not None:
+        return f"{text}; its bit width explains {number(limit.rel)}"
     text += f"; rounding limit {number(limit.rel)}"
     if difference.gap <= limit.rel and difference.worst > limit.worst:
         text += f"; the worst element is off by {number(difference.worst)}, limit {number(limit.worst)}"
@@ -223,7 +225,9 @@ def _where(finding: Finding) -> str:
 
 def removed(finding: Finding) -> float | None:
     """The share of the free-running error that goes when this finding alone is repaired."""
-    if finding.cost is None or not finding.cost.before > 0 or not math.isfinite(finding.cost.after):
+    if finding.cost is None or finding.cost.of == "alone":
+        return None
+    if not finding.cost.before > 0 or not math.isfinite(finding.cost.after):
         return None
     return min(1.0, max(0.0, 1 - finding.cost.after / finding.cost.before))
 
@@ -232,6 +236,8 @@ def cost(finding: Finding) -> str:
     if finding.cost is None:
         return ""
     before, after, share = finding.cost.before, finding.cost.after, removed(finding)
+    if finding.cost.of == "alone":
+        return f"by itself it moves the outputs by {number(before)}"
     what = "output" if finding.cost.of == "outputs" else "gradient"
     if before == 0:
         return f"none: it does not reach the {finding.cost.of}"
@@ -252,6 +258,8 @@ def brief(result: Result, told: Account) -> str:
     words += [f"step {finding.step}"] if finding.step else []
     if finding.cost and share is not None:
         words.append(f"{percent(share)} of the {finding.cost.of.removesuffix('s')} error")
+    elif finding.cost and finding.cost.of == "alone":
+        words.append(f"{number(finding.cost.before)} at the outputs")
     elif finding.difference:
         words.append(relative(finding.difference))
     return ", ".join(words)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from divergence.errors import DivergenceError
-from divergence.repro import script, search
+from divergence.repro import compiled, script, search
 from divergence.repro.case import Case, choose, of_finding, unfit
 from divergence.repro.script import Draw
 from divergence.repro.trials import Machine, TrialFailed, Trials, run_fresh
@@ -36,8 +36,17 @@ def write(
     with Trace(stored) as trace:
         result = trace.result()
         position = choose(result, finding)
+        if (chosen := result.findings[position - 1]).stage and result.header.sides[
+            chosen.side or 0
+        ].is_compiled:
+            title = (
+                f"Finding {position} of {len(result.findings)}: layer {chosen.layer!r} under {chosen.stage}."
+            )
+            outcome = _attempt_compiled(
+                compiled.of_finding(trace, result, chosen), folder, with_data, progress
+            )
+            return Outcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
         case = of_finding(trace, result, position)
-    chosen = result.findings[position - 1]
     title = (
         f"Finding {position} of {len(result.findings)}: aten.{case.name} in layer {chosen.layer!r}, "
         f"{'backward' if case.op.phase == 'backward' else 'forward'}, on {case.side.device}."
@@ -94,6 +103,29 @@ def _attempt(
     return Outcome(status == 1, path, [*lines, *_caveats(case)])
 
 
+def _attempt_compiled(
+    case: compiled.Reproducer, folder: Path, with_data: bool, progress: Callable[[str], None]
+) -> Outcome:
+    progress("Running the script in a fresh process")
+    with tempfile.TemporaryDirectory() as scratch:
+        status, said = run_fresh(_write(Path(scratch), case.script(seed=0), None))
+        is_real = False
+        if status == 0 and with_data:
+            status, said = run_fresh(_write(Path(scratch), case.script(seed=None), case.data()))
+            is_real = status == 1
+    path = _write(folder, case.script(None if is_real else 0), case.data() if is_real else None)
+    lines = [f"{('Not reproduced', 'Reproduced', 'Could not be run')[status]} in a fresh process: {said}"]
+    if is_real:
+        lines.append(f"Wrote {path}, and your real tensors beside it. Share them only if they may be public.")
+    else:
+        lines.append(f"Wrote {path}. It needs only torch, and its inputs are seeded and synthetic.")
+    if case.is_registered:
+        lines.append(f"Add the import that registers the back end {case.backend}.")
+    elif status == 0 and not with_data:
+        lines.append("It may need the real tensors: try --with-data.")
+    return Outcome(status == 1, path, lines)
+
+
 def _not_reproduced(case: Case, machine: Machine, real: search.Failure) -> str:
     measured = (
         f"gave the same bits in {script.RUNS} reruns"
@@ -135,11 +167,15 @@ def _caveats(case: Case) -> list[str]:
 
 
 def _save(case: Case, draw: Draw | None, folder: Path) -> Path:
+    return _write(folder, script.render(case, draw), None if draw else script.data(case))
+
+
+def _write(folder: Path, text: str, data: bytes | None) -> Path:
     """Write repro.py, or repro-2.py and so on where that name or its .bin is taken."""
     names = (folder / f"repro{f'-{n}' if n > 1 else ''}.py" for n in itertools.count(1))
     path = next(p for p in names if not os.path.lexists(p) and not os.path.lexists(p.with_suffix(".bin")))
-    files = {} if draw else {path.with_suffix(".bin"): script.data(case)}
-    files[path] = script.render(case, draw).encode()
+    files = {} if data is None else {path.with_suffix(".bin"): data}
+    files[path] = text.encode()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():

@@ -93,7 +93,7 @@ def choose(result: Result, wanted: int | None) -> int:
             f"{result.path} has no finding, so there is nothing to reproduce. Give a result that diverged."
         )
     if wanted is None:
-        ranks = [(not _has_operands(f), f.allowed, f.setting == "tf32") for f in findings]
+        ranks = [(not (_has_operands(f) or f.graph), f.allowed, f.setting == "tf32") for f in findings]
         return ranks.index(min(ranks)) + 1
     if not 1 <= wanted <= len(findings):
         raise DivergenceError(f"{result.path} has no finding {wanted}. Give 1 to {len(findings)}.")
@@ -107,10 +107,17 @@ def unfit(what: str) -> DivergenceError:
     )
 
 
-def _name(text: str, what: str) -> str:
+def checked_name(text: str, what: str) -> str:
     if not _NAME.fullmatch(text) or keyword.iskeyword(text):
         raise unfit(f"the {what} {text[:60]!r}")
     return text
+
+
+def checked_op(op: Op) -> tuple[str, str]:
+    name, _, overload = op.overload.partition(".")
+    if _NOT_COMPUTING.search(checked_name(name, "op name")):
+        raise unfit(f"the op {name}")
+    return name, checked_name(overload, "overload name")
 
 
 def of_finding(trace: Trace, result: Result, position: int) -> Case:
@@ -126,23 +133,23 @@ def of_finding(trace: Trace, result: Result, position: int) -> Case:
             f"{which} was stored without its operands. "
             "Run divergence compare with the model, or record the traces without --light."
         )
-    name, _, overload = op.overload.partition(".")
-    if _NOT_COMPUTING.search(_name(name, "op name")):
-        raise unfit(f"the op {name}")
+    name, overload = checked_op(op)
     if not sides or finding.side not in (None, *range(len(sides))):
         raise unfit("a finding on a side that it does not describe")
     info = sides[-1 if finding.side is None else finding.side]
-    reader = _Arguments(trace, op)
-    arguments = {_name(key, "parameter name"): reader.read(key, value) for key, value in op.arguments.items()}
+    reader = Arguments(trace, op)
+    arguments = {
+        checked_name(key, "parameter name"): reader.read(key, value) for key, value in op.arguments.items()
+    }
     if not reader.operands:
         raise unfit("an op that takes no tensor")
     return Case(
-        name, _name(overload, "overload name"), arguments, tuple(reader.operands), op,
+        name, overload, arguments, tuple(reader.operands), op,
         SideSpec.parse(info.spec), info, finding.setting == "tf32",
     )  # fmt: skip
 
 
-class _Arguments:
+class Arguments:
     def __init__(self, trace: Trace, op: Op) -> None:
         self._trace, self._op = trace, op
         self.operands: list[Operand] = []
@@ -160,7 +167,7 @@ class _Arguments:
             case {"float": "inf" | "-inf" | "nan" as text}:
                 return float(text)
             case {"tensor": int(position)} if 0 <= position < len(self._op.operands):
-                return self._tensor(("x" if parameter == "self" else parameter) + suffix, position)
+                return self.tensor(("x" if parameter == "self" else parameter) + suffix, position)
             case {"torch": str(word)} if word in _CONSTANTS:
                 wide = "float64" if "float" in word else "complex128" if "complex" in word else word
                 return Code(f"torch.{word}", f"torch.{wide}")
@@ -168,7 +175,7 @@ class _Arguments:
                 return Code('"cpu"' if word == "cpu" else "DEVICE", '"cpu"')
         raise unfit(f"the argument {parameter}={str(value)[:60]!r}")
 
-    def _tensor(self, name: str, position: int) -> Code:
+    def tensor(self, name: str, position: int) -> Code:
         stored = self._op.operands[position]
         layout = Layout(stored.shape, stored.strides, stored.offset)
         possible = len(layout.steps) == len(layout.shape) and min((*layout.steps, layout.offset)) >= 0

@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 from divergence.numerics.formats import Array
 from divergence.numerics.measure import Difference
+from divergence.sides.matching import Pairing
 from divergence.spec import Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Call, Diagnosis, Entry, Key, Recording, SideInfo, Unchecked
+from divergence.trace.schema import Call, Diagnosis, Entry, Graph, Inner, Key, Recording, SideInfo, Unchecked
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
 
@@ -71,6 +72,12 @@ class Runner(Protocol):
     ) -> Numbered:
         """Run guided by the leader: on its state if it holds that, else on this side's, rounded `through`."""
 
+    def match(self, leader: Recording, pairing: Pairing) -> Recording:
+        """Run forward on the leader's batch, guided by a model of another form."""
+
+    def optimisation_fault(self, number: int) -> Inner | None:
+        """Where a pass that differs from its unwatched run first does so, if a runtime's optimiser is why."""
+
     def update(self, number: int, check: bool) -> tuple[dict[str, str], list[Entry]]:
         """Take the optimizer's step for a pass. Gives its options, and the updates."""
 
@@ -88,6 +95,12 @@ class Runner(Protocol):
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
         """Test each op of one call's pass against float64 or, with `rerun`, against itself."""
+
+    def uncompiled(self, number: int) -> Numbered:
+        """A pass again with nothing compiled, so that its inner calls can be replayed. Raises ReplayError."""
+
+    def graph(self, number: int, key: CallKey, variant: Variant) -> Graph | None:
+        """The ops of one call's forward pass, if they are few enough for a bug report."""
 
     def switches(self, call: Call) -> Switches:
         """The settings that could have a bearing on a call, the cheapest to live with first."""

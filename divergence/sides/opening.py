@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 from divergence.errors import DivergenceError
 from divergence.sides import subjects
@@ -35,6 +36,7 @@ class Runners(ExitStack):
     def __init__(self, model: Source | Live, job: Job, store: Store, need_batch: bool = True) -> None:
         super().__init__()
         self.model, self.job, self._store, self._need_batch = model, job, store, need_batch
+        self.notes: list[str] = []  # on how the job was adapted
         self._loaded: subjects.Loaded | None = None
 
     @property
@@ -50,6 +52,33 @@ class Runners(ExitStack):
         if like and (isinstance(like, RemoteRunner) or isinstance(runner, RemoteRunner)):
             runner.adopt(like.weights(as_loaded=True))
         return runner
+
+    def open_together(self, *sides: SideSpec) -> list[Runner]:
+        """Runners with the first one's weights, on a job that all of them can do."""
+        runners = [first := self.open(sides[0]), *(self.open(side, like=first) for side in sides[1:])]
+        if not self.adapt([runner.info() for runner in runners]):
+            return runners
+        for runner in runners:
+            self.release(runner)
+        return self.open_together(*sides)
+
+    def adapt(self, infos: list[SideInfo], share_no_draws: bool = False) -> bool:
+        """Whether the job had to change for these sides. Runners that are open still have the old one."""
+        job = self.job
+        if job.backward and (what := next(filter(None, (info.forward_only for info in infos)), None)):
+            if job.training:
+                raise DivergenceError(
+                    f"A side is {what}, which has no backward pass to train by. Drop --steps."
+                )
+            self.job = replace(self.job, backward=False)
+            self.notes.append(
+                f"A side is {what}, which has no backward pass, so only the forward pass was run."
+            )
+        share_no_draws |= any(info.is_compiled for info in infos)
+        if job.train and job.share_draws and not job.no_dropout and share_no_draws:
+            self.job = replace(self.job, no_dropout=True)
+            self.notes.append("These sides cannot share their random draws, so dropout was set to zero.")
+        return self.job != job
 
     def release(self, runner: Runner) -> None:
         runner.child.close() if isinstance(runner, RemoteRunner) else runner.reset()

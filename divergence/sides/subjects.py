@@ -13,7 +13,7 @@ from divergence.errors import DivergenceError
 from divergence.sides.base import Runner
 from divergence.sides.keras import backend_choice
 from divergence.sides.loading import code
-from divergence.sides.loading.formats import is_for_keras
+from divergence.sides.loading.formats import framework_of_file, needs_extra
 from divergence.sides.loading.frameworks import Framework, framework_of
 from divergence.spec import Job, SideSpec, Source
 from divergence.trace.schema import Store
@@ -57,6 +57,12 @@ def loaded(model: Source | Live, need_batch: bool, side: SideSpec) -> Iterator[L
             from divergence.sides.keras import loading
 
             yield loading.load(source, built, need_batch, side)
+        elif source and framework == "onnx":
+            try:
+                from divergence.sides.onnx.program import OnnxProgram
+            except ImportError as error:
+                raise needs_extra(source.model, "onnx", error) from None
+            yield OnnxProgram(source, need_batch)
         elif built and framework == "pytensor":
             from divergence.sides.pytensor import program
 
@@ -71,7 +77,7 @@ def _framework_before_loading(model: Source | Live) -> Framework | None:
         return framework_of(model.model) or "torch"
     if code.CodeReference.parse(model.model):
         return None
-    return "keras" if is_for_keras(Path(model.model).expanduser()) else "torch"
+    return framework_of_file(Path(model.model).expanduser())
 
 
 def _as_built(live: Any) -> code.Built:

@@ -10,14 +10,16 @@ from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
 from divergence.terms import Cause, Phase, Role, RowStatus, Verdict
-from divergence.trace.schema import Experiment, Header, Op, Stored, Unchecked
+from divergence.trace.schema import Experiment, Graph, Header, Op, Stored, Unchecked
 
 
 @dataclass(frozen=True)
 class Cost:
     """The free-running error before and after one finding is repaired."""
 
-    of: str  # "outputs" (the worst of them), or "gradients" (the parameter gradient that gains most)
+    # "outputs" (the worst of them), or "gradients" (the parameter gradient that gains most).
+    # For two models it is "alone": `before` is then the outputs' error with no other difference.
+    of: str
     before: float
     after: float
 
@@ -44,6 +46,9 @@ class Finding:
     errors: tuple[float | None, float | None] = (None, None)  # each side's distance from float64
     pattern: Pattern | None = None
     op: Op | None = None
+    counterpart: str | None = None  # with two models: the second one's layer or node
+    stage: str | None = None  # of a compiler or an export, that brings it
+    graph: Graph | None = None  # the layer's ops, if it is wrong only when compiled
     experiments: list[Experiment] = field(default_factory=list)
     setting: str | None = None  # the one setting that explains all of `layers`: tf32, bfloat16 or mode
     layers: list[str] = field(default_factory=list)
@@ -94,6 +99,24 @@ class Curves:
 
 
 @dataclass(frozen=True)
+class Partners:
+    """Two models' layers whose outputs were paired."""
+
+    layer: str
+    other: str
+    how: str
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """A layer in which two models differ: its own error, and that of the outputs if nothing else differed."""
+
+    layer: str
+    own: float
+    effect: float | None = None
+
+
+@dataclass(frozen=True)
 class Place:
     step: int
     phase: Phase
@@ -126,6 +149,8 @@ class Result:
     first_bits: Place | None = None  # where the sides first differ at all
     curves: Curves | None = None
     repeats: Repeats | None = None
+    pairing: list[Partners] = field(default_factory=list)
+    ranking: list[Ranked] = field(default_factory=list)  # the costliest first
     estimated: bool = False  # some figures come from sketches
     tolerance: str | None = None
     next_command: str | None = None  # a command that would settle what is still open

@@ -94,6 +94,7 @@ class Entry:
     alias_of: int | None = stored_as("same")  # the position of an earlier entry that holds this very tensor
     point: int | None = None  # entries with one point share one gradient
     own_error: Difference | None = stored_as("own")  # guided recordings: against the leading side
+    partner: int | None = None  # with two models: the position in the first one's entries of the same tensor
     check: Check | None = None
     control: Limit | None = None  # how far rounding noise in the whole pass moved it
     unsaved: bool = False  # state that a state_dict leaves out
@@ -151,6 +152,48 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class Graph:
+    """The ATen ops of one call. A step's tensors are {"tensor": n} in `inputs`, or {"step": n, "result": i}."""
+
+    inputs: tuple[Stored, ...]
+    steps: tuple[Op, ...]
+    results: tuple[tuple[int, int], ...]  # each a step, and a position in its results or -1
+    differentiated: tuple[int, ...] = ()  # the inputs that had a gradient
+
+    def with_operands(self, change: Callable[[Stored], Stored]) -> Graph:
+        return replace(self, inputs=tuple(map(change, self.inputs)))
+
+
+@dataclass(frozen=True)
+class Inner:
+    """A call inside a compiled or optimised one, which is wrong by itself."""
+
+    layer: str
+    call: int
+    type: str
+    source: str | None
+    tensor: str  # the wrong one, in words
+    error: Difference
+    limit: Limit
+    pattern: Pattern | None = None
+    stage: str | None = None  # of the compiler, that brings it. None if it is wrong uncompiled too
+    graph: Graph | None = None
+    ops: tuple[Op, ...] = ()  # those that are wrong uncompiled
+    experiments: tuple[Experiment, ...] = ()
+
+    def with_operands(self, change: Callable[[Stored], Stored]) -> Inner:
+        graph = self.graph and self.graph.with_operands(change)
+        return replace(self, graph=graph, ops=tuple(op.with_operands(change) for op in self.ops))
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    scheme: str  # torch.ao's "dynamic" or "static", "torchao", or "onnx"
+    weight_bits: int
+    input_bits: int | None = None
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """What a side found out about its own misbehaving layer, in one pass."""
 
@@ -161,12 +204,15 @@ class Diagnosis:
     spread: float = 0.0  # relative error between reruns on the same inputs
     reproduced: bool = True  # a rerun gave the recorded result
     tf32: bool = False  # TF32 is part of the error; `ops` and the other experiments ran with it off
+    inner: tuple[Inner, ...] = ()  # of a compiled call
     opaque: bool = False  # its ops cannot be reached, so none could be named
     pattern: Pattern | None = None  # in a trace: where the result differs from float64
 
     def with_operands(self, change: Callable[[Stored], Stored]) -> Diagnosis:
         suspect = self.suspect and self.suspect.with_operands(change)
-        return replace(self, ops=tuple(op.with_operands(change) for op in self.ops), suspect=suspect)
+        ops = tuple(op.with_operands(change) for op in self.ops)
+        inner = tuple(each.with_operands(change) for each in self.inner)
+        return replace(self, ops=ops, suspect=suspect, inner=inner)
 
 
 @dataclass
@@ -185,6 +231,7 @@ class Call:
     dtype: str | None = None  # the coarsest that its inputs, outputs, state or autocast promise
     inner: str | None = None  # the coarsest that its own ops produced
     source: str | None = None
+    quantisation: Quantisation | None = None
     checked: bool = False  # its results carry float64 checks
     gain: float | None = None  # format 1, in place of controls: how much it magnifies a small error
     diagnoses: list[Diagnosis] = field(default_factory=list)
@@ -233,6 +280,7 @@ class Recording:
     )  # sketches of what the script made of the outputs
     loss_scale: float | None = None
     clipping: Clipping | None = None
+    optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
 
     def named(self, layer: str) -> str:
@@ -277,11 +325,17 @@ class SideInfo:
     environment: dict[str, str] = field(default_factory=dict)  # versions and hardware
     settings: dict[str, str] = field(default_factory=dict)  # numeric settings in effect
     dtype: str | None = None  # the coarsest that the side computes in
+    forward_only: str | None = None  # what it is, if that has no backward pass
 
     @property
     def backend(self) -> str | None:
         """That of Keras or PyTensor. None for a torch model."""
         return self.settings.get("backend")
+
+    @property
+    def is_compiled(self) -> bool:
+        """By torch.compile, in whole or in part."""
+        return not self.backend and self.settings.get("compile", "off") != "off"
 
     @property
     def has_tf32(self) -> bool:
@@ -310,6 +364,7 @@ class Header:
     rank: int = 0
     world_size: int = 1
     method: str | None = None
+    no_dropout: bool = False
     resumed: bool = False  # a script whose optimizer had stepped before
     follows: bool = False  # a script, recorded for as many calls as the default allows
     gaps: list[Unchecked] = field(default_factory=list)  # what was not recorded of a script

@@ -15,6 +15,7 @@ from divergence.sides.stored import StoredSide
 from divergence.spec import Job, SideSpec, Training
 from divergence.trace.result import Effect, Result
 from divergence.trace.schema import Recording, Unchecked
+from divergence.workloads import two_models
 from divergence.workloads.context import Context
 from divergence.workloads.diff import suggest_next
 from divergence.workloads.steps import compare_steps
@@ -57,6 +58,7 @@ def job_of(stored: StoredSide, asked: Job) -> Job:
                 "The trace was trained with a loss of your own. Name it here too, with --loss."
             )
     job = Job(header.train, header.backward, training, header.layers, header.depth)
+    job = replace(job, no_dropout=header.no_dropout)
     _refuse_other_options(asked, Job(), job)
     if asked.training:
         _refuse_other_options(asked.training, Training(1), training)
@@ -75,7 +77,8 @@ def against(
     context: Context, runners: Runners, spec: SideSpec, stored: StoredSide, own_batch: bool
 ) -> Result:
     context.progress("Loading the model")
-    job, runner, trace, first = runners.job, runners.open(spec), stored.trace, min(stored.steps)
+    (runner,) = runners.open_together(spec)
+    job, trace, first = runners.job, stored.trace, min(stored.steps)
     if trace.header.method != runners.model.method:
         raise DivergenceError(
             f"The trace was recorded with --method {trace.header.method or 'forward'}. Give the same here."
@@ -111,7 +114,13 @@ def against(
     for each in filter(None, (runner, live.companion)):
         each.imitate(theirs, freeze=is_script and theirs.backward)
     context.require_space(runner, source or runner.batch(0), 2)
-    compare_steps(context, summary, [stored, live], ((first + step, 0) for step in range(job.steps)))
+    name = runner.about()[0]
+    may_be_another = not is_script and source and (context.pairs or name != trace.header.model)
+    if may_be_another and source and two_models.are_meant(context, stored, name, runner.record(0, source)[1]):
+        summary.result.header.model = f"{trace.header.model} and {name}"
+        two_models.compare_passes(context, summary, [stored, live])
+    else:
+        compare_steps(context, summary, [stored, live], ((first + step, 0) for step in range(job.steps)))
     result = summary.finish()
     if (
         source is not None

@@ -16,8 +16,9 @@ _OVERFLOWED = "its values lie outside float16's range, so the cast made inf of t
 
 def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]) -> Result:
     context.progress("Loading the model")
-    job, first = runners.job, runners.open(specs[0])
-    sides = [LiveSide(runner, job, context.writer) for runner in (first, runners.open(specs[1], like=first))]
+    first, second = runners.open_together(*specs)
+    job = runners.job
+    sides = [LiveSide(runner, job, context.writer) for runner in (first, second)]
     dtypes = [side.info.dtype for side in sides]
     lead = int(coarsest(dtypes) != dtypes[0])  # the coarser side's values are exact on the finer one
     if job.training:

@@ -20,6 +20,7 @@ class Context:
     allow: tuple[str, ...] = ()
     tolerance: Tolerance | None = None
     progress: Callable[[str], None] = lambda _: None
+    pairs: tuple[str, ...] = ()  # with two models: FIRST=SECOND, for layers that the user has paired
 
     def header(self, command: str, runners: Runners, first: Runner, sides: list[SideInfo]) -> Header:
         (model, batch, notes), job = first.about(), runners.job
@@ -35,7 +36,8 @@ class Context:
             job.layers,
             job.depth,
             method=runners.model.method,
-            notes=list(notes),
+            no_dropout=job.no_dropout,
+            notes=[*notes, *runners.notes],
         )
 
     def require_space(self, runner: Runner, source: Recording, copies: float) -> None:
@@ -55,4 +57,5 @@ class Context:
 
         for finding in findings:
             finding.op = finding.op and finding.op.with_operands(keep)
+            finding.graph = finding.graph and finding.graph.with_operands(keep)
             finding.operands = {name: keep(stored) for name, stored in finding.operands.items()}

@@ -15,6 +15,7 @@ from divergence.sides.stored import StoredSide, open_ranks
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Unchecked
+from divergence.workloads import two_models
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
@@ -30,6 +31,11 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         for rank, (a, b) in enumerate(ranks):
             if a is None or b is None:
                 summary.skip(Unchecked(f"rank {rank}", "a side has no trace of it", essential=True))
+                continue
+            if not scripts and two_models.are_meant(
+                context, a, b.trace.header.model, b.recording(b.steps[0])
+            ):
+                two_models.compare_passes(context, summary, [a, b])
                 continue
             if scripts and not _line_up(summary, a, b):
                 continue

@@ -34,7 +34,8 @@ def record(
     if not 0 <= full_step < job.steps:
         raise DivergenceError(f"--full-step {full_step} is not among the steps. Give 0 to {job.steps - 1}.")
     context.progress("Loading the model")
-    runner = runners.open(spec)
+    (runner,) = runners.open_together(spec)
+    job = runners.job
     side = LiveSide(runner, job, writer, travels=True)
     side.companion = runners.open(spec, like=runner) if job.training else None
     summary = TraceSummary(context.header("record", runners, runner, [side.info]))

@@ -30,9 +30,9 @@ def _digest(recording: Recording) -> str:
 class _Repeater:
     def __init__(self, context: Context, runners: Runners, side: SideSpec, runs: int) -> None:
         self._context, self._writer, self._runners, self._side = context, context.writer, runners, side
-        self._runs, self._job = runs, runners.job
         self._fresh = runs // 2 if runners.can_start_processes else 0
-        self._main = runners.open(side)
+        (self._main,) = runners.open_together(side)
+        self._runs, self._job = runs, runners.job
         self._info, self._judge = self._main.info(), RerunJudge()
         self._summary = Summary(
             context.header("repeat", runners, self._main, [self._info] * 2), context.allow

@@ -47,11 +47,13 @@ def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
     kept = sections.kept_rows(result.rows)
     parts = [
         ("findings", "Findings", sections.findings(result, told, kept)),
+        ("ranking", "Ranking", sections.bullets(overview.ranking(result))),
         ("unchecked", "Not checked", sections.bullets(overview.unchecked(result))),
         ("notes", "Notes", sections.bullets(overview.notes(result))),
         ("run", "This run", _run(result)),
         ("outputs", "Outputs", sections.outputs(result)),
         ("layers", "Layers", sections.layers(result, kept)),
+        ("pairing", "Pairing", sections.bullets(overview.pairing(result))),
         ("terms", "Terms", sections.terms()),
         ("environment", "Environment", sections.environments(result)),
     ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -16,25 +15,13 @@ from divergence.numerics.formats import DTYPES, Array, format_of
 from divergence.sides.keras import values
 from divergence.sides.keras.structure import Structure
 from divergence.sides.loading import code
-from divergence.sides.loading.formats import Format, identify, listed
-from divergence.sides.loading.numpy_files import read_numpy
+from divergence.sides.loading.data import as_numpy
+from divergence.sides.loading.formats import listed
 from divergence.sides.taped.program import Batch
 from divergence.terms import Role, Slot
 
 _LABELS = ("y", "label", "labels", "target", "targets")
 _MOST_BATCHES = 1000
-
-
-def read(text: str, trust: bool = False) -> tuple[Any, str]:
-    """What a file or a code reference gives, and its name without folders."""
-    if reference := code.CodeReference.parse(text):
-        return code.evaluate(reference), reference.short
-    path = Path(text).expanduser()
-    if identify(path) in (Format.NPY, Format.NPZ):
-        return read_numpy(path), path.name
-    from divergence.sides.torch.loaders import read_value
-
-    return read_value(text, trust)[0], path.name
 
 
 def declared_inputs(structure: Structure) -> list[Any]:
@@ -87,14 +74,6 @@ def flattened(value: Any, path: str = "") -> dict[str, Any]:
     else:
         items = [(str(position), part) for position, part in enumerate(value)]
     return {k: v for key, part in items for k, v in flattened(part, f"{path}.{key}" if path else key).items()}
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # torch's, which may be on any device
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    array = np.array(value)
-    return array.astype(array.dtype.newbyteorder("="), order="C") if array.dtype.kind in "biufc" else array
 
 
 def as_entry(role: Role, path: str, array: np.ndarray, name: str) -> tuple[Slot, Array]:

@@ -10,6 +10,7 @@ from divergence.sides.keras import batches, files, values
 from divergence.sides.keras.program import KerasProgram, reason
 from divergence.sides.keras.structure import Structure
 from divergence.sides.loading.code import Built
+from divergence.sides.loading.data import read_data
 from divergence.sides.taped.program import Batch
 from divergence.spec import SideSpec, Source
 
@@ -49,7 +50,7 @@ def _batch(
             "--image needs a Hugging Face model's processor. Save the array, and use --input."
         )
     if source and source.input:
-        value, name = batches.read(source.input, source.trust)
+        value, name = read_data(source.input, source.trust)
         return batches.Fitter(structure, notes, name).fit(value), f"from {name}"
     if source and source.text:
         return fitter.fit(list(source.text)), "from --text"

@@ -17,11 +17,13 @@ from divergence.sides.keras.keras2 import Keras2
 from divergence.sides.keras.passes import Loss, Pass
 from divergence.sides.keras.replay import Replay
 from divergence.sides.keras.structure import Structure
+from divergence.sides.loading.data import as_numpy, read_data
+from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Ran, Rerun, Run, Values
 from divergence.sides.taped.runner import TapedRunner
 from divergence.sides.taped.tape import Tape
 from divergence.spec import KERAS_BACKENDS, Job, SideSpec, Switches, Training
-from divergence.trace.schema import Call, SideInfo, Store
+from divergence.trace.schema import Call, Inner, SideInfo, Store
 
 _SETTINGS = ("backend", "dtype", "autocast", "hashseed", "python")
 
@@ -98,16 +100,16 @@ class KerasProgram:
         if training is None:
             return [{slot: array for slot, array in found[0].items() if slot.role == "batch"}]
         if training.batches:
-            value, name = batches.read(training.batches)
+            value, name = read_data(training.batches)
             found = batches.Fitter(self._structure, self.notes, f"The batches of {name}").sequence(value)
             self.batch_description = batches.describe(found[0], f"the first of {len(found)} from {name}")
         if training.targets:
-            value, name = batches.read(training.targets)
+            value, name = read_data(training.targets)
             if len(parts := list(batches.flattened(value).values())) != 1:
                 raise DivergenceError(
                     f"{name} holds {len(parts)} arrays. Save the targets alone: np.save('y.npy', y)."
                 )
-            slot, targets = batches.as_entry("target", "", batches.as_numpy(parts[0]), name)
+            slot, targets = batches.as_entry("target", "", as_numpy(parts[0]), name)
             found = [{**batch, slot: targets} for batch in found]
         return found
 
@@ -159,6 +161,9 @@ class KerasProgram:
         except Exception as error:
             raise_if_ours(error)
             raise ReplayError(reason(error)) from error
+
+    def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
+        return None
 
     def reference(self, side: SideSpec) -> SideSpec:
         return SideSpec().changed("dtype", "float64")

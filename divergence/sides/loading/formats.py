@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.loading.frameworks import Framework
 from divergence.trace.schema import FORMAT
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -29,6 +31,7 @@ class Format(enum.Enum):
     KERAS = "a Keras model"
     KERAS_H5 = "a legacy Keras model"
     KERAS_WEIGHTS = "Keras weights"
+    ONNX = "an ONNX model"
     SAVED_MODEL = "a SavedModel"
 
 
@@ -69,13 +72,23 @@ def identify(path: Path) -> Format:
         return Format.SAFETENSORS
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return Format.LEGACY if _LEGACY_MAGIC in head[:32] else Format.PICKLE
+    # Its first field is the version of its format, and the next one of a few others. A SavedModel's is 1.
+    if re.match(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head):
+        return Format.ONNX
     raise DivergenceError(f"{path} {_stranger(head)}")
 
 
-def is_for_keras(path: Path) -> bool:
+def framework_of_file(path: Path) -> Framework:
     if path.is_dir():
-        return any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
-    return path.exists() and identify(path) in (Format.KERAS, Format.KERAS_H5, Format.KERAS_WEIGHTS)
+        return (
+            "keras"
+            if any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
+            else "torch"
+        )
+    kind = identify(path) if path.exists() else None
+    if kind in (Format.KERAS, Format.KERAS_H5, Format.KERAS_WEIGHTS):
+        return "keras"
+    return "onnx" if kind is Format.ONNX else "torch"
 
 
 def _stranger(head: bytes) -> str:
@@ -91,11 +104,11 @@ def _stranger(head: bytes) -> str:
         return "is a picture. Pass it to a Hugging Face model with --image, or save its tensor."
     if head.startswith(b"\x08\x01\x12"):
         return "is the graph of a SavedModel. Name the folder that holds it."
-    if (head[:1] == b"\x08" and head[2:3] == b"\x12") or head.startswith(b"GGUF") or head[4:8] == b"TFL3":
-        return "is an ONNX, GGUF or TFLite model, which PyTorch does not run. Name the original model."
+    if head.startswith(b"GGUF") or head[4:8] == b"TFL3":
+        return "is a GGUF or TFLite model, which cannot be run here. Name the original model."
     return (
         "is in no known format. Name a file from torch.save, TorchScript, torch.export, safetensors, "
-        "NumPy or Keras, or code as file.py:name."
+        "NumPy, Keras or ONNX, or code as file.py:name."
     )
 
 

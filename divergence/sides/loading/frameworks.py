@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Literal
 
-Framework = Literal["keras", "torch", "pytensor"]
+Framework = Literal["keras", "torch", "pytensor", "onnx"]
 # Keras comes first, because on its torch back end a layer is a torch module too.
 _MODEL_CLASSES: tuple[tuple[Framework, str, str], ...] = (
     ("keras", "keras.layers", "Layer"),

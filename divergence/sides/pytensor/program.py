@@ -19,12 +19,13 @@ from divergence.sides.loading.formats import listed
 from divergence.sides.pytensor import graph
 from divergence.sides.pytensor.graph import Piece, Variable
 from divergence.sides.pytensor.passes import Layout, Pass, Plan, gradients_of
+from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Optimizer, Ran, Rerun, Run, Values
 from divergence.sides.taped.runner import TapedRunner
 from divergence.sides.taped.tape import Tape
 from divergence.spec import PYTENSOR_BACKENDS, Job, SideSpec, Source, Switches, Training
 from divergence.terms import Slot
-from divergence.trace.schema import Call, SideInfo, Store
+from divergence.trace.schema import Call, Inner, SideInfo, Store
 
 _FORM = "Return (outputs, {input: value}), with a value for each input."
 
@@ -183,6 +184,9 @@ class PytensorProgram:
                 own[source] = own.get(source, 0) + sent_back.data
         wanted = {slot: Array.of(np.asarray(own[slot])) for slot in rerun.differentiate if slot in own}
         return dict(zip(plan.results, map(Array.of, results))), wanted
+
+    def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
+        return None
 
     def reference(self, side: SideSpec) -> SideSpec:
         return side.changed("dtype", "float64")

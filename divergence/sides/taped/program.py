@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from divergence.numerics.formats import Array
+from divergence.sides.sinks import Guide
 from divergence.sides.taped.tape import Tape
 from divergence.spec import SideSpec, Switches, Training
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Call, SideInfo
+from divergence.trace.schema import Call, Inner, SideInfo
 
 Value = TypeVar("Value")
 Values = dict[Slot, Array]
@@ -90,6 +91,9 @@ class Program(Protocol):
 
     def replay(self, plan: Any, rerun: Rerun) -> tuple[Values, Values]:
         """What the call's own code makes going forward, and the gradients, by the slots that they are of."""
+
+    def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
+        """The first layer whose result is not `plain`'s once the whole model is optimised, if that can be told."""
 
     def reference(self, side: SideSpec) -> SideSpec:
         """The side that checks this one: the same framework in float64 on the CPU."""

@@ -15,6 +15,7 @@ from divergence.numerics.formats import Array, format_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Trial
 from divergence.sides.layers import select
+from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Read, Recorder, Repairer, Sink
 from divergence.sides.state import check_update, fingerprint
 from divergence.sides.taped.noise import Control
@@ -23,7 +24,18 @@ from divergence.sides.taped.stage import Stage, in_dtype
 from divergence.sides.taped.tape import Tape
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import Call, Diagnosis, Entry, Recording, SideInfo, Store, is_result, state_name
+from divergence.trace.schema import (
+    Call,
+    Diagnosis,
+    Entry,
+    Graph,
+    Inner,
+    Recording,
+    SideInfo,
+    Store,
+    is_result,
+    state_name,
+)
 
 
 class TapedRunner:
@@ -190,6 +202,15 @@ class TapedRunner:
         )
         return self._taped(run, Follower(Guide(leader, self._store), tolerance), leader)
 
+    def match(self, leader: Recording, pairing: Pairing) -> Recording:
+        tape = Tape(Matcher(Guide(leader, self._store), pairing))
+        self._program.run(tape, replace(self._plan(0, leader), backward=False))
+        return tape.recording
+
+    def optimisation_fault(self, number: int) -> Inner | None:
+        stage = self._kept[number]
+        return self._program.optimisation_fault(stage.run, stage.guide)
+
     def _whole(self, run: Run, recorded: Recording) -> Values:
         """The results of the model as one piece, with the draws of a recorded pass."""
         sink = _Results([self._store.get(entry.tensor) for entry in recorded.role("draw")])
@@ -235,6 +256,12 @@ class TapedRunner:
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
         return Diagnosis("backward" if backward else "forward", opaque=True)
+
+    def uncompiled(self, number: int) -> Numbered:
+        raise ReplayError("none of its layers is a compiled piece")
+
+    def graph(self, number: int, key: CallKey, variant: Variant) -> Graph | None:
+        return None
 
     # Training
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -201,6 +202,25 @@ def class_name(module: nn.Module) -> str:
     if original is not None:
         return class_name(original)
     return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+
+
+def compiler_of(compiled: Any) -> tuple[str, Callable[..., Any]] | None:
+    """For what `torch.compile` returned: its back end, and a function that compiles others like it."""
+    if isinstance(compiled, FunctionType):
+        context = inspect.getclosurevars(compiled).nonlocals.get("self")
+    else:
+        context = getattr(compiled, "dynamo_ctx", None) if isinstance(compiled, nn.Module) else None
+    backend, name = getattr(context, "callback", None), None
+    while backend is not None:
+        name = getattr(backend, "compiler_name", None) or name
+        backend = getattr(
+            backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)
+        )
+    return (name or "unnamed", context) if context is not None and context.callback else None
+
+
+def without_recompile_limit() -> AbstractContextManager[Any]:
+    return private("torch._dynamo.config").patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16)
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,11 +15,12 @@ from divergence.errors import DivergenceError
 from divergence.sides import host
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.layers import select
-from divergence.sides.sinks import Guide, Sink
-from divergence.sides.torch import batches, environment, failures, internals, settings, tensors, trees
+from divergence.sides.sinks import Guide, Recorder, Sink
+from divergence.sides.torch import batches, environment, failures, internals, pieces, settings, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.quantised import quantisation_of
 from divergence.sides.torch.replay.arithmetic import EmulateTf32
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, for_pass, install
@@ -44,13 +45,22 @@ class Passes:
         host.refuse_other_settings(side, settings.NAMES, "a torch model")
         self._device = environment.require(side)
         self._layers = select(subject.layers, job.layers, job.depth)
+        self.compiled = pieces.compiled_on(side, subject.model, subject.anatomy.compiled())
+        self._holds_compiled = bool(self.compiled or subject.anatomy.compiled())
+        self.quantised = [name for name, layer in subject.layers.items() if quantisation_of(layer)]
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
         self._with_accumulation_hooks = [
             n for n, c in subject.cells.items() if internals.has_accumulation_hooks(c.get())
         ][:3]
+        self.has_no_dropout = job.no_dropout
         self.runs_hooks = True  # those that the user put on the parameters
         self.modes: dict[str, bool] = {}
+
+    @property
+    def zeroes_hidden_dropout(self) -> bool:
+        """That takes a function mode, which a compiler would trace."""
+        return self._job.share_draws and not self.has_no_dropout and not self.compiled
 
     @contextmanager
     def explained(self, outcome: Outcome | None = None) -> Iterator[None]:
@@ -77,12 +87,24 @@ class Passes:
         noise: RoundingNoise | None = None,
         lines: Sequence[str] = (),
         outcome: Outcome | None = None,
+        compiles: bool = True,
+        whole: Collection[str] = (),
     ) -> Outcome:
         """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`.
 
         `lines` of Python change the model first. An `outcome` that is given is filled even if the pass fails.
+        The layers inside those of `whole` count as their own code.
         """
         subject, job, side, outcome = self._subject, self._job, self._side, outcome or Outcome()
+        compiled = self.compiled if compiles else {}
+        sealed: dict[str, pieces.Run] = {
+            **dict.fromkeys(self.quantised, pieces.as_it_is),
+            **{n: c.run for n, c in compiled.items()},
+        }
+        layers = {**self._layers, **{name: subject.layers[name] for name in sealed}}
+        layers = pieces.outside(layers, [*sealed, *whole])
+        if sealed and sink is None:  # only at a boundary can a piece be run as it is
+            sink = Recorder(None, source)
         tensors.release_memory()
         state = for_pass(placement)
         with ExitStack() as stack:
@@ -104,6 +126,7 @@ class Passes:
                     keep_parameter_grads=keep,
                     draw_key=str(step) if job.share_draws else None,
                 )
+                capture.sealed = sealed
                 stack.callback(capture.close)
                 for name in self._with_accumulation_hooks:
                     capture.skip(
@@ -114,12 +137,17 @@ class Passes:
                 stack.enter_context(EmulateTf32())
             stack.enter_context(noise or nullcontext())
             training = any(layer.training for layer in subject.layers.values())
-            zeroed = (capture.dropout_zeroed if capture else lambda: None) if job.share_draws else None
+            zeroed = (
+                (capture.dropout_zeroed if capture else lambda: None) if self.zeroes_hidden_dropout else None
+            )
             with (
                 settings.autocast(self._device.type, side.get("autocast")),
                 device_parity(side, training, zeroed),
-                internals.without_checkpointing(outcome.graph.append) if capture else nullcontext(),
-                capture.watching(self._layers) if capture else nullcontext(),
+                pieces.uncompiled(self._holds_compiled and not compiled),
+                internals.without_checkpointing(outcome.graph.append)
+                if capture and not compiled
+                else nullcontext(),
+                capture.watching(layers) if capture else nullcontext(),
             ):
                 result = subject.model(*args, **kwargs)
             outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
@@ -156,6 +184,8 @@ class Passes:
             snapshot.restore()
         if self._job.train is not None:
             subject.model.train(self._job.train)
+        if self.has_no_dropout:
+            stack.enter_context(pieces.without_dropout(subject.layers.values()))
         for name in self.modes.keys() & subject.layers.keys():
             subject.layers[name].training = self.modes[name]
         for tensor in state.values():

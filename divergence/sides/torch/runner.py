@@ -18,10 +18,12 @@ from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Trial
 from divergence.sides.failures import raise_if_ours
+from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch import batches, environment, settings, switches, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.passes import Outcome, Passes
+from divergence.sides.torch.replay.graph_recorder import GraphRecorder
 from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
@@ -29,7 +31,18 @@ from divergence.sides.torch.subject import Placement, Subject, cast, convert, fi
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Phase, Slot
-from divergence.trace.schema import COLLECTIVE, COMPILED, Call, Diagnosis, Entry, Recording, SideInfo, Store
+from divergence.trace.schema import (
+    COLLECTIVE,
+    COMPILED,
+    Call,
+    Diagnosis,
+    Entry,
+    Graph,
+    Inner,
+    Recording,
+    SideInfo,
+    Store,
+)
 
 
 class TorchRunner:
@@ -68,11 +81,14 @@ class TorchRunner:
         parameters = [t for t in self._loaded.values() if isinstance(t, nn.Parameter)]
         own = coarsest(tensors.dtype_name(t.dtype) for t in parameters or batch)
         with settings.applied(self._side, self._passes.flags):
-            return environment.describe(
+            info = environment.describe(
                 self._side,
                 coarsest([self._side.get("dtype") or own, self._side.get("autocast")]),
                 self._subject.model,
             )
+        if compiled := self._passes.compiled:
+            info.settings["compile"] = next(iter(compiled.values())).backend
+        return replace(info, forward_only="a quantised model" if self._passes.quantised else None)
 
     def about(self) -> tuple[str, str, list[str]]:
         _ = self._batches  # reading them adds to the description
@@ -152,10 +168,8 @@ class TorchRunner:
         """Number a pass. Its calls are replayed on `values`, by default its own."""
         assert outcome.capture is not None
         outcome.outputs, recording = [], outcome.capture.recording
-        guide, flags = Guide(values or recording, self._store), self._passes.flags
-        stage = Stage(
-            self._subject, self._side, flags, placement, outcome.capture, guide, self._job.share_draws, step
-        )
+        guide = Guide(values or recording, self._store)
+        stage = Stage(self._subject, self._side, self._passes, placement, outcome.capture, guide, step)
         self._kept[self._count] = stage, outcome
         self._count += 1
         return self._count - 1, recording
@@ -190,7 +204,7 @@ class TorchRunner:
     def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
         if any(COLLECTIVE in call.ops for call in free.calls):
             raise ReplayError("it talks to other ranks")
-        if any(COMPILED in call.ops for call in free.calls):
+        if any(COMPILED in call.ops and call.layer not in self._passes.compiled for call in free.calls):
             raise ReplayError("a part of it runs as one piece")
         guide, noise, training = (
             Guide(free, self._store),
@@ -205,7 +219,15 @@ class TorchRunner:
         sink = Measurer(guide, everywhere)
         try:
             outcome = self._passes.run(
-                step, sink, guide, placement, backward=free.backward, keep=training, noise=noise
+                step,
+                sink,
+                guide,
+                placement,
+                backward=free.backward,
+                keep=training,
+                noise=noise,
+                compiles=False,
+                whole=_pieces(free),
             )
         except DivergenceError as error:
             raise ReplayError(summary(error.__cause__ or error)) from None
@@ -220,8 +242,31 @@ class TorchRunner:
         else:  # new leaves either way, so that the gradients of a recorded training step survive
             placement = convert(self._placement, lambda t: cast(t, through).to(t.dtype))
         backward = self._job.backward and leader.backward
-        outcome = self._passes.run(step, Follower(guide, tolerance), guide, placement, backward=backward)
+        outcome = self._passes.run(
+            step, Follower(guide, tolerance), guide, placement, backward=backward, whole=_pieces(leader)
+        )
         return self._keep(step, outcome, placement, leader)
+
+    def match(self, leader: Recording, pairing: Pairing) -> Recording:
+        guide = Guide(leader, self._store)
+        capture = self._passes.run(0, Matcher(guide, pairing), guide, self._leaves(), backward=False).capture
+        assert capture is not None
+        return capture.recording
+
+    def optimisation_fault(self, number: int) -> Inner | None:
+        return None
+
+    def uncompiled(self, number: int) -> Numbered:
+        stage = self._kept[number][0]
+        sink, backward = Recorder(self._store, stage.guide), stage.capture.recording.backward
+        placement = convert(stage.placement, lambda tensor: tensor)
+        try:
+            outcome = self._passes.run(
+                stage.step, sink, stage.guide, placement, backward=backward, compiles=False
+            )
+        except DivergenceError as error:
+            raise ReplayError(summary(error.__cause__ or error)) from None
+        return self._keep(stage.step, outcome, placement, None)
 
     def unwatched(self, number: int) -> Difference:
         """Watching only reads gradients, so the backward pass is repeated only if the graphs differ.
@@ -229,6 +274,8 @@ class TorchRunner:
         If the results differ, a second run tells what the side varies by on its own; only more counts.
         """
         stage, outcome = self._kept[number]
+        if "" in self._passes.compiled:
+            return IDENTICAL  # nothing inside it was watched
         graph, first = self._plain(stage, backward=False)
         backward = self._job.backward and graph != outcome.graph
         first = self._plain(stage, True)[1] if backward else first
@@ -295,7 +342,12 @@ class TorchRunner:
     # Single calls
 
     def _replayed(
-        self, number: int, key: CallKey, variant: Variant, backward: bool, inspector: Inspector | None = None
+        self,
+        number: int,
+        key: CallKey,
+        variant: Variant,
+        backward: bool,
+        inspector: Inspector | GraphRecorder | None = None,
     ) -> Replay:
         stage = self._kept[number][0]
         if key not in stage.positions:
@@ -331,6 +383,11 @@ class TorchRunner:
             phase, tuple(op for op in inspector.wrong if op.phase == phase), inspector.suspect(phase)
         )
 
+    def graph(self, number: int, key: CallKey, variant: Variant) -> Graph | None:
+        recorder = GraphRecorder(self._store)
+        self._replayed(number, key, variant, False, recorder)
+        return recorder.graph()
+
     # Training
 
     @cached_property
@@ -353,3 +410,7 @@ class TorchRunner:
             update = updates.Update(self._optimizer, self._placement, check)
             self._optimizer.step()
             return updates.options(self._optimizer), update.entries(self._store)
+
+
+def _pieces(recording: Recording) -> list[str]:
+    return [call.layer for call in recording.calls if COMPILED in call.ops]

@@ -14,6 +14,7 @@ from divergence.numerics import sketch
 from divergence.sides.state import fingerprint
 from divergence.sides.torch import attributes, internals
 from divergence.sides.torch.attributes import Snapshot
+from divergence.sides.torch.pieces import Compiled
 from divergence.sides.torch.tensors import (
     from_array,
     is_dense,
@@ -58,6 +59,10 @@ class Anatomy:
     def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
         """Whether a checkpoint holds this state."""
         return internals.is_in_state_dict(layer, cell.path)
+
+    def compiled(self) -> dict[str, Compiled]:
+        """The outermost layers that the model's own code has compiled."""
+        return {}
 
     def scope(self, device: torch.device) -> AbstractContextManager[Any]:
         """Entered whenever any of the model's code runs on `device`."""

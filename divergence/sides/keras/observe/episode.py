@@ -16,6 +16,7 @@ from divergence.sides.keras.program import KerasProgram
 from divergence.sides.keras.structure import Structure
 from divergence.sides.keras.training import options_of
 from divergence.sides.keras.values import Tensors
+from divergence.sides.loading.data import as_numpy
 from divergence.sides.state import Sketcher, fingerprint
 from divergence.sides.taped.program import Batch, Values
 from divergence.sides.taped.runner import TapedRunner
@@ -71,9 +72,7 @@ class Episode:
     @staticmethod
     def _as_targets(targets: dict[str, Any]) -> Batch:
         parts = batches.flattened(targets).items()
-        return dict(
-            batches.as_entry("target", path, batches.as_numpy(part), "The targets") for path, part in parts
-        )
+        return dict(batches.as_entry("target", path, as_numpy(part), "The targets") for path, part in parts)
 
     def _loss(self, x: Any, result: Any, given: Tensors, train: bool) -> Any:
         targets = batches.nested(given) if given else {}

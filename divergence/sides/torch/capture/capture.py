@@ -17,7 +17,7 @@ from divergence.errors import summary
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.layers import plain_arguments
 from divergence.sides.sinks import Sink
-from divergence.sides.torch import internals, tensors, trees
+from divergence.sides.torch import internals, pieces, quantised, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture import sources, values
 from divergence.sides.torch.capture.boundaries import intercepted
@@ -79,7 +79,7 @@ class Capture:
         self.stack: list[int] = []
         self.written_parameters: list[tuple[torch.Tensor, torch.Tensor]] = []  # with their values, now undone
         self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
-        self.sealed: set[str] = set()  # layers that run as one piece, unwatched
+        self.sealed: dict[str, pieces.Run] = {}  # layers that run as one piece, unwatched
         self.survives_failure = self.has_failed = False
         self.gradients = Gradients(
             self.recording.calls, self._emit_gradient, keep_parameter_grads, self.own_work
@@ -149,7 +149,7 @@ class Capture:
             result = self._run(name, run, batch)
             with self.own_work():
                 if name in self.sealed:
-                    self._note_sealed(call)
+                    self._note_sealed(call, layer)
                 result = result if self.has_failed else self._exit(position, layer, batch, versions, result)
         except Exception:
             self.failed = self.failed or (name, [tuple(t.shape) for _, t in inputs if not t.is_nested])
@@ -166,13 +166,15 @@ class Capture:
         if name not in self.sealed:
             return run(*batch[0], **batch[1])
         with internals.without_mode(self.watch), self._suspended():
-            return run(*batch[0], **batch[1])
+            return self.sealed[name](run, *batch)
 
-    def _note_sealed(self, call: Call) -> None:
+    def _note_sealed(self, call: Call, layer: nn.Module) -> None:
         family = set(self._families[call.layer])
         call.ops, call.uses = [COMPILED], [cell.name for cell in self._state if cell.layer in family]
-        what = f"the inside of {self.recording.named(call.layer) or 'the model'}"
-        self.skip(what, "it is compiled, scripted or quantised, so it was recorded as one piece")
+        call.quantisation = quantised.quantisation_of(layer)
+        if not call.quantisation:
+            what = f"the inside of {self.recording.named(call.layer) or 'the model'}"
+            self.skip(what, "it is compiled or scripted, so it was recorded as one piece")
 
     def _enter(self, name: str, layer: nn.Module, batch: Batch, skeleton: Batch, inputs: Leaves) -> int:
         position, parent = len(self.plans), self.stack[-1] if self.stack else -1
@@ -313,7 +315,11 @@ class Capture:
         entry = Entry(*slot, stored, owner, alias_of, point)
         given = self._sink.take(entry, lambda: tensors.to_array(tensor), self.recording)
         entries.append(entry)
-        fits = given is not None and given.shape == tuple(tensor.shape) and tensors.is_dense(tensor)
+        fits = (
+            given is not None
+            and given.shape == tuple(tensor.shape)
+            and (tensors.is_dense(tensor) or tensor.is_quantized)
+        )
         return entry, given if fits else None
 
     def emit(self, slot: Slot, tensor: torch.Tensor, owner: int, alias_of: int | None = None) -> Entry:
@@ -321,7 +327,9 @@ class Capture:
         entry, given = self._note(slot, tensor, owner, alias_of)
         if given is not None:
             self.writes.protect(tensor)
-            tensors.overwrite(tensor, tensors.from_array(given).to(tensor.dtype))
+            tensors.overwrite(
+                tensor, tensors.from_array(given).to(torch.float32 if tensor.is_quantized else tensor.dtype)
+            )
         return entry
 
     def _emit_gradient(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from divergence.sides.loading.formats import listed
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
+from divergence.sides.torch.pieces import Compiled, compiler_among, is_inside
 from divergence.sides.torch.subject import Anatomy
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -30,11 +30,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 class UnwrappedAnatomy(Anatomy):
-    """Takes inner wrappers and compiled code out of a model only while it runs, so it is left unchanged."""
+    """Takes wrappers and compiled code out of a model while it runs. A compiled layer puts its own back."""
 
     def __init__(self, model: nn.Module) -> None:
         self._changes: list[tuple[nn.Module, str, Any]] = []
-        self._compiled: list[str] = []
+        self._compiled: dict[str, Compiled] = {}
         self._visit("", model)
         self._parallel = [
             type(module).__name__ for module in _nesting(model) if isinstance(module, _PARALLEL)
@@ -42,18 +42,22 @@ class UnwrappedAnatomy(Anatomy):
 
     def _visit(self, name: str, module: nn.Module) -> nn.Module:
         *wrappers, layer = _nesting(module)
-        changes = internals.uncompiled_attributes(layer)
-        if changes.keys() & internals.CALLED or any(map(internals.uncompiled_attributes, wrappers)):
-            self._compiled.append(f"layer {name!r}" if name else "the whole model")
-        self._compiled += [
-            repr(f"{name}.{key}".lstrip(".")) for key in changes if key not in internals.CALLED
-        ]
+        changes, first = internals.uncompiled_attributes(layer), len(self._changes)
+        found = compiler_among([*wrappers, layer])
         children = dict(internals.module_tables(layer)[2].items())
         plain = {k: self._visit(f"{name}.{k}".lstrip("."), c) for k, c in children.items() if c is not None}
         if any(child is not children[key] for key, child in plain.items()):
             changes[internals.CHILDREN] = children | plain
         self._changes += [(layer, attribute, value) for attribute, value in changes.items()]
+        if found:
+            self._compiled = {inner: c for inner, c in self._compiled.items() if not is_inside(inner, [name])}
+            held = tuple((each, key, getattr(each, key)) for each, key, _ in self._changes[first:])
+            wrapper = next((each for each in wrappers[::-1] if internals.compiler_of(each)), None)
+            self._compiled[name] = Compiled(*found, wrapper, held)
         return layer
+
+    def compiled(self) -> dict[str, Compiled]:
+        return self._compiled
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         with self.scope(torch.device("cpu")):
@@ -67,10 +71,4 @@ class UnwrappedAnatomy(Anatomy):
             yield
 
     def notes(self) -> list[str]:
-        notes = [f"The model was taken out of its {name} wrapper." for name in self._parallel]
-        if self._compiled:
-            notes.append(
-                f"torch.compile was bypassed: {listed(self._compiled, 8)} ran uncompiled, "
-                "so the compiled code was not compared."
-            )
-        return notes
+        return [f"The model was taken out of its {name} wrapper." for name in self._parallel]

@@ -15,7 +15,7 @@ from divergence.numerics.formats import coarsest
 from divergence.sides.layers import select
 from divergence.sides.sinks import Guide, Recorder
 from divergence.sides.state import Sketcher
-from divergence.sides.torch import environment, settings, tensors, trees, updates
+from divergence.sides.torch import environment, pieces, settings, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
 from divergence.sides.torch.observe.optimizers import parameter_ids
@@ -62,11 +62,10 @@ class Episode:
             keep_parameter_grads=True,
         )
         capture.survives_failure = True
-        capture.sealed = {name for name, layer in subject.layers.items() if is_sealed(layer)}
-        inside = {name for outer in capture.sealed for name in subject.families[outer] if name != outer}
+        capture.sealed = {name: pieces.as_it_is for name, layer in subject.layers.items() if is_sealed(layer)}
         layers = select(subject.layers, wanted.layers, wanted.depth)
         capture.mark_parameters(layers if wanted.layers else None)
-        self._layers = {name: layer for name, layer in layers.items() if name not in inside}
+        self._layers = pieces.outside(layers, capture.sealed)
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
         self.awaits_backward = self.is_replayable = False
@@ -95,6 +94,8 @@ class Episode:
         )
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
+        if compiled := self._subject.anatomy.compiled():
+            info.settings["compile"] = next(iter(compiled.values())).backend
         return replace(info, dtype=coarsest([info.dtype, info.settings["autocast"]]))
 
     def keep_weights(self, copies: dict[str, torch.Tensor]) -> None:

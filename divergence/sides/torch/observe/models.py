@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from divergence.sides.torch import internals, tensors, trees
+from divergence.sides.torch.pieces import Compiled, compiler_among, outside
+from divergence.sides.torch.quantised import has_subclass_weights, is_packed
 from divergence.sides.torch.subject import Anatomy, Cell
 
 T = TypeVar("T")
@@ -24,12 +26,8 @@ def alive(kind: type[T]) -> list[T]:
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
-def _is_quantised(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.ao.nn") and ".qat" not in type(module).__module__
-
-
 def has_weights(module: nn.Module) -> bool:
-    packed = (_is_quantised(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+    packed = (is_packed(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
     first = next(module.parameters(), None)
     return any(packed) if first is None else not first.is_meta
 
@@ -53,7 +51,7 @@ def _named(
         seen.add(id(module))
         yield name, module
         for key, child in (
-            () if _is_quantised(module) and not isinstance(module, nn.Sequential) else _children(module)
+            () if is_packed(module) and not isinstance(module, nn.Sequential) else _children(module)
         ):
             yield from _named(child, f"{name}.{key}" if name else key, seen)
 
@@ -62,16 +60,20 @@ class ObservedAnatomy(Anatomy):
     """A model as its script runs it. Packed and quantised weights are read, and never written."""
 
     def __init__(self) -> None:
+        self._layers: dict[str, nn.Module] = {}
         self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
-        return dict(_named(model))
+        self._layers = dict(_named(model))
+        return self._layers
+
+    def compiled(self) -> dict[str, Compiled]:
+        found = {name: compiler_among([layer]) for name, layer in self._layers.items() if is_sealed(layer)}
+        return {name: Compiled(*how) for name, how in outside(found, found).items() if how}
 
     def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
         layer = _inner(layer)
-        if not (
-            isinstance(layer, torch.jit.ScriptModule) or _is_quantised(layer) or _has_subclass_weights(layer)
-        ):
+        if not (isinstance(layer, torch.jit.ScriptModule) or is_packed(layer) or has_subclass_weights(layer)):
             return super().cells(name, layer)
         if id(layer) not in self._unpacked:
             self._unpacked[id(layer)] = dict(_unpacked(layer))
@@ -82,13 +84,9 @@ class ObservedAnatomy(Anatomy):
         return id(_inner(layer)) in self._unpacked or super().is_saved(_inner(layer), cell)
 
 
-def _has_subclass_weights(layer: nn.Module) -> bool:
-    return any(map(tensors.is_wrapper, layer.parameters(recurse=False)))
-
-
 def _unpacked(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     own: Any = {**dict(layer.named_parameters(recurse=False)), **dict(layer.named_buffers(recurse=False))}
-    if _is_quantised(layer) and not isinstance(layer, nn.Sequential):
+    if is_packed(layer) and not isinstance(layer, nn.Sequential):
         own = dict(layer.state_dict())
     waiting = trees.split(own)[1]
     for path, tensor in waiting:
@@ -103,10 +101,10 @@ def is_sealed(layer: nn.Module) -> bool:
     """Whether watching a layer's insides would change how it runs, or could not be done."""
     if isinstance(layer, torch.jit.ScriptModule) or internals.compiled_original(layer) is not None:
         return True
-    is_packed = _is_quantised(layer) and not isinstance(layer, nn.Sequential)
+    is_quantised = is_packed(layer) and not isinstance(layer, nn.Sequential)
     return (
-        is_packed
-        or _has_subclass_weights(layer)
+        is_quantised
+        or has_subclass_weights(layer)
         or bool(internals.uncompiled_attributes(layer).keys() & internals.CALLED)
     )
 

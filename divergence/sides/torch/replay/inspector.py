@@ -104,17 +104,22 @@ class Inspector(internals.Mode):
             if isinstance(value, torch.Tensor):
                 operands.append(tensors.save(self._store, value, "input"))
                 return {"tensor": len(operands) - 1}
-            if isinstance(value, float) and not math.isfinite(value):
-                return {"float": str(value)}
-            if value is None or isinstance(value, bool | int | float | str):
-                return value
-            return {"torch": str(value).removeprefix("torch.")}
+            return plain_argument(value)
 
         named = {**{name: a for (name, _), a in zip(op.parameters, given[0])}, **given[1]}
         arguments = map_values(named, plain)
         return replace(
             found, overload=f"{op.name}.{op.overload}", arguments=arguments, operands=tuple(operands)
         )
+
+
+def plain_argument(value: Any) -> Any:
+    """An argument that is no tensor, as `Op.arguments` holds it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return {"torch": str(value).removeprefix("torch.")}
 
 
 def _varying(found: Op, results: list[torch.Tensor], again: list[list[torch.Tensor]]) -> Op:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,16 @@ from torch import nn
 from divergence.errors import ReplayError
 from divergence.numerics.formats import Array
 from divergence.sides.sinks import HANDED_ON, Guide, Read
-from divergence.sides.torch import internals, settings, tensors, trees
+from divergence.sides.torch import internals, pieces, settings, tensors, trees
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.loaders.wrappers import unwrapped
+from divergence.sides.torch.passes import Passes
+from divergence.sides.torch.quantised import on_a_grid
 from divergence.sides.torch.replay.arithmetic import EmulateTf32, InFloat64, NarrowArithmetic, Noise, widen
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Cell, Placement, Subject, cast, convert, for_pass, install, onto
-from divergence.spec import SideSpec, Variant
+from divergence.spec import LIKE_ITS_MODEL, SideSpec, Variant
 from divergence.terms import CHANGED_ARGUMENT, CallKey, Role, Slot
 from divergence.trace.schema import COLLECTIVE, COMPILED, Entry, Recording
 
@@ -33,11 +36,10 @@ class Stage:
 
     subject: Subject
     side: SideSpec
-    flags: dict[str, Any]
+    passes: Passes
     placement: Placement
     capture: Capture
     guide: Guide
-    share_draws: bool
     step: int
 
     def __post_init__(self) -> None:
@@ -72,6 +74,7 @@ class Replay:
         self._live: dict[int, torch.Tensor] = {}  # by the position of the first entry that held it
         self._points: dict[int, torch.Tensor] = {}
         self._stubs: set[int] = set()
+        self._has_parts = False  # layers that run as its own code
         self.results: dict[Slot, Array] = {}
 
     def _running(self) -> list[int]:
@@ -97,13 +100,18 @@ class Replay:
         subject, running = stage.subject, self._running()
         if any(COLLECTIVE in calls[position].ops for position in running):
             raise ReplayError("it talks to other ranks")
-        if any(COMPILED in calls[position].ops for position in running):
+        whole = [calls[position].layer for position in running if COMPILED in calls[position].ops]
+        if any(name not in stage.passes.compiled for name in whole):
             raise ReplayError("it runs as one piece")
+        self._has_parts = bool(whole or len(running) > 1) and self._stub
+        compiled = {} if inspector else self._compiled(whole)
         names = {calls[position].layer for position in self._family}
         read = [stage.cells[name] for position in running for name in calls[position].uses]
         read += [cell for position in running for cell in stage.own_cells[calls[position].layer]]
         state = for_pass({cell: stage.placement[cell] for cell in read})
         state = convert(state, self._converted)
+        if bits := self._variant.bits:
+            state = convert(state, lambda tensor: on_a_grid(tensor, bits[0], is_weight=True))
         nearby = {cell: stage.placement[cell] for name in names for cell in stage.own_cells[name]}
         plan = plans[self._position]
         modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
@@ -116,7 +124,7 @@ class Replay:
         }
         with ExitStack() as stack:
             stack.enter_context(subject.borrowed(modules, {**nearby, **state}))
-            stack.enter_context(settings.applied(self._side, stage.flags))
+            stack.enter_context(settings.applied(self._side, stage.passes.flags))
             stack.enter_context(settings.seeded(device, 0))
             stack.enter_context(subject.anatomy.scope(device))
             stack.callback(capture.close)
@@ -135,12 +143,16 @@ class Replay:
                 stack.enter_context(self._noise)
             if inspector:
                 stack.enter_context(inspector(capture))
+            capture.sealed = {name: each.run for name, each in compiled.items()}
+            zeroes = stage.passes.zeroes_hidden_dropout
             exact = self._variant.reference or "dtype" in self._switched
             with (
                 torch.set_grad_enabled(plan.grad),
                 settings.autocast(device.type, None if exact else plan.autocast),
-                device_parity(self._side, plan.layer.training, (lambda: None) if stage.share_draws else None),
-                internals.without_checkpointing(),
+                device_parity(self._side, plan.layer.training, (lambda: None) if zeroes else None),
+                pieces.uncompiled(bool(stage.passes.compiled) and not compiled),
+                pieces.without_dropout(modules if stage.passes.has_no_dropout else ()),
+                nullcontext() if compiled else internals.without_checkpointing(),
                 capture.watching(watched, self._around),
             ):
                 plan.layer(*args, **kwargs)
@@ -148,6 +160,21 @@ class Replay:
             self._points.clear()
             if backward:
                 self._backward([t for t in state.values() if t.requires_grad])
+
+    def _compiled(self, whole: list[str]) -> dict[str, pieces.Compiled]:
+        """What runs compiled in this replay. Nothing does under a reference or under noise."""
+        how, own = self._switched.get("compile"), self._stage.passes.compiled
+        name, layer = (
+            self._before.calls[self._position].layer,
+            self._stage.capture.plans[self._position].layer,
+        )
+        if self._variant.reference or self._variant.noise or how == "off":
+            return {}
+        if how is None or (how == LIKE_ITS_MODEL and name in own):
+            return {each: own[each] for each in ([name] if how else whole)}
+        if how == LIKE_ITS_MODEL:
+            return {name: next(own[outer] for outer in own if pieces.is_inside(name, [outer])).like(layer)}
+        return {name: pieces.Compiled.of(unwrapped(layer), how)}
 
     def _backward(self, parameters: list[torch.Tensor]) -> None:
         edges, seeds = [], []
@@ -198,6 +225,8 @@ class Replay:
         if self._narrow and tensors.is_float(tensor):
             moved = self._narrow.round(tensor)
             tensors.overwrite(tensor, torch.where(tensor == tensor.real.round(), tensor, moved))
+        if self._variant.bits and (input_bits := self._variant.bits[1]):
+            tensors.overwrite(tensor, on_a_grid(tensor, input_bits, is_weight=False))
         if self._noise:
             self._noise.jitter(tensor)
         if requires_grad:
@@ -253,7 +282,9 @@ class Replay:
     def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         """As the sink: collect what the call's own code makes, and keep it on the guide's values."""
         if entry.role == "draw":
-            return self._stage.guide.values(entry.slot)
+            if (drawn := self._stage.guide.values(entry.slot)) is None and self._has_parts:
+                raise ReplayError("it draws random numbers that cannot be shared")
+            return drawn
         if entry.role in HANDED_ON:
             seeded = self._stub and entry.role != "whole_grad"
             return None if seeded or entry.owner < 0 else self._stage.guide.values(entry.slot)

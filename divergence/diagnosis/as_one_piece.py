@@ -1,0 +1,71 @@
+"""Where one side runs a layer as one piece, gives the other side's recording the same entries for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from divergence.diagnosis.index import Index
+from divergence.numerics.formats import Array
+from divergence.terms import CallKey
+from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, state_name
+
+
+def completed(recording: Recording, other: Recording, store: Store) -> Recording:
+    """With the gradients and written state that `other`'s pieces have, gathered from the layers inside."""
+    if not any(COMPILED in call.ops for call in other.calls):
+        return recording
+    mine, theirs, added = Index(recording), Index(other), []
+    positions = {call.key: position for position, call in enumerate(recording.calls)}
+    totals = {e.point: e for e in reversed(other.role("input", "param_grad")) if e.point is not None}
+    for call in other.calls:
+        if COMPILED not in call.ops or call.key not in mine.calls or COMPILED in mine.calls[call.key].ops:
+            continue
+        made = [
+            e
+            for key in _family(mine, call.key)
+            for p in ("forward", "backward")
+            for e in mine.made.get((key, p), [])
+        ]
+        written = {
+            _written_name(entry): entry
+            for entry in sorted(made, key=lambda e: mine.places[e.slot])
+            if entry.slot.is_written_state
+        }
+        gradients: dict[int | None, list[Entry]] = {}
+        for entry in made:
+            if entry.role == "grad":
+                gradients.setdefault(entry.point, []).append(entry)
+        for wanted in (e for p in ("forward", "backward") for e in theirs.made.get((call.key, p), [])):
+            if wanted.slot.is_written_state and wanted.slot not in mine.entries:
+                if source := written.get(_written_name(wanted)):
+                    added.append(
+                        Entry(*wanted.slot, source.tensor, positions[call.key], control=source.control)
+                    )
+            elif wanted.role == "grad" and wanted.point in totals:
+                point = getattr(mine.entries.get(totals[wanted.point].slot), "point", None)
+                parts = gradients.get(point, []) if point is not None else []
+                if parts and (tensor := _sum(parts, store)):
+                    control = parts[0].control if len(parts) == 1 else None
+                    added.append(
+                        Entry(*wanted.slot, tensor, positions[call.key], point=point, control=control)
+                    )
+    by_slot = {entry.slot: entry for entry in added}
+    entries = [by_slot.pop(entry.slot, entry) for entry in recording.entries]  # its own share of a gradient
+    return replace(recording, entries=entries + list(by_slot.values()))
+
+
+def _family(index: Index, key: CallKey) -> list[CallKey]:
+    return [key, *(each for child in index.children.get(key, []) for each in _family(index, child.key))]
+
+
+def _written_name(entry: Entry) -> str:
+    return state_name(entry.layer, entry.path.partition(".")[2])
+
+
+def _sum(parts: list[Entry], store: Store) -> Stored | None:
+    if len(parts) == 1:
+        return parts[0].tensor
+    if not all(part.tensor.ref and part.tensor.shape == parts[0].tensor.shape for part in parts):
+        return None  # then the totals still show in the step's results
+    total = store.get(parts[0].tensor).wide() + sum(store.get(part.tensor).wide() for part in parts[1:])
+    return store.put(Array.rounded(total, parts[0].tensor.dtype), "grad")

@@ -1,0 +1,1 @@
+"""Two models that should compute the same. Their difference in form is meant, so only values are judged."""

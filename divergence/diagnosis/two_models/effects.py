@@ -1,0 +1,59 @@
+"""Ranks the layers that are known to differ by what each one alone does to the first model's outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from divergence.diagnosis.two_models.cuts import Cut
+from divergence.diagnosis.two_models.line_up import LineUp, Match
+from divergence.errors import DivergenceError
+from divergence.numerics.formats import format_of
+from divergence.sides.base import Pass
+from divergence.sides.matching import Pairing
+from divergence.terms import Slot
+from divergence.trace.result import Ranked
+from divergence.trace.schema import Recording
+
+MOST_MEASURED = 128  # each takes a pass of the first model
+
+
+def ranking(
+    passes: list[Pass], line_up: LineUp, match: Match, cuts: list[Cut], progress: Callable[[str], None]
+) -> list[Ranked]:
+    """The first model runs with one layer's results taken from the second, which had the same inputs there."""
+    layers: dict[str, list[Cut]] = {}
+    for cut in cuts:
+        if not cut.is_rounding:
+            layers.setdefault(cut.call.layer, []).append(cut)
+    own = {layer: max(cut.error.rel for cut in found) for layer, found in layers.items()}
+    effects: dict[str, float | None] = dict.fromkeys(layers)
+    if len(layers) > 1 and line_up.is_guided and passes[0].runner:
+        forced = {**match.forced, **{cut.entry.slot: cut.place for found in layers.values() for cut in found}}
+        kept = line_up.run(forced, keeps=True).recording
+        for number, layer in enumerate(sorted(layers, key=lambda name: -own[name])[:MOST_MEASURED]):
+            progress(f"Measuring what each layer costs, {number + 1} of {min(len(layers), MOST_MEASURED)}")
+            effects[layer] = _effect(passes[0], kept, layers[layer])
+    ranked = [Ranked(layer, own[layer], effects[layer]) for layer in layers]
+    return (
+        sorted(ranked, key=lambda each: (each.effect is None, -(each.effect or 0.0), -each.own))
+        if len(ranked) > 1
+        else []
+    )
+
+
+def _effect(done: Pass, kept: Recording, cuts: list[Cut]) -> float | None:
+    """The largest relative error among the floating outputs."""
+    assert done.runner is not None
+    leader, made = done.recording, kept.slots()
+    outputs = [entry for entry in leader.outputs() if format_of(entry.tensor.dtype)]
+    given = [made[cut.entry.slot] for cut in cuts if cut.entry.slot in made]
+    forced: dict[Slot, int | None] = {entry.slot: len(given) + n for n, entry in enumerate(outputs)}
+    injected = {leader.entries[cut.place].slot: n for n, cut in enumerate(cuts) if cut.entry.slot in made}
+    source = Recording(leader.calls, [*given, *outputs, *leader.role("batch", "draw")], leader.structure)
+    try:
+        result = done.runner.match(source, Pairing(forced={**forced, **injected}))
+    except DivergenceError:
+        return None
+    errors = [e.own_error.rel for e in result.outputs() if e.own_error and e.slot in forced]
+    return max(errors, default=math.nan)

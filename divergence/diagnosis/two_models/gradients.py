@@ -1,0 +1,96 @@
+"""The backward passes of two models whose forward passes agree. Both ran free, so the control is the limit."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from divergence.diagnosis.index import Index, listed
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.two_models.line_up import Match
+from divergence.diagnosis.verdict import Summary
+from divergence.numerics.limits import Limit, control_margin
+from divergence.trace.schema import Entry, Store, Unchecked, state_name
+
+_BACKWARD = "the backward pass"
+
+
+def _total(index: Index, entry: Entry) -> Entry | None:
+    return index.entries.get(entry.slot.with_role("input_grad" if entry.role == "input" else "output_grad"))
+
+
+def _same_weights(a: Index, b: Index) -> list[tuple[Entry, Entry]]:
+    """The gradients of parameters that have the same name and values, or values that no other has."""
+
+    def trained(index: Index) -> list[tuple[Entry, str]]:
+        by_point = {entry.point: entry for entry in reversed(index.recording.role("param_grad"))}
+        held = ((entry, index.entries.get(entry.slot.with_role("state"))) for entry in by_point.values())
+        return [(entry, f"{state.tensor.shape} {state.tensor.checksum}") for entry, state in held if state]
+
+    mine, theirs = trained(a), trained(b)
+    counts = Counter(values for _, values in mine + theirs)
+    by_name, by_values = {(e.slot, v): e for e, v in theirs}, {v: e for e, v in theirs if counts[v] == 2}
+    found = ((entry, by_name.get((entry.slot, values)) or by_values.get(values)) for entry, values in mine)
+    return [(entry, other) for entry, other in found if other]
+
+
+def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summary: Summary) -> None:
+    pair, leader = Pair(a.recording, b.recording, store), a.recording
+    seeds = [sorted(e.tensor.checksum for e in side.recording.role("upstream")) for side in (a, b)]
+    is_cast = len({entry.tensor.dtype for side in (a, b) for entry in side.recording.role("upstream")}) > 1
+    if not (seeds[0] and seeds[1]) or (seeds[0] != seeds[1] and not is_cast):
+        reason = "the models' outputs did not get the same gradients; pass --no-backward"
+        ledger.gaps.append(Unchecked(_BACKWARD, reason, essential=True))
+        return
+    # A tensor on the way may have other users in the other model, so only these must have the same gradient.
+    ends = _same_weights(a, b)
+    between: list[tuple[Entry, Entry]] = []
+    for place, entry in match.pairs():
+        mine, theirs = _total(a, leader.entries[place]), _total(b, entry)
+        if mine and theirs and mine.tensor.shape == theirs.tensor.shape:
+            (ends if leader.entries[place].owner < 0 else between).append((mine, theirs))
+    ends = ends or between[:1]
+    if not ends:
+        ledger.gaps.append(
+            Unchecked(_BACKWARD, "the models share no gradient; pass --no-backward", essential=True)
+        )
+        return
+
+    def limit(mine: Entry, theirs: Entry) -> Limit:
+        control = mine.control or (
+            leader.entries[mine.alias_of].control if mine.alias_of is not None else None
+        )
+        nominal = Limit.nominal(mine.tensor.dtype) | Limit.nominal(theirs.tensor.dtype)
+        return nominal * 2 | (control or nominal * 100) * control_margin(mine.tensor.size)
+
+    def differs(mine: Entry, theirs: Entry) -> bool:
+        difference = pair.between(mine.tensor, theirs.tensor)
+        return difference is None or difference.gap > limit(mine, theirs).rel * (1 + difference.estimated)
+
+    summary.differs |= any(mine.tensor.checksum != theirs.tensor.checksum for mine, theirs in ends)
+    compared = {mine.point for mine, _ in ends}
+    if lone := [state_name(e.layer, e.path) for e in leader.role("param_grad") if e.point not in compared]:
+        ledger.gaps.append(
+            Unchecked(f"the gradients of {listed(lone)}", "the other model has no such weights")
+        )
+    if not (wrong := [both for both in ends if differs(*both)]):
+        return
+    # The fault lies behind the last gradient that still agrees.
+    first_wrong = min(a.places[mine.slot] for mine, _ in wrong)
+    earlier = [both for both in between if a.places[both[0].slot] < first_wrong]
+    agreed = max((a.places[both[0].slot] for both in earlier if not differs(*both)), default=-1)
+    after = [both for both in earlier + wrong if a.places[both[0].slot] > agreed]
+    mine, theirs = min(after, key=lambda both: a.places[both[0].slot])
+    makers = [entry for entry in leader.role("grad") if entry.point == mine.point]
+    call = leader.calls[makers[0].owner if makers else 0]
+    finding = Pair(leader, leader, store).finding(
+        call, "backward", "code", makers[0].slot if makers else None
+    )
+    finding.difference, finding.limit = (
+        pair.between(mine.tensor, theirs.tensor, ulp=True),
+        limit(mine, theirs),
+    )
+    finding.detail = (
+        "the forward passes agree, but the gradients part here, as if one model detached or scaled them"
+    )
+    ledger.add([finding])

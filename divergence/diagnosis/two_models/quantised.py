@@ -1,0 +1,49 @@
+"""The one finding for all that quantisation costs."""
+
+from __future__ import annotations
+
+from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.two_models.cuts import Cut
+from divergence.sides.base import Pass
+from divergence.terms import CallKey, Slot
+from divergence.trace.result import Finding, Ranked
+from divergence.trace.schema import Recording
+
+
+def hides_its_layers(recording: Recording, is_guided: bool) -> bool:
+    """Whether it is quantised, and what each layer adds cannot be told from what it inherits."""
+    schemes = {call.quantisation.scheme for call in recording.calls if call.quantisation}
+    return "onnx" in schemes or (bool(schemes) and not is_guided)
+
+
+def finding(
+    passes: list[Pass], cuts: list[Cut], ranked: list[Ranked], pair: Pair, open_ends: list[Slot]
+) -> list[Finding]:
+    """It stands at the first such layer, and lists them with the costliest first."""
+    calls = [call for call in passes[1].recording.calls if call.quantisation]
+    if not calls or (bits := calls[0].quantisation) is None:
+        return []
+    leader, setting = pair.sides[0], f"quantised:{bits.scheme}"
+    if within := [cut for cut in cuts if cut.is_within_its_bits]:
+        names = dict.fromkeys(cut.call.layer for cut in within)
+        layers = [each.layer for each in ranked if each.layer in names] or list(names)
+        detail = f"side 1 keeps these weights in {bits.weight_bits} bits"
+        found = pair.finding(within[0].call, "forward", "precision", side=1, confirmed=True, detail=detail)
+        found.setting, found.layers, found.difference, found.tensor = (
+            setting,
+            layers,
+            within[0].error,
+            "its output",
+        )
+        return [found]
+    if not open_ends:
+        return []
+    first = next(
+        (leader.calls[call.key] for call in calls if call.key in leader.calls), leader.calls[CallKey("", 0)]
+    )
+    detail = (
+        "side 1 is quantised; its layers could not be put on the same inputs, so a fault could hide in that"
+    )
+    found = pair.finding(first, "forward", "precision", side=1, detail=detail, setting=setting)
+    found.layers = [call.layer for call in calls if call.key in leader.calls]
+    return [found]

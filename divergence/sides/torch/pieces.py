@@ -1,0 +1,103 @@
+"""Layers that run as one piece, because watching their insides would change them: compiled or quantised ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.errors import DivergenceError
+from divergence.sides.layers import Layer
+from divergence.sides.patching import patched
+from divergence.sides.torch import internals
+from divergence.spec import SideSpec
+
+# Is given the function that runs a layer, and the call's arguments.
+Run = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Change = tuple[nn.Module, str, Any]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """How one layer is compiled."""
+
+    backend: str
+    compiler: Callable[[nn.Module], Callable[..., Any]]  # compiles any module in the same way
+    wrapper: Callable[..., Any] | None = None  # what is called in the layer's place
+    attributes: tuple[Change, ...] = ()  # the compiled code that it holds, where that was taken out
+
+    @classmethod
+    def of(cls, layer: nn.Module, backend: str) -> Compiled:
+        # Static shapes are what a first call gets. Later ones would inherit from our other compilations.
+        compiler = partial(torch.compile, backend=backend, dynamic=False)
+        return cls(backend, compiler, compiler(layer))
+
+    def like(self, layer: nn.Module) -> Compiled:
+        return Compiled(self.backend, self.compiler, self.compiler(layer))
+
+    def run(self, plain: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(internals.without_recompile_limit())  # past it, torch would run eagerly
+            for change in self.attributes:
+                stack.enter_context(patched(*change))
+            return (plain if self.wrapper is None else self.wrapper)(*args, **kwargs)
+
+
+def compiler_among(modules: list[nn.Module]) -> tuple[str, Callable[..., Any]] | None:
+    """How a layer, its wrappers or the functions that they hold are compiled, if any is."""
+    held = [getattr(each, name) for each in modules for name in internals.uncompiled_attributes(each)]
+    candidates = (getattr(value, "__func__", value) for value in (*modules, *held))
+    return next(filter(None, map(internals.compiler_of, candidates)), None)
+
+
+def as_it_is(plain: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return plain(*args, **kwargs)
+
+
+def backend_named(word: str) -> str:
+    if word != "on" and word not in (known := torch.compiler.list_backends(exclude_tags=())):
+        usual = [name for name in ("eager", "aot_eager", "inductor") if name in known]
+        raise DivergenceError(
+            f"torch.compile has no back end {word!r}. Use on, off, {', '.join(usual)}, "
+            "or one that the model's code registers."
+        )
+    return "inductor" if word == "on" else word
+
+
+def compiled_on(side: SideSpec, model: nn.Module, arrived: Mapping[str, Compiled]) -> dict[str, Compiled]:
+    """The layers that run compiled on a side. With no setting, they are those that `arrived` so."""
+    if (word := side.get("compile")) is None:
+        return dict(arrived)
+    return {} if word == "off" else {"": Compiled.of(model, backend_named(word))}
+
+
+def uncompiled(is_needed: bool) -> AbstractContextManager[Any]:
+    """Compiled code that a model still holds runs eagerly. It takes a second to import the compiler."""
+    return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
+
+
+def is_inside(name: str, outer: Iterable[str]) -> bool:
+    return any(name != each and (not each or name.startswith(f"{each}.")) for each in outer)
+
+
+def outside(layers: Mapping[str, Layer], outer: Iterable[str]) -> dict[str, Layer]:
+    """The layers that are not inside one of those."""
+    names = list(outer)
+    return {name: layer for name, layer in layers.items() if not is_inside(name, names)}
+
+
+@contextmanager
+def without_dropout(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Compiled code draws its own random numbers, which no other side can share."""
+    with ExitStack() as stack:
+        for module in modules:
+            for name, value in list(vars(module).items()):
+                is_rate = "drop" in name or (name == "p" and "Dropout" in type(module).__name__)
+                if is_rate and type(value) is float and 0 < value < 1:
+                    stack.enter_context(patched(module, name, 0.0))
+        yield
