@@ -49,9 +49,28 @@ def completed(recording: Recording, other: Recording, store: Store) -> Recording
                     added.append(
                         Entry(*wanted.slot, tensor, positions[call.key], point=point, control=control)
                     )
+        for output in (
+            e for e in recording.role("output") if e.slot.call_key == call.key and e.point in gradients
+        ):
+            added += _from_outside(mine, output, gradients[output.point], store)
     by_slot = {entry.slot: entry for entry in added}
     entries = [by_slot.pop(entry.slot, entry) for entry in recording.entries]  # its own share of a gradient
     return replace(recording, entries=entries + list(by_slot.values()))
+
+
+def _from_outside(index: Index, output: Entry, inside: list[Entry], store: Store) -> list[Entry]:
+    """The gradient of an output that is also used inside the piece, without that use."""
+    total = index.entries.get(output.slot.with_role("output_grad"))
+    if total is None or output.point in {
+        e.point for e in index.operands(output.slot.call_key, "forward") if e.role == "input"
+    }:
+        return []
+    if upstream := index.entries.get(output.slot.with_role("upstream")):
+        return [replace(total, tensor=upstream.tensor, alias_of=None, control=None)]
+    if not total.tensor.ref or not (parts := _sum(inside, store)) or not parts.ref:
+        return []
+    outer = Array.rounded(store.get(total.tensor).wide() - store.get(parts).wide(), total.tensor.dtype)
+    return [replace(total, tensor=store.put(outer, total.role), alias_of=None)]
 
 
 def _family(index: Index, key: CallKey) -> list[CallKey]:

@@ -17,7 +17,16 @@ from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import READS_NUMBER, Call, Entry, Recording, SideInfo, Stored, state_name
+from divergence.trace.schema import (
+    COMPILED,
+    READS_NUMBER,
+    Call,
+    Entry,
+    Recording,
+    SideInfo,
+    Stored,
+    state_name,
+)
 
 _LAST_BITS = 1e-6
 
@@ -286,6 +295,8 @@ def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
         a, b = (
             [e.tensor for e in side.operands(call.key, "forward") if e.role == "draw"] for side in pair.sides
         )
+        if any(COMPILED in side.calls[call.key].ops for side in pair.sides):
+            continue  # its draws cannot be seen
         if len(a) != len(b):
             detail = f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}"
         elif not shared and any(

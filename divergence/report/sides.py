@@ -39,6 +39,8 @@ def emulates(side: SideInfo | None) -> bool:
 
 
 def title(side: SideInfo) -> str:
+    if side.backend and "backend=" not in side.spec:
+        return f"{side.spec} ({side.backend})"
     return f"{side.spec} (TF32 emulation)" if emulates(side) else side.spec
 
 
@@ -61,12 +63,16 @@ def table(result: Result) -> list[Setting]:
     names = dict.fromkeys(
         n for side in shown for n in (*side.environment, *side.settings) if bears_on(side, n)
     )
-    settings = (Setting(name, tuple(_value(side, name) for side in shown)) for name in names)
+    of_two_frameworks = len({side.backend for side in shown}) > 1
+    settings = (
+        Setting(name, tuple(_value(side, name, of_two_frameworks) for side in shown)) for name in names
+    )
     return sorted(settings, key=lambda setting: not setting.differs)
 
 
-def _value(side: SideInfo, name: str) -> str:
-    value = side.settings.get(name, side.environment.get(name, "-")) if bears_on(side, name) else _UNUSED
+def _value(side: SideInfo, name: str, of_two_frameworks: bool) -> str:
+    lacking = _UNUSED if of_two_frameworks else "off" if name == "compile" else "-"
+    value = side.settings.get(name, side.environment.get(name, lacking)) if bears_on(side, name) else _UNUSED
     return "emulate (an emulation, not a GPU)" if (name, value) == ("tf32", "emulate") else value
 
 

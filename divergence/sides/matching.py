@@ -57,8 +57,7 @@ class Matcher:
         entry.alias_of = None
         entry.tensor = Stored(mine.dtype, mine.shape, sketch.checksum(mine), sketch=sketch.sketch(mine))
         place = self._pairing.forced[entry.slot] if is_forced else self._partner(entry, mine, recording)
-        is_quantised = entry.owner >= 0 and recording.calls[entry.owner].quantisation is not None
-        if is_result(entry.slot) or (self._pairing.keeps and (is_forced or is_quantised)):
+        if is_result(entry.slot) or (self._pairing.keeps and is_forced):
             entry.tensor = replace(self._guide.store.put(mine, entry.role), sketch=entry.tensor.sketch)
         if place is None:
             return None

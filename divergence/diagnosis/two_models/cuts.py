@@ -222,7 +222,9 @@ class CutJudge:
         given = "on the same inputs" if self._line_up.is_guided else "though what came before agrees"
         finding.detail = f"side 1's {finding.counterpart} gives other values {given}"
         if before := self._unpaired_before(cut.place):
-            finding.detail += f"; {listed(before)} before it has no counterpart, and may be at fault"
+            finding.detail += (
+                f"; the fault may lie before, in {listed(before)}, for which side 1 has no counterpart"
+            )
         return self._with_reason(finding, cut, index)
 
     def _with_reason(self, finding: Finding, cut: Cut, index: Index) -> Finding:

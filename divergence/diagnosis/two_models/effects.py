@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 
 from divergence.diagnosis.two_models.cuts import Cut
-from divergence.diagnosis.two_models.line_up import LineUp, Match
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass
@@ -19,21 +18,19 @@ MOST_MEASURED = 128  # each takes a pass of the first model
 
 
 def ranking(
-    passes: list[Pass], line_up: LineUp, match: Match, cuts: list[Cut], progress: Callable[[str], None]
+    first: Pass, guided: Recording | None, cuts: list[Cut], progress: Callable[[str], None]
 ) -> list[Ranked]:
-    """The first model runs with one layer's results taken from the second, which had the same inputs there."""
+    """The first model runs with one layer's results taken from the second's `guided` pass, which kept them."""
     layers: dict[str, list[Cut]] = {}
     for cut in cuts:
         if not cut.is_rounding:
             layers.setdefault(cut.call.layer, []).append(cut)
     own = {layer: max(cut.error.rel for cut in found) for layer, found in layers.items()}
     effects: dict[str, float | None] = dict.fromkeys(layers)
-    if len(layers) > 1 and line_up.is_guided and passes[0].runner:
-        forced = {**match.forced, **{cut.entry.slot: cut.place for found in layers.values() for cut in found}}
-        kept = line_up.run(forced, keeps=True).recording
+    if len(layers) > 1 and guided and first.runner:
         for number, layer in enumerate(sorted(layers, key=lambda name: -own[name])[:MOST_MEASURED]):
             progress(f"Measuring what each layer costs, {number + 1} of {min(len(layers), MOST_MEASURED)}")
-            effects[layer] = _effect(passes[0], kept, layers[layer])
+            effects[layer] = _effect(first, guided, layers[layer])
     ranked = [Ranked(layer, own[layer], effects[layer]) for layer in layers]
     return (
         sorted(ranked, key=lambda each: (each.effect is None, -(each.effect or 0.0), -each.own))

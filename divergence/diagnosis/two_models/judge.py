@@ -58,6 +58,8 @@ class TwoModels:
             match = line_up.with_cuts(match)
         cuts = CutJudge(line_up, self._passes, self._store, reweighted)
         match = cuts.without_false_pairs(match)
+        if line_up.is_guided and (faults := [cut for cut in cuts.judge(match) if not cut.is_rounding]):
+            match = line_up.run({**match.forced, **{cut.entry.slot: cut.place for cut in faults}}, keeps=True)
         pair, ledger = self._ledger(match)
         judged = cuts.judge(match)
         self._enter(ledger, judged)
@@ -66,7 +68,9 @@ class TwoModels:
                 [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
             )
         )
-        ranked = effects.ranking(self._passes, line_up, match, judged, self._progress)
+        ranked = effects.ranking(
+            self._passes[0], match.recording if line_up.is_guided else None, judged, self._progress
+        )
         findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
         ledger.add(findings + quantised.finding(self._passes, judged, ranked, pair, line_up.open_ends(match)))
         self._settle(pair, ledger, match)

@@ -77,7 +77,9 @@ class OnnxProgram:
             ):
                 self._constants.update(self._explained_node(node, self._constants, SideSpec(), keep=False))
             else:
-                name = node.name or node.output[0]
+                name = (node.name or node.output[0]).lstrip(
+                    "/"
+                ) or node.op_type  # or reports would take it for a path
                 nodes[name if name not in nodes else f"{name}#{len(nodes)}"] = node
         return nodes
 

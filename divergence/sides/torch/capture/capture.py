@@ -165,7 +165,14 @@ class Capture:
     def _run(self, name: str, run: Callable[..., Any], batch: Batch) -> Any:
         if name not in self.sealed:
             return run(*batch[0], **batch[1])
-        with internals.without_mode(self.watch), self._suspended():
+        # A script's own parameters are not copied: nothing is taken back there, and they may fill its memory.
+        family, is_scripts = set(self._families[name]), self.survives_failure
+        state = [
+            t
+            for cell, t in self._state.items()
+            if cell.layer in family and not (is_scripts and isinstance(t, nn.Parameter))
+        ]
+        with self.writes.unseen(state), internals.without_mode(self.watch), self._suspended():
             return self.sealed[name](run, *batch)
 
     def _note_sealed(self, call: Call, layer: nn.Module) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import nn
 
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
-from divergence.numerics.measure import measure
+from divergence.numerics.measure import measure, same_bits
 from divergence.sides.torch import attributes, internals, tensors
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.trace.schema import state_name
@@ -44,6 +46,22 @@ class Writes:
         """Call it before an op writes to the tensor."""
         self.protect(tensor)
         self._counts[storage(tensor)] += 1
+
+    @contextmanager
+    def unseen(self, state: list[torch.Tensor]) -> Iterator[None]:
+        """Around code whose ops are not watched: finds its writes to this state by their effect."""
+        with internals.unwatched():
+            before = {id(t): (t, t.detach().clone()) for t in state if tensors.is_dense(t)}
+        try:
+            yield
+        finally:
+            with internals.unwatched():
+                for tensor, old in before.values():
+                    if not same_bits(tensors.to_array(tensor), tensors.to_array(old)):
+                        self._saved.update(
+                            (id(data), old) for data in self._unsaved.pop(storage(tensor), [])[:1]
+                        )
+                        self._counts[storage(tensor)] += 1
 
     def version(self, tensor: torch.Tensor) -> int | None:
         """A number that changes when the tensor is written to, also through `.data`, if there is one."""

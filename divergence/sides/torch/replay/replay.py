@@ -181,13 +181,25 @@ class Replay:
         with internals.unwatched():
             for point in self.capture.gradients.points:
                 if point.producer >= 0 and point.producer not in self._stubs:
-                    given = (self._stage.guide.values(slot) for slot in point.slots)
+                    given = (self._from_outside(slot) for slot in point.slots)
                     if (values := next((v for v in given if v is not None), None)) is not None:
                         edges.append(point.edge)
                         seeds.append(self._seed(point.slots[0], values, point.dtype, point.device))
         if edges:
             self.capture.gradients.attach(edges)
             torch.autograd.backward(edges, seeds, inputs=[self._anchor, *parameters])
+
+    def _from_outside(self, total: Slot) -> Array | None:
+        """A result's gradient, less what the calls that run here will add to it again."""
+        guide, place = self._stage.guide, self._stage.places.get(total)
+        if (values := guide.values(total)) is None or place is None or not self._has_parts:
+            return values
+        point, running = self._before.entries[place].point, set(self._running())
+        inside = (
+            guide.values(e.slot) for e in self._before.role("grad") if e.point == point and e.owner in running
+        )
+        parts = [part.wide() for part in inside if part is not None]
+        return Array.rounded(values.wide() - sum(parts), values.dtype) if parts else values
 
     def _seed(self, slot: Slot, values: Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         tensor, place = tensors.from_array(values), self._stage.places.get(slot)
