@@ -106,7 +106,7 @@ class GuidedJudge:
         calls = [side.calls[key] for side in self._pair.sides]
         found: list[Finding] = []
         if over and self._has_unshared_draws(calls):
-            line.leave("compiled code draws its own random numbers; compare in eval mode")
+            line.leave("compiled code draws its own random numbers; compare it with no draws")
             return []
         if over:
             values = [
@@ -188,7 +188,7 @@ class GuidedJudge:
         """A compiled call's floor adds up that of many layers, so well below its limit, one may be at fault."""
         if not any(COMPILED in call.ops for call in suspect.calls):
             return []
-        tight = {slot: limit * piece_share(suspect.dtypes[slot]) for slot, limit in suspect.limits.items()}
+        tight = {slot: suspect.limits[slot] * piece_share(dtype) for slot, dtype in suspect.dtypes.items()}
         closer = replace(suspect, limits=tight)
         if not (doubted := [slot for slot in suspect.differences if not self._is_rounding(closer, slot)]):
             return []

@@ -23,6 +23,7 @@ def note_watching(done: Pass, side: str) -> None:
     """Say in the recording if it is not what the side computes with nothing attached."""
     assert done.runner is not None
     if not (changed := done.runner.unwatched(done.number)).identical:
+        done.recording.unwatched = changed.rel
         done.recording.notes.append(
             f"Watching changes {side}'s results, by up to {changed.rel:.1e} against an unwatched run."
         )

@@ -51,7 +51,7 @@ class Summary:
             owner = pair.sides[1].recording.calls[first.owner].layer if first.is_own_work else first.layer
             result.first_bits = Place(pair.step, first.phase, pair.named(owner))
         differs = first is not None or bool(pair.structure.extra)
-        self.differs |= differs
+        self.differs |= differs or len({side.recording.unwatched for side in pair.sides}) > 1
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs

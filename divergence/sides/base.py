@@ -72,8 +72,8 @@ class Runner(Protocol):
     ) -> Numbered:
         """Run guided by the leader: on its state if it holds that, else on this side's, rounded `through`."""
 
-    def match(self, leader: Recording, pairing: Pairing) -> Recording:
-        """Run forward on the leader's batch, guided by a model of another form."""
+    def match(self, source: Recording, pairing: Pairing) -> Recording:
+        """Run forward on the source's batch and draws, guided by a model of another form."""
 
     def optimisation_fault(self, number: int) -> Inner | None:
         """Where a pass that differs from its unwatched run first does so, if a runtime's optimiser is why."""

@@ -24,10 +24,9 @@ _QUANTISED = 0.75  # a quantised result further than this from every tensor is n
 class Pairing:
     """How a pass is to find its partners. Those are positions in the leader's entries."""
 
+    leader: list[Entry]
     candidates: Mapping[int, str] = field(default_factory=dict)  # with their sketches
-    reach: Mapping[int, float] = field(
-        default_factory=dict
-    )  # how far from each one rounding may leave a tensor
+    reach: Mapping[int, float] = field(default_factory=dict)  # how far from each rounding may leave a tensor
     forced: Mapping[Slot, int | None] = field(default_factory=dict)  # whatever the values; None is no partner
     keeps: bool = False  # whether the values that are replaced by force are stored
 
@@ -40,7 +39,7 @@ class Matcher:
     """A sink. It notes each tensor's `partner` and hands that partner on, so that no error is inherited."""
 
     def __init__(self, guide: Guide, pairing: Pairing) -> None:
-        self._guide, self._pairing, self._leader = guide, pairing, guide.recording.entries
+        self._guide, self._pairing, self._leader = guide, pairing, pairing.leader
         self._by_size: dict[int, dict[int, np.ndarray]] = {}
         for place, text in pairing.candidates.items():
             tensor = self._leader[place].tensor
@@ -84,9 +83,7 @@ class Matcher:
             if projections.shape == own.shape
         }
         quantisation = recording.calls[entry.owner].quantisation if entry.owner >= 0 else None
-        is_rounded = (
-            quantisation is not None and quantisation.scheme != "onnx"
-        )  # there, a node is half a layer
+        is_rounded = quantisation and quantisation.scheme != "onnx"  # there, a node is half a layer
         found = []
         for place in sorted(distances, key=lambda p: (distances[p], p in self._taken, p))[:_NEAREST]:
             theirs = self._values(place, mine)

@@ -189,8 +189,12 @@ class Inner:
 @dataclass(frozen=True)
 class Quantisation:
     scheme: str  # torch.ao's "dynamic" or "static", "torchao", or "onnx"
-    weight_bits: int
+    format: str  # of its weights: "int8"
+    weight_bits: int  # those of an even grid that loses as much
     input_bits: int | None = None
+
+
+ON_QUANTISED_TENSORS = Quantisation("static tensors", "int8", 8, 7)  # plain code that takes or makes them
 
 
 @dataclass(frozen=True)
@@ -280,6 +284,7 @@ class Recording:
     )  # sketches of what the script made of the outputs
     loss_scale: float | None = None
     clipping: Clipping | None = None
+    unwatched: float = 0.0  # how far its results are from those of the same pass with nothing attached
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from divergence.diagnosis.self_check import note_watching
 from divergence.diagnosis.two_models.judge import TwoModels, differ_in_form
-from divergence.diagnosis.two_models.line_up import paired_outputs
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
+from divergence.numerics.formats import coarsest
 from divergence.sides.base import Pass, Side
 from divergence.sides.live import LiveSide
 from divergence.sides.opening import Runners
@@ -17,6 +17,7 @@ from divergence.sides.stored import StoredSide
 from divergence.spec import SideSpec
 from divergence.trace.result import Result
 from divergence.trace.schema import Key, Recording
+from divergence.workloads import second_pass
 from divergence.workloads.context import Context
 
 
@@ -55,14 +56,18 @@ def compare_passes(context: Context, summary: Summary, sides: Sequence[Side]) ->
     with writer.keeping(Key()):
         context.progress(f"Side 0, {sides[0].info.spec}")
         first = sides[0].run(0, None)
-    context.progress("Running the rounding control")
-    sides[0].add_control(0, first, everywhere=True)
     with writer.keeping(Key(1)):
         context.progress(f"Side 1, {sides[1].info.spec}")
-        first.recording = _for_any_model(first.recording, first.info.backend is not None)
-        second = sides[1].run(0, _batch_of(first.recording))
-        if second.runner and (source := _with_upstream_renamed(first.recording, second.recording)):
-            second = sides[1].run(0, source)
+        second = second_pass.run(sides[1], first, writer)
+    _require_float_first(first.recording, second.recording)
+    if first.runner and (source := second_pass.upstream_in_common(first.recording, second.recording)):
+        with writer.keeping(Key()):
+            first = sides[0].run(0, source)
+    context.progress("Running the rounding control")
+    noisiest = coarsest(side.info.noise_dtype for side in sides)
+    sides[0].add_control(0, replace(first, info=replace(first.info, dtype=noisiest)), everywhere=True)
+    if noisiest != first.info.noise_dtype and not first.runner:
+        sides[1].add_control(0, second, everywhere=True)  # a trace's control is of its own arithmetic
     passes: list[Pass] = [first, second]
     for number, done in enumerate(passes):
         if done.runner:
@@ -73,24 +78,9 @@ def compare_passes(context: Context, summary: Summary, sides: Sequence[Side]) ->
     writer.clear_scratch()
 
 
-def _for_any_model(recording: Recording, is_positional: bool) -> Recording:
-    """A framework that keeps no structure for its batch has one argument for each input."""
-    if recording.structure is not None or not is_positional:
-        return recording
-    arguments = {"tuple": [{"tensor": None} for _ in recording.role("batch")]}
-    return replace(recording, structure={"tuple": [arguments, {"dict": {}}]})
-
-
-def _batch_of(recording: Recording) -> Recording:
-    return Recording(entries=recording.role("batch"), structure=recording.structure)
-
-
-def _with_upstream_renamed(first: Recording, second: Recording) -> Recording | None:
-    """A source that gives the second model's outputs the first's gradients, if their names do not."""
-    names = {a.path: b.path for a, b in paired_outputs(first, second)}
-    upstream = [
-        replace(entry, path=names[entry.path]) for entry in first.role("upstream") if entry.path in names
-    ]
-    if {entry.path for entry in second.role("upstream")} == {e.path for e in first.role("upstream")}:
-        return None
-    return Recording(entries=[*first.role("batch"), *upstream], structure=first.structure)
+def _require_float_first(first: Recording, second: Recording) -> None:
+    mine, theirs = (any(call.quantisation for call in side.calls) for side in (first, second))
+    if mine and not theirs:
+        raise DivergenceError(
+            "The first model is the one to match, and here only it is quantised. Swap the two."
+        )

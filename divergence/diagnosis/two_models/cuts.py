@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from divergence.sides.matching import is_boundary
 from divergence.spec import Variant
 from divergence.terms import CallKey
 from divergence.trace.result import Cost, Finding, Ranked
-from divergence.trace.schema import Call, Entry, Store
+from divergence.trace.schema import ON_QUANTISED_TENSORS, Call, Entry, Quantisation, Store, Stored
 
 _MOST_DOUBTS = 8  # each takes a pass of the second model
 _BIT_WIDTH_MARGIN = 3
@@ -37,14 +38,33 @@ class Cut:
     error: Difference
     limit: Limit
     is_rounding: bool
+    is_drawn: bool = False  # it differs behind random draws, which the two models may use in other ways
 
     @property
     def is_quantised(self) -> bool:
         return self.other.quantisation is not None and not self.error.identical
 
     @property
+    def has_own_error(self) -> bool:
+        """Code that is only handed quantised tensors shows the rounding of the layer before it."""
+        is_handed = self.other.quantisation == ON_QUANTISED_TENSORS and self.is_within_its_bits
+        return not (self.is_rounding or self.is_drawn or is_handed)
+
+    @property
+    def is_static(self) -> bool:
+        return self.other.quantisation is not None and self.other.quantisation.scheme.startswith("static")
+
+    @property
     def is_within_its_bits(self) -> bool:
         return self.is_quantised and self.error.gap <= self.limit.rel
+
+
+def differs_beyond_a_cast(pair: Pair, a: Stored, b: Stored) -> bool:
+    """For two models' weights, of which there are only hashes and sketches."""
+    if a.dtype == b.dtype or not (narrow := format_of(coarsest([a.dtype, b.dtype]))):
+        return not same(a, b)
+    difference = pair.between(a, b)
+    return difference is None or difference.gap > 2 * narrow.unit
 
 
 class CutJudge:
@@ -74,39 +94,26 @@ class CutJudge:
         return match
 
     def judge(self, match: Match) -> list[Cut]:
-        self._match, cuts = match, []
-        for place, entry in match.pairs():
-            if entry.owner < 0:
-                continue  # the batch
-            theirs, error = self._leader.entries[place], entry.own_error or IDENTICAL
-            call, other = self._leader.calls[max(theirs.owner, 0)], match.recording.calls[entry.owner]
-            dtype = coarsest(
-                [self._line_up.dtype, call.inner, other.inner, entry.tensor.dtype, theirs.tensor.dtype]
-            )
-            limit = Limit.nominal(dtype if format_of(entry.tensor.dtype) else None)
-            if other.quantisation and not error.identical:
-                cuts.append(Cut(place, entry, call, other, error, self._bit_width(place, call, other), False))
-                continue
-            if (
-                not self._line_up.is_guided
-            ):  # its error has built up, and pairing has held that to the control
-                cuts.append(
-                    Cut(
-                        place,
-                        entry,
-                        call,
-                        other,
-                        error,
-                        limit,
-                        entry.slot not in match.forced or limit.admits(error),
-                    )
-                )
-                continue
-            limit = (
-                limit if limit.admits(error) else limit | self._floor(place, call, error, dtype or "float32")
-            )
-            cuts.append(Cut(place, entry, call, other, error, limit, limit.admits(error)))
-        return cuts
+        self._match = match
+        return [self._cut(match, place, entry) for place, entry in match.pairs() if entry.owner >= 0]
+
+    def _cut(self, match: Match, place: int, entry: Entry) -> Cut:
+        theirs, error = self._leader.entries[place], entry.own_error or IDENTICAL
+        call, other = self._leader.calls[max(theirs.owner, 0)], match.recording.calls[entry.owner]
+        if other.quantisation and not error.identical:
+            # A fused layer makes the last one's result, and has the first one's name.
+            if name := self._line_up.own_names.get(other.layer):
+                call = self._pair.sides[0].calls.get(CallKey(name, other.call), call)
+            return Cut(place, entry, call, other, error, self._bit_width(place, other.quantisation), False)
+        dtypes = [self._line_up.dtype, call.inner, other.inner, entry.tensor.dtype, theirs.tensor.dtype]
+        dtype = coarsest(dtypes) or "float32"
+        limit = Limit.nominal(dtype if format_of(entry.tensor.dtype) else None)
+        if self._line_up.is_guided and not limit.admits(error):
+            limit |= self._floor(place, call, error, dtype)
+        # Unguided, an error has built up, and pairing has held that to the control.
+        is_rounding = limit.admits(error) or not (self._line_up.is_guided or entry.slot in match.forced)
+        is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(place), place)
+        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn)
 
     def _whole(self, call: Call) -> Pass:
         """The first side, with a call's descendants counting as its own code."""
@@ -138,45 +145,59 @@ class CutJudge:
         # Layers before it that have no counterpart add their own rounding, which only the control has seen.
         return known | entry.control * 0.25 if entry.control and self._unpaired_before(place) else known
 
-    def _unpaired_before(self, place: int) -> list[str]:
-        """The first model's layers that ran since the last pair, other than the one that made this tensor."""
+    def _after_last_pair(self, place: int) -> int:
         assert self._match is not None
-        entries = self._leader.entries
-        start = max((other for other, _ in self._match.pairs() if other < place), default=-1) + 1
-        between = (e for e in entries[start:place] if is_boundary(e) and e.is_own_work and e.role == "output")
-        return list(dict.fromkeys(e.layer for e in between if e.owner != entries[place].owner))
+        return max((other for other, _ in self._match.pairs() if other < place), default=-1) + 1
 
-    def _bit_width(self, place: int, call: Call, other: Call) -> Limit:
-        """A few times what rounding the first model's layer to that many bits does."""
-        entry, bits = self._leader.entries[place], other.quantisation
-        assert bits is not None
+    def _unpaired_before(self, place: int) -> list[Entry]:
+        """What the first model's other layers have made since the last pair."""
+        entries, start = self._leader.entries, self._after_last_pair(place)
+        between = (e for e in entries[start:place] if is_boundary(e) and e.is_own_work and e.role == "output")
+        return [entry for entry in between if entry.owner != entries[place].owner]
+
+    def _bit_width(self, place: int, bits: Quantisation) -> Limit:
+        """A few times what rounding the first model's layers since the last pair to that many bits does."""
         if place not in self._limits:
-            self._limits[place] = Limit(float("inf"))
-            # In a fused layer, those before it were rounded too, which a replay of this one does not show.
-            if self._passes[0].runner and entry.tensor.ref and not self._unpaired_before(place):
-                with suppress(ReplayError):
-                    variant = Variant(bits=(bits.weight_bits, bits.input_bits))
-                    exact, rounded = (
-                        self._store.get(entry.tensor),
-                        self._whole(call).replay(call.key, False, variant),
-                    )
-                    error = measure(exact, rounded[entry.slot]).gap if entry.slot in rounded else 0.0
-                    values = exact.values()
-                    spacing = float(values.max() - values.min()) / 2**7 / (float(values.std()) or 1.0)
-                    self._limits[place] = Limit(
-                        _BIT_WIDTH_MARGIN * (error + spacing * (bits.scheme == "static")) + 1e-3
-                    )
+            entry = self._leader.entries[place]
+            errors = []
+            for made in (*self._unpaired_before(place), entry):
+                gain = (
+                    entry.control.rel / made.control.rel
+                    if entry.control and made.control and made.control.rel
+                    else 1.0
+                )
+                errors.append(self._rounded_to(made, bits) * max(gain, 1.0))
+            if bits.scheme.startswith("static") and entry.tensor.ref:  # its result lies on a grid too
+                values = self._store.get(entry.tensor).values().astype(float)
+                span = max(values.max(), 0) - min(values.min(), 0)
+                errors.append(span / 2**7 / (math.sqrt((values**2).mean()) or 1.0))
+            self._limits[place] = Limit(_BIT_WIDTH_MARGIN * math.hypot(*errors) + 1e-3)
         return self._limits[place]
+
+    def _rounded_to(self, entry: Entry, bits: Quantisation) -> float:
+        """The error of one result when its layer's weights and inputs have so many bits."""
+        if entry.owner < 0:
+            return 0.0
+        if not (self._passes[0].runner and entry.tensor.ref):
+            return math.inf
+        call, variant = self._leader.calls[entry.owner], Variant(bits=(bits.weight_bits, bits.input_bits))
+        done = self._whole(call) if entry.role == "output" and call.parent >= 0 else self._passes[0]
+        try:
+            rounded = done.replay(call.key, False, variant)
+        except ReplayError:
+            return math.inf
+        return (
+            measure(self._store.get(entry.tensor), rounded[entry.slot]).gap if entry.slot in rounded else 0.0
+        )
 
     def findings(self, cuts: list[Cut], ranked: list[Ranked]) -> list[Finding]:
         found: dict[CallKey, Finding] = {}
+        is_clipped = False  # a static scale that is too small spoils what the next layer is handed, too
         for cut in cuts:
-            if not (
-                cut.is_rounding
-                or cut.is_within_its_bits
-                or cut.call.key in found
-                or self._reads_other_weights(cut)
-            ):
+            inherits = is_clipped and cut.is_static
+            is_clipped = cut.is_static and not cut.is_within_its_bits
+            is_explained = cut.is_rounding or cut.is_drawn or cut.is_within_its_bits or inherits
+            if not (is_explained or cut.call.key in found or self._reads_other_weights(cut)):
                 found[cut.call.key] = self._finding(cut)
         effects = {each.layer: each.effect for each in ranked}
         return [*self._weight_findings(effects), *found.values()]
@@ -215,13 +236,11 @@ class CutJudge:
             finding.difference = measure(a, b, ulp=True)
             finding.pattern = None if cut.is_quantised else pattern(a, b, finding.difference, cut.limit)
         if (bits := cut.other.quantisation) and cut.is_quantised:
-            detail = (
-                f"its error is more than {bits.weight_bits} bits explain; look at its scales and calibration"
-            )
+            detail = f"its error is more than {bits.format} explains; look at its scales and calibration"
             return replace(finding, cause="weights", side=1, detail=detail, confirmed=False, setting=None)
         given = "on the same inputs" if self._line_up.is_guided else "though what came before agrees"
         finding.detail = f"side 1's {finding.counterpart} gives other values {given}"
-        if before := self._unpaired_before(cut.place):
+        if before := [entry.layer for entry in self._unpaired_before(cut.place)]:
             finding.detail += (
                 f"; the fault may lie before, in {listed(before)}, for which side 1 has no counterpart"
             )
@@ -241,7 +260,7 @@ class CutJudge:
             return replace(finding, detail=f"{finding.detail}: {'; '.join(changes[:3])}")
         state = index.state_of(cut.call), self._pair.sides[1].state_of(cut.other)
         if len(state[0]) == len(state[1]) and (
-            other := [a.path for a, b in zip(*state) if not same(a.tensor, b.tensor)]
+            other := [a.path for a, b in zip(*state) if differs_beyond_a_cast(self._pair, a.tensor, b.tensor)]
         ):
             return replace(finding, cause="weights", detail=f"{finding.detail}: its {listed(other)} differs")
         return finding

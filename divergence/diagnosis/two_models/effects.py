@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from divergence.diagnosis.two_models.cuts import Cut
+from divergence.diagnosis.two_models.line_up import source_of
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass
@@ -23,7 +24,7 @@ def ranking(
     """The first model runs with one layer's results taken from the second's `guided` pass, which kept them."""
     layers: dict[str, list[Cut]] = {}
     for cut in cuts:
-        if not cut.is_rounding:
+        if cut.has_own_error:
             layers.setdefault(cut.call.layer, []).append(cut)
     own = {layer: max(cut.error.rel for cut in found) for layer, found in layers.items()}
     effects: dict[str, float | None] = dict.fromkeys(layers)
@@ -47,9 +48,10 @@ def _effect(done: Pass, kept: Recording, cuts: list[Cut]) -> float | None:
     given = [made[cut.entry.slot] for cut in cuts if cut.entry.slot in made]
     forced: dict[Slot, int | None] = {entry.slot: len(given) + n for n, entry in enumerate(outputs)}
     injected = {leader.entries[cut.place].slot: n for n, cut in enumerate(cuts) if cut.entry.slot in made}
-    source = Recording(leader.calls, [*given, *outputs, *leader.role("batch", "draw")], leader.structure)
     try:
-        result = done.runner.match(source, Pairing(forced={**forced, **injected}))
+        result = done.runner.match(
+            source_of(leader), Pairing([*given, *outputs], forced={**forced, **injected})
+        )
     except DivergenceError:
         return None
     errors = [e.own_error.rel for e in result.outputs() if e.own_error and e.slot in forced]

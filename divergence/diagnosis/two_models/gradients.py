@@ -7,9 +7,10 @@ from collections import Counter
 from divergence.diagnosis.index import Index, listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.two_models.line_up import Match
+from divergence.diagnosis.two_models.line_up import Match, first_holder
 from divergence.diagnosis.verdict import Summary
-from divergence.numerics.limits import Limit, control_margin
+from divergence.numerics.formats import coarsest
+from divergence.numerics.limits import Limit, control_margin, output_limit
 from divergence.trace.schema import Entry, Store, Unchecked, state_name
 
 _BACKWARD = "the backward pass"
@@ -34,11 +35,22 @@ def _same_weights(a: Index, b: Index) -> list[tuple[Entry, Entry]]:
     return [(entry, other) for entry, other in found if other]
 
 
+def _same_upstream(pair: Pair) -> bool:
+    """Whether both backward passes began at the outputs, with the same gradients but for a cast."""
+    mine, theirs = (side.recording.role("upstream") for side in pair.sides)
+
+    def is_alike(a: Entry, b: Entry) -> bool:
+        difference = pair.between(a.tensor, b.tensor)
+        rounding = Limit.nominal(coarsest([a.tensor.dtype, b.tensor.dtype]))
+        is_same_place = a.path == b.path or not (a.slot.is_effect or b.slot.is_effect)
+        return is_same_place and difference is not None and difference.gap <= 2 * rounding.rel
+
+    return 0 < len(mine) == len(theirs) and all(any(is_alike(a, b) for b in theirs) for a in mine)
+
+
 def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summary: Summary) -> None:
     pair, leader = Pair(a.recording, b.recording, store), a.recording
-    seeds = [sorted(e.tensor.checksum for e in side.recording.role("upstream")) for side in (a, b)]
-    is_cast = len({entry.tensor.dtype for side in (a, b) for entry in side.recording.role("upstream")}) > 1
-    if not (seeds[0] and seeds[1]) or (seeds[0] != seeds[1] and not is_cast):
+    if not _same_upstream(pair):
         reason = "the models' outputs did not get the same gradients; pass --no-backward"
         ledger.gaps.append(Unchecked(_BACKWARD, reason, essential=True))
         return
@@ -56,12 +68,17 @@ def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summar
         )
         return
 
+    dtype = coarsest(info.noise_dtype for info in summary.result.header.sides)
+
     def limit(mine: Entry, theirs: Entry) -> Limit:
-        control = mine.control or (
-            leader.entries[mine.alias_of].control if mine.alias_of is not None else None
-        )
-        nominal = Limit.nominal(mine.tensor.dtype) | Limit.nominal(theirs.tensor.dtype)
-        return nominal * 2 | (control or nominal * 100) * control_margin(mine.tensor.size)
+        """As in the last guard: half of the digits, or what either side's control explains."""
+        found = Limit(output_limit(coarsest([dtype, mine.tensor.dtype, theirs.tensor.dtype])))
+        for side, entry in ((a, mine), (b, theirs)):
+            if control := side.recording.entries[
+                first_holder(side.recording, side.places[entry.slot])
+            ].control:
+                found |= control * control_margin(entry.tensor.size)
+        return found
 
     def differs(mine: Entry, theirs: Entry) -> bool:
         difference = pair.between(mine.tensor, theirs.tensor)

@@ -8,17 +8,20 @@ from dataclasses import replace
 from divergence.diagnosis import drift, guard, self_check
 from divergence.diagnosis.index import Index
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, same
+from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.two_models import effects, gradients, quantised
-from divergence.diagnosis.two_models.cuts import Cut, CutJudge
-from divergence.diagnosis.two_models.line_up import LineUp, Match, first_holder, paired_outputs
+from divergence.diagnosis.two_models.cuts import Cut, CutJudge, differs_beyond_a_cast
+from divergence.diagnosis.two_models.line_up import MOST_CUTS, LineUp, Match, first_holder, paired_outputs
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
+from divergence.numerics.formats import Array, coarsest
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
 from divergence.terms import Slot
 from divergence.trace.result import Finding, Partners
-from divergence.trace.schema import COMPILED, Entry, Recording, Store, Unchecked
+from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, Unchecked
+
+_DRAWN = "it draws random numbers that the other model cannot be given; compare them with no draws"
 
 
 def differ_in_form(a: Recording, b: Recording) -> bool:
@@ -46,7 +49,7 @@ class TwoModels:
             raise DivergenceError(
                 "The traces are of two models and two batches. Record both with the same --input."
             )
-        forced = line_up.asked_for(asked)
+        forced = line_up.quantised_by_name() | line_up.asked_for(asked)
         match = line_up.run(forced)
         reweighted = self._with_other_weights() if line_up.open_ends(match) else {}
         if line_up.is_guided:
@@ -73,6 +76,10 @@ class TwoModels:
         )
         findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
         ledger.add(findings + quantised.finding(self._passes, judged, ranked, pair, line_up.open_ends(match)))
+        if sum(place is not None for place in match.forced.values()) >= MOST_CUTS and line_up.open_ends(
+            match
+        ):
+            ledger.gaps.append(Unchecked("the later layers", f"the search ends at {MOST_CUTS} differences"))
         self._settle(pair, ledger, match)
         summary.result.pairing = self._pairing(match, asked)
         return summary.add(pair, ledger)
@@ -84,12 +91,9 @@ class TwoModels:
         ):
             return {}
         theirs, found = {entry.slot: entry for entry in self._b.role("state")}, dict[str, list[Entry]]()
+        pair = Pair(self._a, self._b, self._store)
         for entry in self._a.role("state"):
-            if (
-                (other := theirs.get(entry.slot))
-                and not same(entry.tensor, other.tensor)
-                and entry.tensor.dtype == other.tensor.dtype
-            ):
+            if (other := theirs.get(entry.slot)) and differs_beyond_a_cast(pair, entry.tensor, other.tensor):
                 found.setdefault(entry.layer, []).append(entry)
         return found
 
@@ -126,19 +130,16 @@ class TwoModels:
                 partners.get(first_holder(self._a, place)) if is_boundary(entry) else None
             )
             if other and (other.tensor.shape == entry.tensor.shape or entry.slot in by_slot):
-                entries.append((entry, replace(entry, tensor=other.tensor, control=other.control)))
+                tensor = self._shaped_like(entry, other.tensor)
+                entries.append((entry, replace(entry, tensor=tensor, control=other.control)))
         mine, theirs = (
             [replace(both[side], alias_of=None if both[0].alias_of is None else 0) for both in entries]
             for side in (0, 1)
         )
-        pair = Pair(
-            replace(self._a, entries=mine, backward=False),
-            replace(
-                self._a, entries=theirs, backward=False, unchecked=self._b.unchecked, notes=self._b.notes
-            ),
-            self._store,
-            tolerance=self._summary.tolerance,
-        )
+        first = replace(self._a, entries=mine, backward=False, used_indices=[])
+        calls = [replace(c, inner=coarsest([c.inner or c.dtype, self._line_up.dtype])) for c in first.calls]
+        second = replace(self._b, calls=calls, entries=theirs, backward=False, used_indices=[])
+        pair = Pair(first, second, self._store, tolerance=self._summary.tolerance)
         ledger = Ledger(pair)
         compared = {entry.slot.call_key for entry in mine if entry.role == "output"}
         compared |= {self._a.calls[entry.owner].key for entry in mine if entry.is_own_work}
@@ -153,6 +154,13 @@ class TwoModels:
                 )
         return pair, ledger
 
+    def _shaped_like(self, entry: Entry, other: Stored) -> Stored:
+        """The same elements in the same order are the same output, as when an export adds an axis of one."""
+        if other.shape == entry.tensor.shape or other.size != entry.tensor.size or not other.ref:
+            return other
+        values = self._store.get(other)
+        return self._store.put(Array(values.dtype, values.data.reshape(entry.tensor.shape)), entry.role)
+
     @staticmethod
     def _enter(ledger: Ledger, judged: list[Cut]) -> None:
         for cut in judged:
@@ -161,11 +169,16 @@ class TwoModels:
                 line.agree() if cut.is_rounding else line.explain()
         for line in ledger.calls.values():
             line.agree()  # what is left hands on a tensor that was judged where it was made
+        for cut in judged:
+            if cut.is_drawn and (line := ledger.calls.get((cut.call.key, "forward"))):
+                line.leave(_DRAWN)
 
     def _settle(self, pair: Pair, ledger: Ledger, match: Match) -> None:
         guard.nothing_tested(pair, ledger)
         if not pair.sides[1].recording.outputs():
             ledger.gaps.append(Unchecked("the outputs", "a model returns no tensor", essential=True))
+        if any(line.reason == _DRAWN for line in ledger.calls.values()):
+            return  # the results differ, and nothing can tell why
         if not ledger.findings and pair.tolerance:
             drift.hold_to_tolerance(pair, ledger)
         elif not ledger.findings:
@@ -189,7 +202,7 @@ class TwoModels:
                     "as asked"
                     if entry.layer in named
                     else "by name"
-                    if entry.layer == mine.layer
+                    if entry.layer == self._line_up.names.get(mine.layer)
                     else "by values"
                 )
                 found.append(Partners(mine.layer, entry.layer, how))

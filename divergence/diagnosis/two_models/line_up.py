@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.pair import Pair
@@ -20,15 +21,33 @@ from divergence.numerics.limits import Limit
 from divergence.sides.base import Pass
 from divergence.sides.matching import Pairing, is_boundary
 from divergence.terms import Slot
-from divergence.trace.schema import Entry, Recording, Store
+from divergence.trace.schema import Call, Entry, Recording, Store
 
-MOST_CUTS, _MOST_TRIALS = 16, 24  # each trial is a pass of the second model
+_MOST_WRAPPERS = 5
+MOST_CUTS, _MOST_TRIALS = 128, 24  # each trial is a pass of the second model
 _ALIKE = 0.7  # unrelated tensors are about 1.4 apart
 
 
 def first_holder(recording: Recording, place: int) -> int:
     alias_of = recording.entries[place].alias_of
     return place if alias_of is None else alias_of
+
+
+def source_of(recording: Recording) -> Recording:
+    """What it takes to run its forward pass again."""
+    return Recording(entries=recording.role("batch", "draw"), structure=recording.structure)
+
+
+def _without_prefix(mine: list[Call], theirs: list[Call]) -> dict[str, str]:
+    """The second model's names for the first's layers. Either model may sit inside a wrapper."""
+    names, own = {call.layer for call in theirs}, {call.layer for call in mine}
+    best = {name: name for name in own & names}
+    for outer in (call.layer for call in mine[1:_MOST_WRAPPERS]):
+        inside = {n: n.removeprefix(f"{outer}.") for n in own if n.startswith(f"{outer}.")}
+        best = max(best, {a: b for a, b in inside.items() if b in names}, key=len)
+    for outer in (call.layer for call in theirs[1:_MOST_WRAPPERS]):
+        best = max(best, {n: f"{outer}.{n}" for n in own if f"{outer}.{n}" in names}, key=len)
+    return best
 
 
 def paired_outputs(a: Recording, b: Recording) -> list[tuple[Entry, Entry]]:
@@ -79,11 +98,18 @@ class LineUp:
         }
         self.dtype = coarsest([done.info.noise_dtype for done in passes]) or "float32"
         self._reach = {place: self._reach_of(self.leader.entries[place]) for place in self._sketches}
+        self.names = _without_prefix(self.leader.calls, self._other.calls)
+        self.own_names = {theirs: mine for mine, theirs in self.names.items()}
         self.ends = {b.slot: self.place(a.slot) for a, b in paired_outputs(self.leader, self._other)}
 
     def place(self, slot: Slot) -> int:
         """Of the entry that first held one of the first model's tensors."""
         return first_holder(self.leader, self._places[slot])
+
+    def has_unshared_draws(self, start: int, stop: int) -> bool:
+        """Whether the first model draws between two of its entries, in a way that the second may not."""
+        mine, theirs = ([e.slot for e in side.role("draw")] for side in (self.leader, self._other))
+        return mine != theirs and any(entry.role == "draw" for entry in self.leader.entries[start:stop])
 
     def _reach_of(self, entry: Entry) -> float:
         least = 2 * Limit.nominal(coarsest([self.dtype, entry.tensor.dtype])).rel
@@ -95,7 +121,8 @@ class LineUp:
             return self._from_free_passes(forced)
         runner = self._passes[1].runner
         assert runner is not None
-        return Match(runner.match(self.leader, Pairing(self._sketches, self._reach, forced, keeps)), forced)
+        pairing = Pairing(self.leader.entries, self._sketches, self._reach, forced, keeps)
+        return Match(runner.match(source_of(self._other), pairing), forced)
 
     def _from_free_passes(self, forced: Mapping[Slot, int | None]) -> Match:
         entries = [replace(entry, partner=None, own_error=None) for entry in self._other.entries]
@@ -133,6 +160,18 @@ class LineUp:
         entries = self.leader.entries
         return partner is not None and entries[partner].tensor.checksum == entries[place].tensor.checksum
 
+    def quantised_by_name(self) -> dict[Slot, int | None]:
+        """A quantised result may be far from its partner. Its last name is that of what was fused into it."""
+        entries, forced = self._other.entries, dict[Slot, int | None]()
+        for place, entry in enumerate(entries if self.is_guided else []):
+            first = entries[first_holder(self._other, place)]
+            bits = self._other.calls[first.owner].quantisation if first.owner >= 0 else None
+            slot = entry.slot._replace(layer=self.own_names.get(entry.layer, ""))
+            if bits and bits.scheme != "onnx" and is_boundary(entry) and slot.layer and slot in self._places:
+                is_alike = self.leader.entries[self._places[slot]].tensor.shape == entry.tensor.shape
+                forced.update({first.slot: self.place(slot)} if is_alike else {})
+        return forced
+
     def asked_for(self, words: tuple[str, ...]) -> dict[Slot, int | None]:
         """`--pair FIRST=SECOND` pairs the outputs of two layers. With no FIRST, the second's have no partner."""
         forced: dict[Slot, int | None] = {}
@@ -164,24 +203,38 @@ class LineUp:
         return match
 
     def _next_cut(self, match: Match) -> Match | None:
-        before = match.found()
-        for number, (slot, place) in enumerate(self._candidates(match)):
-            if number >= _MOST_TRIALS:
-                break
+        """Two branches may both differ, so a pair by name that does no harm is held while more are tried."""
+        held: dict[Slot, int | None] = {}
+        for slot, place, is_by_name in islice(self._candidates(match), _MOST_TRIALS):
             self._progress("Looking for where the models part")
-            try:
-                trial = self.run({**match.forced, slot: place})
-            except DivergenceError:
-                continue  # its code cannot take those values, so the two are no pair
-            gained = {p for p in trial.found() - before if not self._is_same(p, place)}
-            closes_an_end = len(self.open_ends(trial)) < len(self.open_ends(match))
-            if not self.is_guided or ((gained or closes_an_end) and not before - trial.found() - {place}):
+            if (trial := self._trial(match, {**held, slot: place})) is None:
+                continue
+            if not self.is_guided or self._has_gained(match, trial):
+                for needless in list(held):
+                    fewer = {s: p for s, p in trial.forced.items() if s != needless}
+                    if (without := self._trial(match, fewer)) and self._has_gained(match, without):
+                        trial = without
                 return trial
+            held.update({slot: place} if is_by_name else {})
         slot = self.open_ends(match)[0]
         return None if slot in match.forced else self.run({**match.forced, slot: self.ends[slot]})
 
-    def _candidates(self, match: Match) -> Iterator[tuple[Slot, int]]:
-        """For each tensor of the first model that has no partner, in order: those that may be meant for it."""
+    def _trial(self, match: Match, more: Mapping[Slot, int | None]) -> Match | None:
+        """With more pairs. None if the second model cannot take those values, or loses a pair by them."""
+        try:
+            trial = self.run({**match.forced, **more})
+        except DivergenceError:
+            return None
+        lost = match.found() - trial.found() - {*more.values(), *map(match.partner_of, more)}
+        return None if lost and self.is_guided else trial
+
+    def _has_gained(self, match: Match, trial: Match) -> bool:
+        given = [place for slot, place in trial.forced.items() if slot not in match.forced]
+        new = (p for p in trial.found() - match.found() if not any(self._is_same(g, p) for g in given))
+        return next(new, None) is not None or len(self.open_ends(trial)) < len(self.open_ends(match))
+
+    def _candidates(self, match: Match) -> Iterator[tuple[Slot, int, bool]]:
+        """For each tensor of the first model with no partner: those that may be it, and whether by name."""
         entries = match.recording.entries
         reached = {self.leader.entries[place].tensor.checksum for place, _ in match.pairs()}
         lone = [p for p in self._sketches if self.leader.entries[p].tensor.checksum not in reached]
@@ -189,7 +242,10 @@ class LineUp:
         by_slot = {e.slot: e for e in entries if is_boundary(e)}
         names: dict[int, list[Slot]] = {}
         for place, entry in enumerate(self.leader.entries):
-            names.setdefault(first_holder(self.leader, place), []).append(entry.slot)
+            if entry.layer and (layer := self.names.get(entry.layer)):
+                names.setdefault(first_holder(self.leader, place), []).append(
+                    entry.slot._replace(layer=layer)
+                )
         # What follows the last pair on both sides may be a pair however little alike it is.
         last = max(((p, n) for n, e in enumerate(entries) if (p := e.partner) is not None), default=(-1, -1))
         following = [e for e in entries[last[1] + 1 :] if is_boundary(e) and e.alias_of is None]
@@ -197,7 +253,7 @@ class LineUp:
             shape = self.leader.entries[place].tensor.shape
             if not self.is_guided and place < last[0]:
                 continue  # with no trial to tell, only what follows the last pair is taken to have parted
-            named = [by_slot[slot] for slot in names[place] if slot in by_slot and slot.layer][:1]
+            named = [by_slot[slot] for slot in names.get(place, []) if slot in by_slot][:1]
             gaps = {number: self._estimate(place, entry) for number, entry in enumerate(free)}
             alike = [
                 free[number] for number in sorted(gaps, key=gaps.__getitem__)[:1] if gaps[number] < _ALIKE
@@ -208,4 +264,6 @@ class LineUp:
                 else []
             )
             slots = (e.slot for e in (*named, *alike, *after) if e.tensor.size == math.prod(shape))
-            yield from ((slot, place) for slot in dict.fromkeys(slots) if slot not in match.forced)
+            for slot in dict.fromkeys(slots):
+                if slot not in match.forced:
+                    yield slot, place, any(slot == entry.slot for entry in named)

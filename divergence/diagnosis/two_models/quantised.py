@@ -7,7 +7,7 @@ from divergence.diagnosis.two_models.cuts import Cut
 from divergence.sides.base import Pass
 from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding, Ranked
-from divergence.trace.schema import Recording
+from divergence.trace.schema import ON_QUANTISED_TENSORS, Recording
 
 
 def hides_its_layers(recording: Recording, is_guided: bool) -> bool:
@@ -20,14 +20,14 @@ def finding(
     passes: list[Pass], cuts: list[Cut], ranked: list[Ranked], pair: Pair, open_ends: list[Slot]
 ) -> list[Finding]:
     """It stands at the first such layer, and lists them with the costliest first."""
-    calls = [call for call in passes[1].recording.calls if call.quantisation]
+    calls = [c for c in passes[1].recording.calls if c.quantisation not in (None, ON_QUANTISED_TENSORS)]
     if not calls or (bits := calls[0].quantisation) is None:
         return []
     leader, setting = pair.sides[0], f"quantised:{bits.scheme}"
-    if within := [cut for cut in cuts if cut.is_within_its_bits]:
+    if within := [cut for cut in cuts if cut.is_within_its_bits and cut.has_own_error]:
         names = dict.fromkeys(cut.call.layer for cut in within)
         layers = [each.layer for each in ranked if each.layer in names] or list(names)
-        detail = f"side 1 keeps these weights in {bits.weight_bits} bits"
+        detail = f"side 1 keeps these layers in {bits.format}"
         found = pair.finding(within[0].call, "forward", "precision", side=1, confirmed=True, detail=detail)
         found.setting, found.layers, found.difference, found.tensor = (
             setting,
@@ -36,7 +36,7 @@ def finding(
             "its output",
         )
         return [found]
-    if not open_ends:
+    if not open_ends or any(cut.is_quantised for cut in cuts):
         return []
     first = next(
         (leader.calls[call.key] for call in calls if call.key in leader.calls), leader.calls[CallKey("", 0)]

@@ -260,6 +260,7 @@ def _plain(array: Array) -> np.ndarray:
 def _call(layer: str, node: Node, weights: list[Slot]) -> Call:
     simple = (a for a in node.attribute if a.type in (a.INT, a.FLOAT, a.INTS) and len(a.ints) <= 8)
     is_quantised = any(word in node.op_type for word in _QUANTISED)
+    bits = 4 if "NBits" in node.op_type else 8
     return Call(
         layer,
         0,
@@ -269,5 +270,5 @@ def _call(layer: str, node: Node, weights: list[Slot]) -> Call:
         ops=[node.op_type.lower().replace("maxpool", "max_pool")],
         uses=[state_name(slot.layer, slot.path) for slot in weights],
         source=graph.scope(node) and f"exported from {graph.scope(node)}",
-        quantisation=Quantisation("onnx", 4 if "NBits" in node.op_type else 8) if is_quantised else None,
+        quantisation=Quantisation("onnx", f"int{bits}", bits) if is_quantised else None,
     )

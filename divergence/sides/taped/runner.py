@@ -202,9 +202,9 @@ class TapedRunner:
         )
         return self._taped(run, Follower(Guide(leader, self._store), tolerance), leader)
 
-    def match(self, leader: Recording, pairing: Pairing) -> Recording:
-        tape = Tape(Matcher(Guide(leader, self._store), pairing))
-        self._program.run(tape, replace(self._plan(0, leader), backward=False))
+    def match(self, source: Recording, pairing: Pairing) -> Recording:
+        tape = Tape(Matcher(Guide(source, self._store), pairing))
+        self._program.run(tape, replace(self._plan(0, source), backward=False))
         return tape.recording
 
     def optimisation_fault(self, number: int) -> Inner | None:

@@ -28,6 +28,9 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
         where = f"The backward pass, on reaching layer {last.layer!r},"
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
         remedy = "Use a smaller batch or --no-backward."
+    elif (inner := getattr(error, "inner_exception", None)) is not None:
+        text = f"its compiler raised {summary(inner)}"
+        remedy = "Try compile=aot_eager or compile=off. On a CPU, Inductor needs a C++ compiler."
     elif isinstance(error, OSError):
         remedy = "The model's own code could not read or write something. Check what it opens."
     elif 'missing the required "forward"' in text:
@@ -43,6 +46,6 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
     elif (capture and capture.recording.backward) or "grad" in text:
         remedy = "If only inference matters, pass --no-backward."
     else:
-        origin = subject.batch_description or "from the trace"
+        origin = subject.batch_description or "the other side's"
         remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
     return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")

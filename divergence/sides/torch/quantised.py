@@ -11,6 +11,7 @@ from divergence.sides.torch import tensors
 from divergence.trace.schema import Quantisation
 
 _FLOAT8_BITS = 5  # three bits of mantissa lose about as much as an even grid of five
+_INPUT_BITS = 7  # x86 gives up one bit of the range
 
 
 def is_packed(module: nn.Module) -> bool:
@@ -26,29 +27,32 @@ def has_subclass_weights(layer: nn.Module) -> bool:
 def quantisation_of(layer: nn.Module) -> Quantisation | None:
     if is_packed(layer) and not isinstance(layer, nn.Sequential):
         packed = getattr(layer, "_packed_params", None)
-        bits = _bits(str(getattr(packed, "dtype", getattr(layer, "dtype", "int8"))))
+        name, bits = _format(str(getattr(packed, "dtype", getattr(layer, "dtype", "int8"))))
         if ".dynamic" in type(layer).__module__:
-            return Quantisation("dynamic", bits, 7 if bits == 8 else None)  # x86 gives up a bit of the range
-        return Quantisation("static", bits, 7)
+            return Quantisation("dynamic", name, bits, _INPUT_BITS if bits == 8 else None)
+        return Quantisation("static", name, bits, _INPUT_BITS)
     for weight in filter(tensors.is_wrapper, layer.parameters(recurse=False)):
         if type(weight).__module__.startswith("torchao"):
             held = [getattr(weight, name, None) for name in ("target_dtype", "qdata", "tensor_impl")]
-            bits = _bits(" ".join([type(weight).__name__, *(str(getattr(h, "dtype", h)) for h in held)]))
+            name, bits = _format(
+                " ".join([type(weight).__name__, *(str(getattr(h, "dtype", h)) for h in held)])
+            )
             of_inputs = any(
-                value for name, value in vars(weight).items() if re.match("act(_quant_kw|iv)", name)
+                value for key, value in vars(weight).items() if re.match("act(_quant_kw|iv)", key)
             )
             of_inputs |= "Activation" in type(weight).__name__
-            input_bits = _FLOAT8_BITS if "Float8" in type(weight).__name__ else 7
-            return Quantisation("torchao", bits, input_bits if of_inputs else None)
+            input_bits = _FLOAT8_BITS if "Float8" in type(weight).__name__ else _INPUT_BITS
+            return Quantisation("torchao", name, bits, input_bits if of_inputs else None)
     return None
 
 
-def _bits(words: str) -> int:
+def _format(words: str) -> tuple[str, int]:
     if "float8" in words.lower():
-        return _FLOAT8_BITS
+        return "float8", _FLOAT8_BITS
     if "float16" in words:
-        return 11
-    return min(map(int, re.findall(r"(?i)(?:int|nf)([1-8])(?!\d)", words)), default=8)
+        return "float16", 11
+    bits = min(map(int, re.findall(r"(?i)(?:int|nf)([1-8])(?!\d)", words)), default=8)
+    return f"int{bits}", bits
 
 
 def on_a_grid(tensor: torch.Tensor, bits: int, is_weight: bool) -> torch.Tensor:

@@ -247,8 +247,8 @@ class TorchRunner:
         )
         return self._keep(step, outcome, placement, leader)
 
-    def match(self, leader: Recording, pairing: Pairing) -> Recording:
-        guide = Guide(leader, self._store)
+    def match(self, source: Recording, pairing: Pairing) -> Recording:
+        guide = Guide(source, self._store)
         capture = self._passes.run(0, Matcher(guide, pairing), guide, self._leaves(), backward=False).capture
         assert capture is not None
         return capture.recording

@@ -101,7 +101,10 @@ def save(store: Store, tensor: torch.Tensor, role: Role) -> Stored:
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Change a tensor's values behind autograd's back. Its strides and aliases stay as they are."""
-    target = tensor if tensor.is_quantized else tensor.data  # that rounds the values to its own grid
+    if tensor.is_quantized:  # the values are rounded to its own grid
+        tensor.copy_(torch.quantize_per_tensor(values, tensor.q_scale(), tensor.q_zero_point(), tensor.dtype))
+        return
+    target = tensor.data
     for dimension, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
         if stride == 0 and size > 1:
             target, values = target.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)

@@ -28,7 +28,15 @@ from divergence.sides.torch.ops import map_values
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.sides.torch.trees import Batch, Leaves
 from divergence.terms import ADDED_ARGUMENT, CHANGED_ARGUMENT, WRITTEN_BUFFER, WRITTEN_STATE, Role, Slot
-from divergence.trace.schema import COMPILED, READS_NUMBER, Call, Entry, Recording, Unchecked
+from divergence.trace.schema import (
+    COMPILED,
+    ON_QUANTISED_TENSORS,
+    READS_NUMBER,
+    Call,
+    Entry,
+    Recording,
+    Unchecked,
+)
 
 _HIDDEN_DROPOUT = (
     "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
@@ -288,6 +296,8 @@ class Capture:
                 what = f"{role} {path} of {call.layer or 'the model'}".replace("  ", " ")
                 self.skip(what, f"{kind} tensors cannot be recorded", call.parent < 0 and role == "output")
                 continue
+            for user in (call, calls[owner]) if tensor.is_quantized and owner >= 0 else ():
+                user.quantisation = user.quantisation or ON_QUANTISED_TENSORS
             entry = self._record(Slot(call.layer, call.call, role, path), tensor, owner)
             for member in (call, calls[call.parent]) if call.parent >= 0 else (call,):
                 member.dtype = coarsest([member.dtype, entry.tensor.dtype])

@@ -223,8 +223,12 @@ def read(path: Path) -> tuple[nn.Module, GraphAnatomy, Batch | None]:
             ) from error
         finally:
             logging.disable(level)
-        anatomy = GraphAnatomy()
-        program = _Program(exported, anatomy)
+        return rebuilt(exported)
+
+
+def rebuilt(exported: torch.export.ExportedProgram) -> tuple[nn.Module, GraphAnatomy, Batch | None]:
+    anatomy = GraphAnatomy()
+    program = _Program(exported, anatomy)
     anatomy.signature = _signature(program)
     anatomy.saved_dtype = graphs.main_dtype(program.layers[""], exported.example_inputs)
     return program.layers[""], anatomy, exported.example_inputs

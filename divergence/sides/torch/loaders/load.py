@@ -19,7 +19,7 @@ from divergence.sides.loading import code
 from divergence.sides.loading.code import CodeReference
 from divergence.sides.loading.formats import Format, identify
 from divergence.sides.torch import settings, trees
-from divergence.sides.torch.loaders import huggingface, inference, models, torchscript
+from divergence.sides.torch.loaders import exported, huggingface, inference, models, torchscript
 from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
 from divergence.sides.torch.loaders.methods import entered_by
 from divergence.sides.torch.loaders.models import Loaded
@@ -54,6 +54,9 @@ def from_objects(
     model: nn.Module, batch: Any = None, need_batch: bool = True, method: str | None = None
 ) -> Subject:
     """A caller's live model, which must be left as it is."""
+    anatomy = None
+    if isinstance(model, torch.export.ExportedProgram):
+        model, anatomy, _ = exported.rebuilt(model)
     if not isinstance(model, nn.Module):
         raise DivergenceError(
             f"The model is a {type(model).__name__}. "
@@ -61,7 +64,7 @@ def from_objects(
         )
     with settings.seeded(CPU, 0):
         name = type(unwrapped(model)).__name__
-        loaded = Loaded(model, name, batch=batch)
+        loaded = Loaded(model, name, batch=batch, anatomy=anatomy)
         subject = _subject(loaded, owned=False, method=method)
         _default_batch(subject, loaded, need_batch, "passed by the caller")
         return _initialised(subject)
@@ -78,6 +81,11 @@ def _subject(loaded: Loaded, owned: bool, method: str | None) -> Subject:
     model, name, notes = loaded.model, loaded.description, loaded.notes
     if method and (loaded.anatomy or isinstance(model, torch.jit.ScriptModule)):
         raise DivergenceError(f"{name} is a saved graph, so --method cannot reach into it. Drop that.")
+    if isinstance(model, torch.fx.GraphModule) and "train" in vars(model):
+        raise DivergenceError(
+            "The model came from ExportedProgram.module(), which has lost its layers. "
+            "Pass the program itself, or its .pt2 file."
+        )
     model, anatomy = unwrapped(model), loaded.anatomy or UnwrappedAnatomy(model)
     notes += anatomy.notes()
     if isinstance(model, torch.jit.ScriptModule):  # which code made or loaded

@@ -64,7 +64,9 @@ def _read_restricted(path: Path, file: IO[bytes], kind: Format, code: types.Modu
 
 def _refusal(path: Path, names: list[str], code: types.ModuleType | None) -> DivergenceError:
     classes = [
-        n for n in names if n.rpartition(".")[2][:1].isupper() and not n.startswith(("torch.", "subprocess."))
+        n
+        for n in names
+        if n.rpartition(".")[2][:1].isupper() and not n.startswith(("torch.", "torchao.", "subprocess."))
     ]
     if len(classes) < len(names):
         return needs_trust(path, f"asks for {listed([n for n in names if n not in classes] + classes)}")

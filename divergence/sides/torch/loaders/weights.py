@@ -12,7 +12,7 @@ from torch import nn
 from divergence.errors import DivergenceError, summary
 from divergence.sides.loading.formats import listed
 from divergence.sides.torch import internals
-from divergence.sides.torch.tensors import dtype_name
+from divergence.sides.torch.tensors import dtype_name, is_wrapper
 
 _WRAPPERS = ("module", "_orig_mod")
 _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "params")
@@ -102,7 +102,9 @@ def load_into(model: nn.Module, content: Any, file: str, code: str) -> list[str]
     for key in misshapen:
         del given[key]
     try:
-        result = model.load_state_dict(given, strict=False)
+        # Copied into a float weight, a quantised one would compute in another way.
+        is_quantised = any(is_wrapper(saved) for saved, _ in pairs.values())
+        result = model.load_state_dict(given, strict=False, assign=is_quantised)
     except (RuntimeError, KeyError, TypeError) as error:
         detail = " ".join(str(error).split())[:300] or summary(error)
         raise DivergenceError(f"{file} does not fit {code}: {detail}\nCheck --model and --arg.") from None

@@ -304,6 +304,8 @@ class Replay:
             return None
         if entry.owner == 0:
             self.results[entry.slot] = read() if entry.role == "grad" else read().copy()
+            if self._stage.passes.compiled and entry.slot[:3] == (*recording.calls[0].key, "output"):
+                return None  # compiled code goes back through its own result, so its reference must too
         return None if entry.role == "grad" else self._stage.guide.values(entry.slot)
 
 

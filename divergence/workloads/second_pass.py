@@ -1,0 +1,85 @@
+"""Gives a second model the first one's batch, upstream gradients and draws, in a form that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from divergence.diagnosis.pair import same
+from divergence.diagnosis.two_models.line_up import paired_outputs
+from divergence.errors import DivergenceError
+from divergence.numerics.formats import format_of
+from divergence.sides.base import Pass, Side
+from divergence.sides.live import LiveSide
+from divergence.trace.schema import Entry, Recording, Store
+
+_TENSOR = {"tensor": None}
+
+
+def run(side: Side, first: Pass, store: Store) -> Pass:
+    """If no form of the batch runs, the error is that of the batch as it is."""
+    if not isinstance(side, LiveSide):
+        return side.run(0, None)
+    failures = []
+    for batch in _forms(first, side.info.dtype, store):
+        try:
+            second = side.run(0, batch)
+        except DivergenceError as error:
+            failures.append(error)
+            continue
+        if (source := _with_shared_values(batch, first.recording, second.recording)) is not None:
+            second = side.run(0, source)
+        second.recording.notes += batch.notes
+        return second
+    raise failures[0]
+
+
+def upstream_in_common(first: Recording, second: Recording) -> Recording | None:
+    """A source for the first model, if only some of its outputs have a gradient in the second."""
+    reached = {entry.path for entry in second.role("upstream")}
+    shared = {a.path for a, b in paired_outputs(first, second) if b.path in reached}
+    upstream = [entry for entry in first.role("upstream") if entry.path in shared]
+    if not 0 < len(upstream) < len(first.role("upstream")):
+        return None
+    return Recording(entries=[*first.role("batch", "draw"), *upstream], structure=first.structure)
+
+
+def _forms(first: Pass, dtype: str | None, store: Store) -> Iterator[Recording]:
+    """The batch as it is, in the second model's dtype, and both again with its keywords in their order."""
+    entries, structure = first.recording.role("batch"), first.recording.structure
+    if structure is None and first.info.backend:  # such a framework has one argument for each input
+        structure = _as_arguments(len(entries))
+    batches = [Recording(entries=entries, structure=structure)]
+    names = [entry.path for entry in entries]
+    if structure == {"tuple": [{"tuple": []}, {"dict": dict.fromkeys(names, _TENSOR)}]}:
+        numbered = [replace(entry, path=str(position)) for position, entry in enumerate(entries)]
+        note = f"Side 1 has other argument names, so it was given {', '.join(names)} in that order."
+        batches.append(Recording(entries=numbered, structure=_as_arguments(len(names)), notes=[note]))
+    for batch in batches:
+        yield batch
+        if dtype and (cast := [_cast(entry, dtype, store) for entry in batch.entries]) != batch.entries:
+            yield replace(batch, entries=cast)
+
+
+def _as_arguments(count: int) -> dict[str, object]:
+    return {"tuple": [{"tuple": [_TENSOR] * count}, {"dict": {}}]}
+
+
+def _cast(entry: Entry, dtype: str, store: Store) -> Entry:
+    if entry.tensor.dtype == dtype or not format_of(entry.tensor.dtype) or "complex" in entry.tensor.dtype:
+        return entry
+    cast = store.put(store.get(entry.tensor).cast(dtype), "batch")
+    return replace(entry, tensor=replace(cast, strides=entry.tensor.strides, offset=entry.tensor.offset))
+
+
+def _with_shared_values(batch: Recording, first: Recording, second: Recording) -> Recording | None:
+    """The first model's upstream gradients and draws under the second's names. None if it had them."""
+    names = {a.path: b.path for a, b in paired_outputs(first, second)}
+    upstream = [replace(e, path=names.get(e.path, e.path)) for e in first.role("upstream")]
+    draws = first.role("draw"), second.role("draw")
+    in_step = [e.tensor.shape for e in draws[0]] == [e.tensor.shape for e in draws[1]]
+    shared = [replace(own, tensor=given.tensor) for given, own in zip(*draws) if in_step]
+    has_upstream = {e.path for e in second.role("upstream")} == {e.path for e in first.role("upstream")}
+    if has_upstream and all(same(given.tensor, own.tensor) for given, own in zip(shared, draws[1])):
+        return None
+    return replace(batch, entries=[*batch.entries, *upstream, *shared])
