@@ -90,15 +90,19 @@ class Experimenter:
                 return Diagnosis(self._symptom.phase, experiments=(tried,), tf32=True)
         return None
 
-    def _inner(self, switches: Switches) -> tuple[Inner, ...]:
+    def _inside(self, switches: Switches) -> Diagnosis:
+        """For a compiled call."""
+
         def eagerly(
             done: Pass, call: Call, wrong: Values, truth: Values, limits: dict[Slot, Limit]
         ) -> Diagnosis:
             return Experimenter(done, Symptom(call, self._symptom.phase, wrong, [truth], limits)).diagnose()
 
-        with suppress(ReplayError):
-            return Locator(self._done, self._symptom.phase, switches, eagerly).locate(self._key)
-        return ()
+        phase = self._symptom.phase
+        try:
+            return Diagnosis(phase, inner=Locator(self._done, phase, switches, eagerly).locate(self._key))
+        except ReplayError:
+            return Diagnosis(phase, opaque=True)
 
     def diagnose(self) -> Diagnosis:
         symptom, call = self._symptom, self._symptom.call
@@ -127,15 +131,7 @@ class Experimenter:
                 return replace(self._inspect(), experiments=(tried,), tf32=True)
         base = (_NO_TF32,) if tf32 else ()
         if COMPILED in call.ops:
-            return Diagnosis(
-                symptom.phase,
-                (),
-                None,
-                tuple(experiments),
-                reproduced=reproduced,
-                tf32=tf32,
-                inner=self._inner(base),
-            )
+            return replace(self._inside(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)
         if reproduced and self._done.runner:
             experiments += [self.experiment(switch, base)[0] for switch in self._done.runner.switches(call)]
         return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)

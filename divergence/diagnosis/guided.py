@@ -296,6 +296,9 @@ class GuidedJudge:
                 if suspect.truth and not symptom.against(suspect.truth, symptom.wrong).fine:
                     symptom.right.append(suspect.truth)
                 found[side] = Experimenter(self._passes[side], symptom).diagnose()
+                if found[side].opaque and COMPILED in symptom.call.ops:
+                    what = f"small faults in {suspect.line.what or 'the model'}"
+                    self._ledger.gaps.append(Unchecked(what, "its parts cannot be compiled alone"))
             if side == wrong_side and (d := found.get(side)) and (d.ops or d.tf32 or d.spread or d.inner):
                 break
         return found

@@ -7,6 +7,7 @@ by one on those inputs, going down only where one fails.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from divergence.diagnosis.index import Index
@@ -139,6 +140,7 @@ class Locator:
     def _stage(self, trial: _Trial) -> str:
         own = self._open.info.settings.get("compile", "inductor")
         for backend, stage in _STAGES:
-            if backend == own or trial.wrong(self._compiled(trial.done, trial.call, backend)):
-                return stage
+            with suppress(ReplayError):  # an earlier stage may not take what the user's back end does
+                if backend == own or trial.wrong(self._compiled(trial.done, trial.call, backend)):
+                    return stage
         return "Inductor" if own == "inductor" else f"the back end {own}"

@@ -116,6 +116,8 @@ class SelfCheck:
             wrong = {entry.slot: self._store.get(entry.tensor) for entry in doubted}
             limits = {slot: check.limit for slot, check in tight.items()}
             diagnosis = Experimenter(self._done, Symptom(call, phase, wrong, [truth], limits)).diagnose()
+            if diagnosis.opaque:
+                raise ReplayError("its parts cannot be compiled alone")
             if diagnosis.inner:
                 call.diagnoses.append(diagnosis)
                 for entry in doubted:

@@ -46,7 +46,7 @@ def check(
     _modes(pair, structure, found)
     _structure(pair, structure, found)
     _arguments(pair, found)
-    if not found.findings and not structure.absorbed and not pair.index_flipped:
+    if not found.findings and not (structure.absorbed or pair.structure.absorbed or pair.index_flipped):
         one_sided.cut_gradients(pair, found)
     _draws(pair, found, shared_draws)
     one_sided.writes(pair, structure, found)

@@ -87,6 +87,7 @@ def main() -> None:
         sys.meta_path.insert(0, _AfterImport(PACKAGES, observers.add))
         status = _run(words, as_module)
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
+        threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]  # or a compiler could not be imported
     sys.stdout.flush()
     runners = observers.runners() if status != 130 else {}
     parent.send("done", list(runners))

@@ -223,6 +223,11 @@ def without_recompile_limit() -> AbstractContextManager[Any]:
     return private("torch._dynamo.config").patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16)
 
 
+def compiling_on_this_thread() -> AbstractContextManager[Any]:
+    """Once a script has ended, Inductor's pool of threads takes no more work."""
+    return private("torch._inductor.config").patch(compile_threads=1)
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside what `torch.compile` returned, or None for any other module."""
     return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None

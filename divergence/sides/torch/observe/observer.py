@@ -45,9 +45,8 @@ class Observer:
         self._optimizers, self._returns = Optimizers(), ReturnWatch()
         self._loss_modes: set[bool] = set()  # whether a loss was recorded with gradients, and without
         self._gaps: list[Unchecked] = []
-        self._is_described = self._is_resumed = self._backward_was_recorded = self._last_call_was_recorded = (
-            False
-        )
+        self._is_described = self._is_resumed = self._has_ended = False
+        self._backward_was_recorded = self._last_call_was_recorded = False
         self._scale: float | None = None
 
     @contextmanager
@@ -98,6 +97,8 @@ class Observer:
         return run
 
     def _is_model(self, module: nn.Module) -> bool:
+        if self._has_ended:  # a compiled wrapper keeps the method that it found
+            return False
         # A running node means a checkpoint that is run again.
         if torch.jit.is_tracing() or os.getpid() != self._process or internals.running_node():
             return False
@@ -182,6 +183,7 @@ class Observer:
                 self._gaps += episode.recording.unchecked
 
     def _end(self) -> None:
+        self._has_ended = True
         with self.own_work():
             self._close(lambda _: True)
         self._receiver.end(self._models.names, self._numbering.left, self._gaps, self._is_resumed)

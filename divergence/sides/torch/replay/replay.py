@@ -152,7 +152,7 @@ class Replay:
                 device_parity(self._side, plan.layer.training, (lambda: None) if zeroes else None),
                 pieces.uncompiled(bool(stage.passes.compiled) and not compiled),
                 pieces.without_dropout(modules if stage.passes.has_no_dropout else ()),
-                nullcontext() if compiled else internals.without_checkpointing(),
+                internals.compiling_on_this_thread() if compiled else internals.without_checkpointing(),
                 capture.watching(watched, self._around),
             ):
                 plan.layer(*args, **kwargs)
