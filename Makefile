@@ -11,7 +11,7 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
 	touch $@
 
-frameworks: setup  ## Add TensorFlow, JAX, Keras 2 and PyTensor, whose tests skip without them
+frameworks: setup  ## Add TensorFlow, JAX, Keras 2, PyTensor and ONNX, whose tests skip without them
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[frameworks]'
 
 demo: setup  ## A real diagnosis of a built-in model
@@ -40,5 +40,5 @@ bench: setup  ## Cost and right answers beside other tools; ARGS='resnet --devic
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[bench]'
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-published: setup  ## The verdict on four published models, which it downloads
+published: frameworks  ## The verdict on published models, which it downloads
 	$(BIN)/python -m tests.benchmarks.published $(ARGS)

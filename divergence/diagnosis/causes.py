@@ -123,8 +123,9 @@ def _from_diagnosis(
 def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: int = 0) -> Finding:
     found = replace(
         base, layer=inner.layer, call=inner.call, type=inner.type, source=inner.source, tensor=inner.tensor,
-        difference=inner.error, limit=inner.limit, pattern=inner.pattern, against_float64=True, errors=(None, None),
-        experiments=[replace(e, side=side) for e in inner.experiments], order=base.order + 1e-3 * number,
+        difference=inner.error, limit=inner.limit, pattern=inner.pattern, against_float64=True,
+        errors=(None, None), order=base.order + 1e-3 * number,
+        experiments=[replace(e, side=side) for e in inner.experiments],
     )  # fmt: skip
     if inner.ops:
         return _from_op(found, inner.ops[0], False, witness)

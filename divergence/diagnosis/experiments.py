@@ -14,7 +14,7 @@ from divergence.numerics.measure import measure
 from divergence.sides.base import Pass
 from divergence.spec import Switches, Variant
 from divergence.terms import Phase, Slot
-from divergence.trace.schema import COMPILED, Call, Diagnosis, Experiment, Inner
+from divergence.trace.schema import COMPILED, Call, Diagnosis, Experiment
 
 _RERUNS = 3
 _NO_TF32 = ("tf32", "off")
@@ -131,7 +131,9 @@ class Experimenter:
                 return replace(self._inspect(), experiments=(tried,), tf32=True)
         base = (_NO_TF32,) if tf32 else ()
         if COMPILED in call.ops:
-            return replace(self._inside(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)
+            return replace(
+                self._inside(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32
+            )
         if reproduced and self._done.runner:
             experiments += [self.experiment(switch, base)[0] for switch in self._done.runner.switches(call)]
         return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)

@@ -185,7 +185,7 @@ class GuidedJudge:
         return self._explain(suspect, bad)
 
     def _inside_a_piece(self, suspect: Suspect) -> list[Finding]:
-        """A compiled call's floor adds up that of many layers, so well below its limit, one may be at fault."""
+        """A compiled call's floor adds up many layers', so one may be at fault well below its limit."""
         if not any(COMPILED in call.ops for call in suspect.calls):
             return []
         tight = {slot: suspect.limits[slot] * piece_share(dtype) for slot, dtype in suspect.dtypes.items()}

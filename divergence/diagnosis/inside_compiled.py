@@ -1,4 +1,4 @@
-"""Finds the smallest modules inside a compiled call that are wrong when compiled alone, and the stage at fault.
+"""Finds the smallest modules in a compiled call that are wrong when compiled alone, and at what stage.
 
 Watching inside would change the graph. So the model runs once uncompiled, and its calls are then compiled one
 by one on those inputs, going down only where one fails.

@@ -104,7 +104,7 @@ class SelfCheck:
     def _look_inside(
         self, call: Call, phase: Phase, entries: list[Entry], dtypes: dict[Slot, str], truth: Values
     ) -> None:
-        """A compiled call's floor adds up that of many layers, so well below its limit, one may be at fault."""
+        """A compiled call's floor adds up many layers', so one may be at fault well below its limit."""
         tight = {
             e.slot: Check(
                 e.check.error, e.check.limit * piece_share(dtypes[e.slot]) | Limit.nominal(dtypes[e.slot])

@@ -87,7 +87,7 @@ class Summary:
             self.skip(*side.recording.unchecked)
             self.note(*side.recording.notes)
         if absorbed := [key.layer for key in pair.structure.absorbed]:
-            reason = "one side runs these inside fused or compiled code; they were compared as part of their parent"
+            reason = "one side fuses or compiles these; they were compared as part of their parent"
             self.skip(Unchecked(listed(absorbed), reason))
 
     def finish(self) -> Result:

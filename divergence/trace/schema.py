@@ -153,7 +153,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Graph:
-    """The ATen ops of one call. A step's tensors are {"tensor": n} in `inputs`, or {"step": n, "result": i}."""
+    """One call's ATen ops. A step's tensors are {"tensor": n} in `inputs`, or {"step": n, "result": i}."""
 
     inputs: tuple[Stored, ...]
     steps: tuple[Op, ...]

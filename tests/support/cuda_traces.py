@@ -1,4 +1,4 @@
-"""The traces in fixtures/cuda. On a machine with CUDA, `python -m tests.support.cuda_traces FOLDER` records them."""
+"""The traces in fixtures/cuda. With CUDA, `python -m tests.support.cuda_traces FOLDER` records them."""
 
 import contextlib
 import sys

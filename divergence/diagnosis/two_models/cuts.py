@@ -1,4 +1,4 @@
-"""Judges each pair of two models' tensors: is what lies between it and the pairs before it the same function?"""
+"""Judges each pair of two models' tensors: do both get there from the earlier pairs by the same function?"""
 
 from __future__ import annotations
 

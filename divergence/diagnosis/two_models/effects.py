@@ -21,7 +21,7 @@ MOST_MEASURED = 128  # each takes a pass of the first model
 def ranking(
     first: Pass, guided: Recording | None, cuts: list[Cut], progress: Callable[[str], None]
 ) -> list[Ranked]:
-    """The first model runs with one layer's results taken from the second's `guided` pass, which kept them."""
+    """The first model runs with one layer's results taken from the second's `guided` pass."""
     layers: dict[str, list[Cut]] = {}
     for cut in cuts:
         if cut.has_own_error:

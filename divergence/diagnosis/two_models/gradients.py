@@ -1,4 +1,4 @@
-"""The backward passes of two models whose forward passes agree. Both ran free, so the control is the limit."""
+"""The backward passes of two models whose forward passes agree. Both ran free."""
 
 from __future__ import annotations
 

@@ -21,6 +21,7 @@ from divergence.terms import Slot
 from divergence.trace.result import Finding, Partners
 from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, Unchecked
 
+_UNGUIDED = "Side 1 is a trace, so a fault that moves the outputs no more than rounding does is not found."
 _DRAWN = "it draws random numbers that the other model cannot be given; compare them with no draws"
 
 
@@ -76,10 +77,10 @@ class TwoModels:
         )
         findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
         ledger.add(findings + quantised.finding(self._passes, judged, ranked, pair, line_up.open_ends(match)))
-        if sum(place is not None for place in match.forced.values()) >= MOST_CUTS and line_up.open_ends(
-            match
-        ):
+        if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
             ledger.gaps.append(Unchecked("the later layers", f"the search ends at {MOST_CUTS} differences"))
+        if not line_up.is_guided:
+            ledger.notes.append(_UNGUIDED)
         self._settle(pair, ledger, match)
         summary.result.pairing = self._pairing(match, asked)
         return summary.add(pair, ledger)

@@ -83,7 +83,7 @@ class Match:
 
 
 class LineUp:
-    """If the second side can follow the first, `is_guided`. Otherwise both ran free, and only one cut shows."""
+    """The second side `is_guided` if it can follow the first. Otherwise only one cut shows."""
 
     def __init__(self, passes: list[Pass], store: Store, progress: Callable[[str], None]) -> None:
         self._passes, self._store, self._progress = passes, store, progress
@@ -108,7 +108,9 @@ class LineUp:
 
     def has_unshared_draws(self, start: int, stop: int) -> bool:
         """Whether the first model draws between two of its entries, in a way that the second may not."""
-        mine, theirs = ([e.slot for e in side.role("draw")] for side in (self.leader, self._other))
+        mine, theirs = (
+            [(e.slot, e.tensor.shape) for e in side.role("draw")] for side in (self.leader, self._other)
+        )
         return mine != theirs and any(entry.role == "draw" for entry in self.leader.entries[start:stop])
 
     def _reach_of(self, entry: Entry) -> float:
@@ -161,19 +163,24 @@ class LineUp:
         return partner is not None and entries[partner].tensor.checksum == entries[place].tensor.checksum
 
     def quantised_by_name(self) -> dict[Slot, int | None]:
-        """A quantised result may be far from its partner. Its last name is that of what was fused into it."""
+        """In a quantised model, values do not tell partners from faults, so names must.
+
+        A tensor's last name is that of the last layer that was fused into its maker.
+        """
+        schemes = {call.quantisation.scheme for call in self._other.calls if call.quantisation}
+        if not self.is_guided or not schemes or "onnx" in schemes:
+            return {}
         entries, forced = self._other.entries, dict[Slot, int | None]()
-        for place, entry in enumerate(entries if self.is_guided else []):
+        for place, entry in enumerate(entries):
             first = entries[first_holder(self._other, place)]
-            bits = self._other.calls[first.owner].quantisation if first.owner >= 0 else None
             slot = entry.slot._replace(layer=self.own_names.get(entry.layer, ""))
-            if bits and bits.scheme != "onnx" and is_boundary(entry) and slot.layer and slot in self._places:
+            if first.owner >= 0 and is_boundary(entry) and slot.layer and slot in self._places:
                 is_alike = self.leader.entries[self._places[slot]].tensor.shape == entry.tensor.shape
                 forced.update({first.slot: self.place(slot)} if is_alike else {})
         return forced
 
     def asked_for(self, words: tuple[str, ...]) -> dict[Slot, int | None]:
-        """`--pair FIRST=SECOND` pairs the outputs of two layers. With no FIRST, the second's have no partner."""
+        """`--pair FIRST=SECOND` pairs two layers' outputs. With no FIRST, the second's have no partner."""
         forced: dict[Slot, int | None] = {}
         for word in words:
             first, equals, second = word.partition("=")

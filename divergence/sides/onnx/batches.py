@@ -77,7 +77,8 @@ def fitted(batch: Batch, inputs: list[Any]) -> dict[str, tuple[str, np.ndarray]]
         paths = list(given)
     else:
         raise DivergenceError(
-            f"The ONNX model takes {listed(names, 8)}, and the batch has {listed(list(given), 8) or 'nothing'}. "
+            f"The ONNX model takes {listed(names, 8)}, "
+            f"and the batch has {listed(list(given), 8) or 'nothing'}. "
             "Give one array for each, under those names or in that order."
         )
     found = {}
@@ -89,7 +90,8 @@ def fitted(batch: Batch, inputs: list[Any]) -> dict[str, tuple[str, np.ndarray]]
         ):
             wanted = ",".join(str(size or "N") for size in sizes)
             raise DivergenceError(
-                f"The ONNX model takes {declared.name} in the shape {wanted}, and the batch has {list(array.shape)}. "
+                f"The ONNX model takes {declared.name} in the shape {wanted}, "
+                f"and the batch has {list(array.shape)}. "
                 "Give a batch of that shape with --shape or --input, or export it with dynamic sizes."
             )
         found[declared.name] = path, array.astype(_dtype(declared))

@@ -144,7 +144,8 @@ class OnnxProgram:
                 else "Check the batch."
             )
             raise DivergenceError(
-                f"The node {node.name!r} ({node.op_type}) of {self._path.name} failed on {side}: {summary(error)}\n{remedy}"
+                f"The node {node.name!r} ({node.op_type}) of {self._path.name} failed on {side}: "
+                f"{summary(error)}\n{remedy}"
             ) from error
 
     def _whole(self, inputs: dict[str, Any], side: SideSpec) -> dict[str, Any]:
@@ -157,7 +158,8 @@ class OnnxProgram:
             raise
         except Exception as error:
             raise DivergenceError(
-                f"{self._path.name} failed as a whole on {side}: {summary(error)}\nTry that side with optimise=off."
+                f"{self._path.name} failed as a whole on {side}: {summary(error)}\n"
+                "Try that side with optimise=off."
             ) from error
 
     def run(self, tape: Tape, run: Run) -> Ran:

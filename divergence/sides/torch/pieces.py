@@ -1,4 +1,4 @@
-"""Layers that run as one piece, because watching their insides would change them: compiled or quantised ones."""
+"""Compiled and quantised layers run as one piece, because watching their insides would change them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from divergence.errors import DivergenceError
 from divergence.sides.layers import Layer
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
+from divergence.sides.torch.attributes import Snapshot
 from divergence.spec import SideSpec
 
 # Is given the function that runs a layer, and the call's arguments.
@@ -27,18 +29,18 @@ class Compiled:
     """How one layer is compiled."""
 
     backend: str
-    compiler: Callable[[nn.Module], Callable[..., Any]]  # compiles any module in the same way
+    compiler: Callable[[Any], Callable[..., Any]]  # compiles any module or function in the same way
     wrapper: Callable[..., Any] | None = None  # what is called in the layer's place
     attributes: tuple[Change, ...] = ()  # the compiled code that it holds, where that was taken out
 
     @classmethod
-    def of(cls, layer: nn.Module, backend: str) -> Compiled:
+    def of(cls, layer: Callable[..., Any], backend: str) -> Compiled:
         # Static shapes are what a first call gets. Later ones would inherit from our other compilations.
         compiler = partial(torch.compile, backend=backend, dynamic=False)
         return cls(backend, compiler, compiler(layer))
 
     def like(self, layer: nn.Module) -> Compiled:
-        return Compiled(self.backend, self.compiler, self.compiler(layer))
+        return Compiled(self.backend, self.compiler, self.compiler(with_own_cache(layer)))
 
     def run(self, plain: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with ExitStack() as stack:
@@ -46,6 +48,18 @@ class Compiled:
             for change in self.attributes:
                 stack.enter_context(patched(*change))
             return (plain if self.wrapper is None else self.wrapper)(*args, **kwargs)
+
+
+def with_own_cache(layer: nn.Module) -> Callable[..., Any]:
+    """A function that calls the layer, for our own trials.
+
+    Compilations are cached by code object. Once that cache is full, the caller's models would run eagerly.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return layer(*args, **kwargs)
+
+    return FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
 
 
 def compiler_among(modules: list[nn.Module]) -> tuple[str, Callable[..., Any]] | None:
@@ -73,7 +87,12 @@ def compiled_on(side: SideSpec, model: nn.Module, arrived: Mapping[str, Compiled
     """The layers that run compiled on a side. With no setting, they are those that `arrived` so."""
     if (word := side.get("compile")) is None:
         return dict(arrived)
-    return {} if word == "off" else {"": Compiled.of(model, backend_named(word))}
+    if word == "off":
+        return {}
+    before = Snapshot(model)  # torch.compile marks the module
+    compiled = Compiled.of(model, backend_named(word))
+    before.restore()
+    return {"": compiled}
 
 
 def uncompiled(is_needed: bool) -> AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -174,7 +174,7 @@ class Replay:
             return {each: own[each] for each in ([name] if how else whole)}
         if how == LIKE_ITS_MODEL:
             return {name: next(own[outer] for outer in own if pieces.is_inside(name, [outer])).like(layer)}
-        return {name: pieces.Compiled.of(unwrapped(layer), how)}
+        return {name: pieces.Compiled.of(pieces.with_own_cache(unwrapped(layer)), how)}
 
     def _backward(self, parameters: list[torch.Tensor]) -> None:
         edges, seeds = [], []

@@ -1,4 +1,4 @@
-"""Compiled code is bypassed, the result says so, and the model keeps it."""
+"""The ways in which a model can arrive compiled. It runs so, and keeps its compiled code."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch import nn
 
 import divergence
 from divergence.sides.torch import loaders
-from divergence.spec import Source
 from tests.support import faults
 
 
@@ -39,17 +38,20 @@ def compiled(how, backend="eager"):
     return nn.DataParallel(model) if how == "DataParallel" else model
 
 
-WAYS = {
-    **dict.fromkeys(
-        ("wrapper", "DataParallel", "in place", "forward", "decorated forward"), "the whole model"
-    ),
-    **dict.fromkeys(("body", "layer in place"), "layer 'body'"),
-    "act": "'act'",
-}
+WAYS = (
+    "wrapper",
+    "DataParallel",
+    "in place",
+    "forward",
+    "decorated forward",
+    "body",
+    "layer in place",
+    "act",
+)
 
 
 @pytest.mark.parametrize("how", WAYS)
-def test_a_live_model_runs_uncompiled_with_a_note_and_is_left_as_it_was(how):
+def test_a_live_model_keeps_its_layer_names_and_is_left_as_it_was(how):
     model, x = compiled(how), torch.randn(2, 3, 4, 4)
 
     def contents():
@@ -59,34 +61,22 @@ def test_a_live_model_runs_uncompiled_with_a_note_and_is_left_as_it_was(how):
     with faults.planted("convolution", faults.scaled(1.001), faults.weight_is(6, 3)):
         result = divergence.compare(model, x, devices=faults.PAIR)
     assert [finding.layer for finding in result.findings] == ["body.0"]
-    assert any(f"{WAYS[how]} ran uncompiled" in note for note in result.header.notes)
     assert contents() == before
 
 
 @pytest.mark.parametrize("how", WAYS)
-def test_the_compiled_code_runs_only_outside_the_comparison(how):
+def test_the_compiled_code_runs_unless_it_is_turned_off(how, here):
     torch.compiler.reset()
     model, x = compiled(how, doubling), torch.randn(2, 3, 4, 4)
-    subject = loaders.from_objects(model, x)
-    with subject.anatomy.scope(torch.device("cpu")):
-        plain = subject.model(x)
-    layers = subject.layers
+    layers = loaders.from_objects(model, x).layers
+    divergence.compare(model, x, devices="cpu,cpu+compile=off", output="r.h5")
+    with divergence.open_trace("r.h5") as trace:
+        as_it_came, plain = (torch.tensor(trace.tensor("", side=side)) for side in (0, 1))
+    assert torch.equal(as_it_came, model(x))
     assert torch.equal(plain, layers["head"](layers["body.0"](x).tanh().sin()))
-    if how != "layer in place":  # torch compiles nothing for its own containers in this way
-        assert not torch.equal(model(x), plain)
 
 
-def test_a_model_from_code_gets_the_note_each_time(here):
-    (here / "net.py").write_text(f"from {__name__} import compiled\nmodel = compiled('body')")
-    for _ in range(2):
-        subject = loaders.load(Source("net.py:model"))
-        assert list(subject.layers) == ["", "body", "body.0", "body.1", "head"]
-        assert subject.notes == [
-            "torch.compile was bypassed: layer 'body' ran uncompiled, so the compiled code was not compared."
-        ]
-
-
-def test_a_model_with_nothing_compiled_gets_no_note():
+def test_a_layer_that_is_kept_from_the_compiler_is_not_compiled():
     model = Net()
     model.body = torch.compiler.disable(model.body)
-    assert loaders.from_objects(model).notes == []
+    assert loaders.from_objects(model).anatomy.compiled() == {}

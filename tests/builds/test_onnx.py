@@ -1,0 +1,139 @@
+"""ONNX files, against their torch model, each other, and themselves under other options."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import divergence
+from tests.conftest import needs
+from tests.support import builds, zoo
+
+needs("onnx", "onnxruntime", "onnxscript")
+import onnx
+
+from divergence.sides.onnx import runtime
+
+EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
+
+
+@pytest.fixture
+def export(here):
+    def save(model, x, name="model.onnx", dynamo=False):
+        torch.onnx.export(model.eval(), (x,), name, dynamo=dynamo)
+        return name
+
+    return save
+
+
+@EXPORTERS
+@pytest.mark.parametrize("build", [zoo.cnn, builds.encoder])
+def test_a_correct_export_is_rounding_going_forward(build, dynamo, export):
+    result = divergence.compare(*build(), other=export(*build(), dynamo=dynamo))
+    assert (result.verdict, result.header.backward) == ("rounding", False)
+    assert any("no backward pass" in note for note in result.header.notes)
+
+
+def test_an_export_in_float16_is_rounding(export):
+    model, x = zoo.cnn()
+    assert divergence.compare(*zoo.cnn(), other=export(model.half(), x.half())).verdict == "rounding"
+
+
+@EXPORTERS
+def test_an_option_that_the_exporter_drops_is_its_fault(dynamo, export):
+    torch.manual_seed(0)
+    pool = nn.AvgPool2d(2, divisor_override=3)
+    model = zoo.chain(conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), pool=pool, head=nn.Conv2d(4, 2, 1))
+    x = torch.randn(2, 3, 10, 10)
+    (finding,) = divergence.compare(model, x, other=export(model, x, dynamo=dynamo)).findings
+    assert (finding.layer, finding.stage) == ("pool", "the export") and "AveragePool" in finding.counterpart
+
+
+@EXPORTERS
+def test_a_fault_in_a_folded_batch_norm_is_placed(dynamo, export):
+    model, x = zoo.cnn()
+    model.second.norm.running_mean += 0.3
+    other = export(builds.changed(model, second__norm=1.01), x, dynamo=dynamo)
+    assert [finding.layer for finding in divergence.compare(model, x, other=other).findings] == [
+        "second.norm"
+    ]
+
+
+@pytest.fixture
+def faulty_optimiser(monkeypatch):
+    """From the level `extended` on, a softplus becomes a ReLU."""
+    real = runtime.session
+
+    def session(model, side, level):
+        graph = onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
+        for node in graph.graph.node if level in ("extended", "all") else ():
+            node.op_type = "Relu" if node.op_type == "Softplus" else node.op_type
+        return real(graph.SerializeToString(), side, level)
+
+    monkeypatch.setattr(runtime, "session", session)
+
+
+def test_a_fault_of_the_optimiser_is_told_from_one_of_the_export(export, faulty_optimiser):
+    model, x = zoo.chain(a=nn.Linear(8, 8), act=nn.Softplus(), b=nn.Linear(8, 2)), torch.randn(4, 8)
+    (finding,) = divergence.compare(model, x, other=export(model, x)).findings
+    assert (finding.layer, finding.side, finding.stage) == ("act", 1, "ONNX Runtime's optimisation")
+    assert [each.switch for each in finding.experiments if each.fixed] == ["optimise=basic", "optimise=off"]
+    (finding,) = divergence.compare("model.onnx", devices="cpu+optimise=off,cpu").findings
+    assert (finding.layer, finding.side) == ("act/Softplus", 1)
+
+
+def test_two_files(export):
+    model, x = zoo.cnn()
+    np.save("x.npy", x.numpy())
+    export(model, x, "traced.onnx"), export(model, x, "dynamo.onnx", dynamo=True)
+    export(builds.changed(model, down=1.001), x, "wrong.onnx", dynamo=True)
+    assert divergence.compare("traced.onnx", "x.npy", other="dynamo.onnx").exit_status == 0
+    result = divergence.compare("traced.onnx", "x.npy", other="wrong.onnx")
+    assert [finding.layer for finding in result.findings] == ["down/Conv"]
+
+
+def test_optimisation_that_changes_bits_is_not_identical(export):
+    assert divergence.compare(export(*zoo.cnn()), devices="cpu+optimise=off,cpu").verdict == "rounding"
+    assert divergence.compare("model.onnx", devices="cpu,cpu+provider=cpu").verdict == "identical"
+
+
+def with_external_weights(export, here):
+    (here / "folder").mkdir()
+    model = onnx.load(export(*zoo.cnn()))
+    onnx.save(model, "folder/model.onnx", save_as_external_data=True, location="weights.bin")
+
+
+def test_external_weights_are_read_from_beside_the_file(export, here, refused):
+    with_external_weights(export, here)
+    assert divergence.compare(*zoo.cnn(), other="folder/model.onnx").verdict == "rounding"
+    (here / "folder/weights.bin").rename(here / "weights.bin")
+    assert "Copy that file beside it" in refused("folder/model.onnx")
+
+
+@pytest.mark.parametrize("way", ["link", "relative", "absolute"])
+def test_external_weights_elsewhere_are_refused(way, export, here, refused):
+    with_external_weights(export, here)
+    (here / "folder/weights.bin").rename(here / "weights.bin")
+    (here / "folder/weights.bin").symlink_to(here / "weights.bin")
+    model = onnx.load("folder/model.onnx", load_external_data=False)
+    location = {"link": "weights.bin", "relative": "../weights.bin", "absolute": str(here / "weights.bin")}[
+        way
+    ]
+    for item in (item for tensor in model.graph.initializer for item in tensor.external_data):
+        item.value = location if item.key == "location" else item.value
+    (here / "folder/model.onnx").write_bytes(model.SerializeToString())
+    assert "outside its folder" in refused("folder/model.onnx")
+
+
+def test_bad_files_and_sides_are_refused(export, here, refused):
+    model = onnx.load(export(*zoo.cnn()))
+    assert "has no provider 'nothing'" in refused("model.onnx", devices="cpu,cpu+provider=nothing")
+    assert "Drop --train" in refused("model.onnx", "--train")
+    assert "in the shape 4,3,16,16" in refused("model.onnx", "--shape", "2,3,8,8")
+    (here / "cut.onnx").write_bytes(model.SerializeToString()[:500])
+    assert "cut short" in refused("cut.onnx")
+    model.graph.node[-1].domain = "mine"
+    model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
+    onnx.save(model, "custom.onnx")
+    with pytest.raises(divergence.DivergenceError, match="No library of custom ops is loaded"):
+        divergence.compare("custom.onnx", devices="cpu,cpu")
