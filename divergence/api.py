@@ -51,10 +51,16 @@ def _model(model: nn.Module | PathLike | Source, batch: Any, method: str | None)
 
 
 def _job(
-    train: bool, backward: bool, steps: int | Training | None, layers: Sequence[str], depth: int | None
+    train: bool,
+    backward: bool,
+    steps: int | Training | None,
+    generate: int | None,
+    layers: Sequence[str] = (),
+    depth: int | None = None,
 ) -> Job:
     training = Training(steps) if isinstance(steps, int) else steps
-    return Job(train, backward, training, (layers,) if isinstance(layers, str) else tuple(layers), depth)
+    patterns = (layers,) if isinstance(layers, str) else tuple(layers)
+    return Job(train, backward and generate is None, training, patterns, depth, generate=generate)
 
 
 def compare(
@@ -70,6 +76,7 @@ def compare(
     train: bool = False,
     backward: bool = True,
     steps: int | Training | None = None,
+    generate: int | None = None,
     layers: Sequence[str] = (),
     depth: int | None = None,
     allow: Sequence[str] = (),
@@ -81,7 +88,7 @@ def compare(
 ) -> Result:
     """Compare two `devices` ("cpu,cuda" by default), an `other` model, or `device` against a trace."""
     request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact), pairs)
-    job = _job(train, backward, steps, layers, depth)
+    job = _job(train, backward, steps, generate, layers, depth)
     if against is not None:
         if devices is not None or other is not None:
             raise DivergenceError(
@@ -108,11 +115,12 @@ def repeat(
     train: bool = False,
     backward: bool = True,
     steps: int | Training | None = None,
+    generate: int | None = None,
     allow: Sequence[str] = (),
     output: PathLike | None = None,
 ) -> Result:
     """Run one side several times and name what changes."""
-    job = _job(train, backward, steps, (), None)
+    job = _job(train, backward, steps, generate)
     return commands.repeat_side(
         _request(output, allow), _model(model, batch, method), job, SideSpec.parse(str(device)), runs
     )

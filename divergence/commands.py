@@ -53,7 +53,11 @@ class Request:
 
 def files_of(model: Source | Live, job: Job) -> list[str | None]:
     """Every file that the command reads, so that no output replaces one."""
-    named = [model.model, model.code, model.input, *model.image] if isinstance(model, Source) else []
+    named = (
+        [model.model, model.code, model.input, *model.image, *model.audio]
+        if isinstance(model, Source)
+        else []
+    )
     named += [job.training.targets, job.training.batches, job.training.loss] if job.training else []
     return [*named, *(name.rpartition(":")[0] for name in named if name)]
 

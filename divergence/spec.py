@@ -24,6 +24,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "dtype": ("float64", "float32", "float16", "bfloat16"),
     "autocast": ("float16", "bfloat16"),
     "layout": ("contiguous", "channels_last"),
+    "cache": _SWITCH,
     "optimise": ("off", "basic", "extended", "all"),
     "isa": ("default", "avx2", "avx512"),
     "backend": (*KERAS_BACKENDS, *PYTENSOR_BACKENDS),
@@ -31,6 +32,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 LIKE_ITS_MODEL = "as given"  # for `compile` in a `Variant`: in the way that the layer around it is compiled
 _PATTERNS = {
     "compile": (r"\w{1,40}", "on, off, or the name of a torch.compile back end"),
+    "attention": (r"\w{1,40}", "the name of a Hugging Face attention implementation, such as eager"),
+    "batch": (r"[1-9]\d{0,5}", "a number of rows"),
     "provider": (r"\w{1,40}", "the name of an ONNX Runtime provider, such as cuda"),
     "threads": (r"[1-9]\d{0,3}", "a count from 1 to 9999"),
     "hashseed": (r"\d{1,9}", "a whole number"),
@@ -69,6 +72,9 @@ class SideSpec:
 
     def changed(self, name: str, value: str) -> SideSpec:
         return SideSpec(self.device, tuple({**dict(self.settings), name: value}.items()))
+
+    def without(self, name: str) -> SideSpec:
+        return SideSpec(self.device, tuple(setting for setting in self.settings if setting[0] != name))
 
     @property
     def device_type(self) -> str:
@@ -120,10 +126,12 @@ class Source:
     image: tuple[str, ...] = ()
     trust: bool = False
     method: str | None = None  # what to call in place of forward
+    audio: tuple[str, ...] = ()
+    is_prompt: bool = False  # the batch is to be generated from
 
     @property
     def gives_batch(self) -> bool:
-        return bool(self.input or self.shape or self.text or self.image)
+        return bool(self.input or self.shape or self.text or self.image or self.audio)
 
 
 @dataclass(frozen=True)
@@ -148,8 +156,13 @@ class Job:
     depth: int | None = None
     share_draws: bool = True
     no_dropout: bool = False  # set for both sides when one is compiled
+    generate: int | None = None  # how many new tokens
 
     def __post_init__(self) -> None:
+        if self.generate is not None and (self.generate < 1 or self.train or self.training):
+            raise DivergenceError(
+                "--generate takes 1 or more tokens, in eval mode. Drop --train and --steps."
+            )
         if self.training and not self.backward:
             raise DivergenceError("Training needs the backward pass. Drop --no-backward or --steps.")
         if self.steps < 1:

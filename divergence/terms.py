@@ -36,6 +36,9 @@ EFFECT = "@"
 CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
 MASK_OF = "@mask."  # the mask that Keras carries along with a tensor
+_CARRIED = frozenset(
+    {"cache", "kv_cache", "cache_params", "past", "past_key_value", "past_key_values", "mems", "encoder_outputs"}
+)
 # In the recording of one part of a model, a layer whose name starts like this is named from the whole model.
 OUTSIDE = "/"
 # Starts the path of the targets of a loss that came after a script's last recorded call.
@@ -66,6 +69,11 @@ class Slot(NamedTuple):
     @property
     def is_written_state(self) -> bool:
         return self.path.startswith((WRITTEN_BUFFER, WRITTEN_STATE))
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether an argument is the model's own earlier work, such as its cache, and not the user's data."""
+        return not _CARRIED.isdisjoint(self.path.split("."))
 
     def with_role(self, role: Role) -> Slot:
         return Slot(self.layer, self.call, role, self.path)

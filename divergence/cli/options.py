@@ -81,6 +81,10 @@ class ModelOptions:
         list[str] | None,
         _model("--image", metavar="FILE", help="A picture for a Hugging Face model. Repeatable."),
     ] = None
+    audio: Annotated[
+        list[str] | None,
+        _model("--audio", metavar="FILE", help="A recording for a Hugging Face model. Repeatable."),
+    ] = None
     method: Annotated[
         str | None,
         _model("--method", metavar="NAME", help="Call this in place of forward, as in training_step."),
@@ -95,9 +99,10 @@ class ModelOptions:
             raise DivergenceError(
                 f"--shape {self.shape} is not a shape. Write positive sizes, as in 8,3,224,224."
             )
-        if sum(map(bool, (self.input, sizes, self.text or self.image))) > 1:
+        if sum(map(bool, (self.input, sizes, self.text or self.image or self.audio))) > 1:
             raise DivergenceError(
-                "The batch can come from only one place. Keep one of --input, --shape and --text or --image."
+                "The batch can come from only one place. "
+                "Keep one of --input, --shape and --text, --image or --audio."
             )
         return Source(
             self.model,
@@ -109,6 +114,7 @@ class ModelOptions:
             tuple(self.image or ()),
             self.trust,
             self.method,
+            tuple(self.audio or ()),
         )
 
 
@@ -150,6 +156,12 @@ class JobOptions:
     no_backward: Annotated[
         bool, _running("--no-backward", help="Forward only, under no_grad, as inference runs.")
     ] = False
+    generate: Annotated[
+        int | None,
+        _running(
+            "--generate", min=1, metavar="N", help="Generate N tokens greedily; name the first that differs."
+        ),
+    ] = None
     layers: Layers = None
     depth: Depth = None
     steps: Annotated[int | None, _training("--steps", min=1, metavar="N", help="Take N optimizer steps.")] = (
@@ -192,7 +204,10 @@ class JobOptions:
         if given and not self.steps and not steps_from_trace:
             raise DivergenceError(f"--{next(iter(given))} only applies to training. Add --steps N.")
         training = Training(self.steps or 1, **given) if self.steps or given else None
-        return Job(self.train, not self.no_backward, training, tuple(self.layers or ()), self.depth)
+        backward = not (self.no_backward or self.generate)
+        return Job(
+            self.train, backward, training, tuple(self.layers or ()), self.depth, generate=self.generate
+        )
 
 
 Allow = Annotated[

@@ -21,7 +21,7 @@ from divergence.diagnosis.unguided import UnguidedJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import control_noise
-from divergence.sides.base import Pass, Side
+from divergence.sides.base import Judged, Pass
 from divergence.terms import LAYER_PHASES, CallKey, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import Recording, Store, Unchecked
@@ -39,7 +39,7 @@ class Comparison:
     def __init__(
         self,
         summary: Summary,
-        sides: Sequence[Side],
+        sides: Sequence[Judged],
         store: Store,
         progress: Callable[[str], None],
         lead: int = 0,
@@ -232,14 +232,13 @@ class Comparison:
             self._progress("Running the rounding control")
             self._sides[side].add_control(pair.step, passes[side], everywhere=False)
 
-        trains = bool(pair.step or pair.sides[1].recording.role("update"))
+        is_later = bool(pair.step or pair.part) and (self._scripts or self._header.training is not None)
+        trains = (is_later and pair.step) or pair.sides[1].recording.role("update")
         if drift.flipped_by_rounding(pair):
             self._excuse = "an index flipped between nearly equal values"
         elif trains and any(a.tensor.dtype != b.tensor.dtype for a, b in pair.matched("state")):
             self._excuse = "weights in a narrower dtype lose small updates"
-        elif (pair.step or pair.part) and not any(
-            e.control for side in pair.sides for e in side.recording.role("state")
-        ):
+        elif is_later and not any(e.control for side in pair.sides for e in side.recording.role("state")):
             self._excuse = self._excuse or "no control trained beside them"
         excuse = self._excuse
         given = (pair.difference(b.slot) for _, b in pair.matched("batch", "output_grad") if b.layer == "")

@@ -111,6 +111,8 @@ class Experimenter:
             reruns = [symptom.against(first, self._replay()) for _ in range(_RERUNS - 1)]
         except ReplayError:
             return Diagnosis(symptom.phase, reproduced=False)
+        if symptom.wrong.keys().isdisjoint(first):
+            return Diagnosis(symptom.phase, reproduced=False)
         error = min(symptom.against(targets, symptom.wrong).error for targets in symptom.right)
         spread = max(rerun.error for rerun in reruns)
         if spread and (spread >= error / 4 or not all(rerun.fine for rerun in reruns)):

@@ -14,6 +14,7 @@ from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
+from divergence.numerics.padding import Padding, is_other_spelling
 from divergence.spec import Tolerance
 from divergence.terms import OUTSIDE, CallKey, Cause, Phase, Role, Slot
 from divergence.trace.result import Finding
@@ -34,6 +35,7 @@ class Pair:
         self.store, self.step, self.tolerance = store, step, tolerance
         self.part, self.model, self.named = part, b.model, b.named
         self.structure = align.structure(a, b)
+        self.padding = a.padding if a.padding == b.padding else None
         self.estimated = False
         self._measured: dict[tuple[object, ...], tuple[Difference | None, bool, bool]] = {}
 
@@ -69,9 +71,12 @@ class Pair:
     def difference(self, slot: Slot, ulp: bool = False, rows: bool = False) -> Difference | None:
         """Both sides running free; an estimate from sketches, or None if there is nothing to go by."""
         a, b = (side.entries.get(slot) for side in self.sides)
-        return self.between(a.tensor, b.tensor, ulp, rows) if a and b else None
+        padding = self.padding if slot.role not in ("state", "update", "param_grad") else None
+        return self.between(a.tensor, b.tensor, ulp, rows, padding) if a and b else None
 
-    def between(self, a: Stored, b: Stored, ulp: bool = False, rows: bool = False) -> Difference | None:
+    def between(
+        self, a: Stored, b: Stored, ulp: bool = False, rows: bool = False, padding: Padding | None = None
+    ) -> Difference | None:
         """`rows` also asks for the worst element, the worst row and the lean."""
         if same(a, b):
             return IDENTICAL
@@ -79,20 +84,28 @@ class Pair:
             return Difference(mismatched=True, violates=True)
         if not (a.ref or a.sketch) or not (b.ref or b.sketch):
             return None
-        key = a.checksum, a.dtype, b.checksum, b.dtype, a.shape
+        padding = padding if padding and padding.padded(a.shape) is not None else None
+        key = a.checksum, a.dtype, b.checksum, b.dtype, a.shape, padding
         known, had_ulp, had_rows = self._measured.get(key, (None, False, False))
         if known is None or ulp > had_ulp or rows > had_rows:
             ulp, rows = ulp or had_ulp, rows or had_rows
             if a.ref and b.ref:
-                x, y = self.store.get(a), self.store.get(b)
+                x, y = (padding.filled(self.store.get(t)) if padding else self.store.get(t) for t in (a, b))
                 known = measure(x, y, ulp=ulp, screen=0 if rows else math.inf, tolerance=self.tolerance)
             else:
-                known = self._estimate(a, b)
+                known = self._estimate(a, b, padding)
             self._measured[key] = known, ulp, rows
         return known
 
-    def _estimate(self, a: Stored, b: Stored) -> Difference:
+    def _estimate(self, a: Stored, b: Stored, padding: Padding | None) -> Difference:
         self.estimated = True
+        if is_other_spelling(a.dtype, b.dtype):  # the same mask hides as many positions
+            flags, numbers = (self.sketch(t) for t in sorted((a, b), key=lambda t: t.dtype != "bool"))
+            if round(flags.norm**2) == a.size - numbers.skipped and not numbers.norm:
+                return IDENTICAL
+        if padding and all(t.unpadded or t.ref for t in (a, b)):
+            real = (t.unpadded or sketch.sketch(padding.filled(self.store.get(t))) for t in (a, b))
+            return sketch.estimate(*(sketch.unpack(t.dtype, text) for t, text in zip((a, b), real)))
         texts = [(t.sketch, t.bulk) if t.sketch else sketch.sketches(self.store.get(t)) for t in (a, b)]
         wholes, bulks = (
             [sketch.unpack(t.dtype, text) for t, text in zip((a, b), pair) if text] for pair in zip(*texts)
@@ -130,11 +143,7 @@ class Pair:
         distance = scale = 0.0
         for a, b in self.matched(role):
             wanted = is_result(b.slot) and (slots is None or b.slot in slots) and format_of(a.tensor.dtype)
-            if (
-                wanted
-                and (a.tensor.ref or a.tensor.sketch)
-                and (difference := self.between(a.tensor, b.tensor))
-            ):
+            if wanted and (a.tensor.ref or a.tensor.sketch) and (difference := self.difference(b.slot)):
                 if difference.rel == math.inf:
                     return math.inf
                 norm = self.sketch(a.tensor).norm if difference.identical else difference.scale

@@ -82,6 +82,8 @@ def inputs(
         r.holds_state for r in recordings
     ):  # only a script's own trace has its losses' targets
         a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
+    if not batches and (pair.step or pair.part):
+        a, b = ([entry for entry in entries if not entry.slot.is_carried] for entries in (a, b))
     shared = {e.slot for e in a} & {e.slot for e in b}
     a, b = (
         [e for e in entries if e.slot in shared or not e.path.startswith(LATER_LOSS)] for entries in (a, b)

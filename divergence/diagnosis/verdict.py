@@ -86,6 +86,8 @@ class Summary:
         for side in pair.sides:
             self.skip(*side.recording.unchecked)
             self.note(*side.recording.notes)
+        if pair.padding and pair.padding.spans and pair.first_difference:
+            self.skip(Unchecked("the padded positions", "what a model leaves there is undefined"))
         if absorbed := [key.layer for key in pair.structure.absorbed]:
             reason = "one side fuses or compiles these; they were compared as part of their parent"
             self.skip(Unchecked(listed(absorbed), reason))

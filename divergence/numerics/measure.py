@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from divergence.numerics.formats import MASK, Array, coarsest, format_of
+from divergence.numerics.padding import is_same_mask
 from divergence.numerics.rows import Scale, row_and_lean, scale_of
 from divergence.numerics.ulp import CHUNK, Ulp, distances, ulp_summary
 from divergence.spec import Tolerance
@@ -123,7 +124,7 @@ def measure(
     """
     if a.shape != b.shape or a.flat().size != b.flat().size:
         return Difference(mismatched=True, violates=True)
-    if same_bits(a, b):
+    if same_bits(a, b) or is_same_mask(a, b):
         return IDENTICAL
     distance = scale = other = peak = 0.0
     nonfinite = count = 0

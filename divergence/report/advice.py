@@ -43,6 +43,11 @@ _UNSAVED = (
 _UNCONFIRMED = (
     "Which side is right is not confirmed: check this by hand before you change kernels or report it."
 )
+_DEPENDENT: dict[str | None, str] = {
+    "rows": "Make this layer treat each row by itself. If it is a batch norm, call model.eval().",
+    "padding": "Give this layer the mask, or positions that count from each row's first token.",
+    "cache": "Check how this layer uses the cache and the positions. Until then, pass use_cache=False.",
+}
 _MOST_KEPT = 8
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
@@ -59,6 +64,12 @@ def _advice(finding: Finding) -> str:
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
     if finding.setting == "script":
         return "No layer is at fault. Compare the two scripts' own code at this point."
+    if finding.setting == "token":
+        return "The texts go their own ways from here. Accept that with --allow tie, or use a wider dtype."
+    if finding.setting == "sampling":
+        return "One seed gives other draws on other devices. Compare with do_sample=False."
+    if finding.depends_on in _DEPENDENT:
+        return _DEPENDENT[finding.depends_on]
     if finding.setting == "eval":
         return "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
     if finding.setting == "cast":

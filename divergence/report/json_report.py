@@ -40,6 +40,7 @@ def render(result: Result) -> str:
         "first_bits": result.first_bits and _place(result.first_bits),
         "curves": result.curves and asdict(result.curves),
         "repeats": result.repeats and _repeats(result.repeats),
+        "generation": [{**asdict(each), "margin": each.margins[0]} for each in result.generation],
         "pairing": [asdict(each) for each in result.pairing],
         "ranking": [asdict(each) for each in result.ranking],
         "command": header.command,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from divergence.report import advice, overview, privacy, sides, wording
+from divergence.report import advice, overview, privacy, sides, tokens, wording
 from divergence.report.text import count, cut, number, whole
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Result
@@ -76,6 +76,7 @@ def _document(result: Result, most: int) -> str:
         parts.append(f"Details of {count(rest, 'more finding')} are in the JSON report.")
     parts += _curves(result.curves) if result.curves else []
     lists = {
+        "Tokens": tokens.rows(result),
         "Layers by their effect on the outputs": overview.ranking(result),
         "Not checked": overview.unchecked(result),
         "Notes": overview.notes(result),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from divergence.report import advice, sides, wording
+from divergence.report import advice, sides, tokens, wording
 from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Effect, Result, Row
@@ -199,6 +199,8 @@ def _mode(result: Result) -> str:
     header = result.header
     words = [{True: "train mode", False: "eval mode", None: "its own mode"}[header.train]]
     words.append("forward and backward" if header.backward else "forward only")
+    if header.generate:
+        words.append(f"up to {count(header.generate, 'new token')}")
     if header.training:
         words.append(f"{header.training.get('steps')} steps of {header.training.get('optimizer')}")
     return ", ".join(words)
@@ -214,6 +216,7 @@ def facts(result: Result) -> list[Fact]:
         Fact("Runs", _runs(result)),
         Fact("Spread", _spread(result)),
         Fact("No cure", lacking and f"these have no deterministic version: {lacking}"),
+        Fact("Tokens", tokens.summary(result)),
         Fact("Outputs", _outputs(result)),
         Fact("Ranking", listed(ranking(result), 6)),
         Fact("Pairing", _pairing(result)),

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from divergence.report import advice, overview, privacy, screen, sides, wording
+from divergence.report import advice, overview, privacy, screen, sides, tokens, wording
 from divergence.report.screen import BODY, COLUMNS, Block, Line, paragraph, prose
 from divergence.report.text import count, cut, elide, number, pad, printable, whole, wrap
 from divergence.trace.result import Result, Row
@@ -22,7 +22,8 @@ _STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
 # Who gets the screen's rows, first come first served. A name that comes again gets one more row.
 _CLAIMS = (
     # The answer
-    "essential gap", "remark", "Cause", "Fix", "Error", "Runs", "Estimate", "Source", "ULP", "Wrong",
+    "essential gap", "remark", "Cause", "Fix", "Tokens", "Tokens", "Error", "Runs",
+    "Estimate", "Source", "ULP", "Wrong",
     "Spread", "Side", "Sides", "Outputs", "Ranking",
     # The evidence
     "Cause", "next finding", "further essential gap", "No cure", "Fix", "curves", "Op", "essential gap",
@@ -31,7 +32,7 @@ _CLAIMS = (
     "curves", "remark", "Sides", "Differs", "Fix", "further finding", "Layers", "Op", "Closest", "Cause",
     "gap", "note", "further gap", "further note", "Differs", "advice", "advice", "blank", "Model",
 )  # fmt: skip
-_OUTCOME = ("Runs", "Spread", "No cure", "Outputs", "Ranking", "Bits")  # these facts stand above the curves
+_OUTCOME = ("Runs", "Spread", "No cure", "Tokens", "Outputs", "Ranking", "Bits")  # above the curves
 _LISTED = 6  # the most findings, notes, unchecked items or lines of code that compete for the screen
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
@@ -242,6 +243,7 @@ def _everything(result: Result, verdict: overview.Verdict, encoding: str) -> lis
     lines += [blank, *_table(result.rows), blank] if result.rows else [blank]
     lists = {
         "Outputs": [f"{output.name}: {overview.effect(output)}" for output in result.outputs],
+        "Tokens": tokens.rows(result),
         "Ranking": overview.ranking(result),
         "Pairing": overview.pairing(result),
         "Differs": [f"{s.name}: {' vs '.join(s.values)}" for s in sides.table(result) if s.differs],

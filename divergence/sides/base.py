@@ -11,6 +11,7 @@ from divergence.numerics.measure import Difference
 from divergence.sides.matching import Pairing
 from divergence.spec import Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
+from divergence.trace.generation import Generation
 from divergence.trace.schema import Call, Diagnosis, Entry, Graph, Inner, Key, Recording, SideInfo, Unchecked
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
@@ -21,6 +22,15 @@ class Trial(NamedTuple):
 
     recording: Recording
     failed_in: str | None  # the layer that raised, if one did
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How to generate."""
+
+    forced: list[list[int]] | None  # each row's tokens, whatever this side would pick
+    keep: tuple[int, ...] = ()  # the steps that may be run again, watched
+    whole: bool = False  # those run the encoder too, and give every position's logits
 
 
 class Runner(Protocol):
@@ -36,6 +46,12 @@ class Runner(Protocol):
 
     def batch(self, step: int) -> Recording:
         """This side's own batch and targets for a step, before any cast."""
+
+    def generate(self, prompt: Recording, asked: Prompting) -> Generation:
+        """Make the job's tokens greedily, unwatched."""
+
+    def generated_batch(self, step: int) -> Recording:
+        """What the model was given at a step that the latest generation kept."""
 
     def weights(self, names: Collection[str] | None = None, as_loaded: bool = False) -> list[Entry]:
         """The state in full."""
@@ -124,6 +140,7 @@ class Pass:
     runner: Runner | None = None
     number: int = 0
     absorbed: frozenset[CallKey] = frozenset()  # calls that the other side runs inside a fused kernel
+    is_partial: bool = False  # it is meant to have no values for some tensors
 
     def replay(self, key: CallKey, backward: bool, variant: Variant | None = None) -> dict[Slot, Array]:
         assert self.runner is not None
@@ -142,7 +159,7 @@ class Pass:
     @property
     def can_lead(self) -> bool:
         """Whether it holds the tensors that another side needs to follow it."""
-        return all(entry.tensor.ref for entry in self.recording.role("input", "output"))
+        return self.is_partial or all(entry.tensor.ref for entry in self.recording.role("input", "output"))
 
 
 class Receiver(Protocol):
@@ -153,6 +170,8 @@ class Receiver(Protocol):
     def take(self, key: Key, recording: Recording, in_full: bool) -> None:
         """One call of a model. A call in full comes again as it grows."""
 
+    def generated(self, generation: Generation) -> None: ...
+
     def renumber(self, keys: dict[Key, Key]) -> None:
         """The calls so far were numbered as steps, and have turned out to precede a training."""
 
@@ -162,18 +181,22 @@ class Receiver(Protocol):
         """The code is done. Each runner holds the call of its key as pass 0."""
 
 
-class Side(Protocol):
-    """One of the two things that are compared: a running model, or a trace."""
+class Judged(Protocol):
+    """What a comparison needs of a side whose passes it is handed."""
 
     info: SideInfo
+
+    def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
+        """If the side can run a rounding control, note on the pass's entries how far that moves them."""
+
+
+class Side(Judged, Protocol):
+    """One of the two things that are compared: a running model, or a trace."""
 
     def batch(self, step: int) -> Recording | None:
         """What another side needs to run the same step, if this side has it."""
 
     def run(self, step: int, source: Recording | None, part: int = 0) -> Pass: ...
-
-    def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
-        """If the side can run a rounding control, note on the pass's entries how far that moves them."""
 
     def end_step(self, step: int, done: Pass) -> None:
         """In a training, take the optimizer's step and add it to the pass."""

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it may configure it
     from divergence.sides.base import Receiver, Runner
+    from divergence.sides.torch.observe.observer import Observer as TorchObserver
     from divergence.spec import Watchlist
+    from divergence.trace.generation import Generation
     from divergence.trace.schema import Key, Recording, SideInfo, Store, Unchecked
 
-PACKAGES = ("torch", "keras", "tf_keras")
+GENERATION = "transformers.generation.utils"
+PACKAGES = ("torch", "keras", "tf_keras", GENERATION)
 
 
 class Observer(Protocol):
@@ -35,11 +39,15 @@ class Observers:
 
     def add(self, package: str) -> None:
         """Call it once that package is imported."""
+        if package == GENERATION:
+            if torch_observer := cast("TorchObserver | None", self._observers.get("torch")):
+                self._stack.enter_context(torch_observer.generations.installed(sys.modules[package]))
+            return
         gate = _Gate(self, package)
         if package == "torch":
-            from divergence.sides.torch.observe.observer import Observer as TorchObserver
+            from divergence.sides.torch.observe import observer as of_torch
 
-            observer: Observer = TorchObserver(self._wanted, self._store, gate, self._model, self._inside)
+            observer: Observer = of_torch.Observer(self._wanted, self._store, gate, self._model, self._inside)
         else:
             from divergence.sides.keras.observe.observer import Observer as KerasObserver
 
@@ -74,6 +82,10 @@ class _Gate:
     def take(self, key: Key, recording: Recording, in_full: bool) -> None:
         if self._observers.owner == self._package:
             self._observers.receiver.take(key, recording, in_full)
+
+    def generated(self, generation: Generation) -> None:
+        if self._observers.owner == self._package:
+            self._observers.receiver.generated(generation)
 
     def renumber(self, keys: dict[Key, Key]) -> None:
         if self._observers.owner == self._package:

@@ -11,7 +11,9 @@ from divergence.errors import DivergenceError
 from divergence.sides import subjects
 from divergence.sides.base import Runner
 from divergence.sides.channel import Child
+from divergence.sides.generating import GeneratingSide
 from divergence.sides.keras import backend_choice
+from divergence.sides.live import LiveSide
 from divergence.sides.remote import RemoteRunner
 from divergence.sides.subjects import Live
 from divergence.spec import KERAS_BACKENDS, Job, SideSpec, Source
@@ -35,6 +37,7 @@ class Runners(ExitStack):
 
     def __init__(self, model: Source | Live, job: Job, store: Store, need_batch: bool = True) -> None:
         super().__init__()
+        model = replace(model, is_prompt=True) if job.generate and isinstance(model, Source) else model
         self.model, self.job, self._store, self._need_batch = model, job, store, need_batch
         self.notes: list[str] = []  # on how the job was adapted
         self._loaded: subjects.Loaded | None = None
@@ -45,6 +48,8 @@ class Runners(ExitStack):
 
     def open(self, side: SideSpec, like: Runner | None = None, fresh: bool = False) -> Runner:
         """A runner with the weights that `like` loaded. A `fresh` one gets a process of its own."""
+        if side.get("batch"):
+            raise DivergenceError("batch= is for a side of `compare`, with one model. Drop it here.")
         if fresh or self._needs_process(side):
             runner = self._remote(side)
         else:
@@ -79,6 +84,19 @@ class Runners(ExitStack):
             self.job = replace(self.job, no_dropout=True)
             self.notes.append("These sides cannot share their random draws, so dropout was set to zero.")
         return self.job != job
+
+    def open_sides(self, *specs: SideSpec, travels: bool = False) -> list[LiveSide]:
+        """For `compare`, which hands a side with `batch=N` its rows itself."""
+        if any(spec.get("batch") for spec in specs):
+            self.adapt([SideInfo("", forward_only="split into rows")], share_no_draws=True)
+        runners = self.open_together(*(spec.without("batch") for spec in specs))
+        kind = GeneratingSide if self.job.generate else LiveSide
+        sides = [kind(runner, self.job, self._store, travels) for runner in runners]
+        for side, spec in zip(sides, specs):
+            if size := spec.get("batch"):
+                settings = {**side.info.settings, "batch": size}
+                side.info = replace(side.info, spec=f"{side.info.spec}+batch={size}", settings=settings)
+        return sides
 
     def release(self, runner: Runner) -> None:
         runner.child.close() if isinstance(runner, RemoteRunner) else runner.reset()

@@ -37,6 +37,8 @@ class RemoteRunner(Runner):
     info = _forwarded(Runner.info)
     about = _forwarded(Runner.about)
     batch = _forwarded(Runner.batch)
+    generate = _forwarded(Runner.generate)
+    generated_batch = _forwarded(Runner.generated_batch)
     weights = _forwarded(Runner.weights)
     fingerprints = _forwarded(Runner.fingerprints)
     adopt = _forwarded(Runner.adopt)

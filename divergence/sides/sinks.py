@@ -11,7 +11,8 @@ import numpy as np
 
 from divergence.numerics.formats import Array, coarsest, format_of
 from divergence.numerics.limits import Limit
-from divergence.numerics.measure import IDENTICAL, measure
+from divergence.numerics.measure import IDENTICAL, measure, same_bits
+from divergence.numerics.padding import is_other_spelling
 from divergence.spec import Tolerance
 from divergence.terms import Slot
 from divergence.trace.schema import Entry, Recording, Store, Stored, is_result
@@ -43,6 +44,19 @@ class Guide:
         entry = self.entries.get(slot)
         return self.store.get(entry.tensor) if entry else None
 
+    def lacks(self, entry: Entry) -> bool:
+        """Whether it has nothing that could stand in for this tensor."""
+        own = self.entries.get(entry.slot)
+        return own is None or is_other_spelling(own.tensor.dtype, entry.tensor.dtype)
+
+    def complete(self, guided: Recording) -> None:
+        """Take in what a pass that followed this guide had of its own, so that its calls can be replayed."""
+        for entry in filter(self.lacks, guided.role("input", "output")):
+            first = entry if entry.alias_of is None else guided.entries[entry.alias_of]
+            known = self.entries.get(first.slot) if first is not entry else entry
+            if known and known.tensor.ref:
+                self.entries[entry.slot] = replace(entry, tensor=known.tensor)
+
 
 class Recorder:
     """Runs free, but for the guide's random draws. Without a store, it keeps nothing."""
@@ -66,7 +80,10 @@ class Follower:
 
     def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         theirs = self._guide.entries.get(entry.slot)
-        if theirs is None:
+        if theirs is None or self._guide.lacks(entry):
+            if entry.role in ("input", "output") and entry.alias_of is None:
+                _save(self._guide.store, entry, read())
+                entry.own_error = measure(self._guide.store.get(theirs.tensor), read()) if theirs else None
             return None
         if entry.alias_of is not None:
             first = recording.entries[entry.alias_of]
@@ -78,10 +95,12 @@ class Follower:
             entry.alias_of = None
             entry.tensor = Stored(layout.dtype, layout.shape, strides=layout.strides, offset=layout.offset)
         mine, guide = read(), self._guide.store.get(theirs.tensor)
+        if same_bits(guide, mine):
+            entry.own_error = IDENTICAL
+            return None
+        mine = padding.filled(mine, guide) if (padding := self._guide.recording.padding) else mine
         limit = Limit.nominal(coarsest([mine.dtype, guide.dtype]))
         entry.own_error = limit.measure(guide, mine, self._tolerance)
-        if entry.own_error.identical:
-            return None
         if entry.role != "whole_grad" and (entry.own_error.violates or not limit.admits(entry.own_error)):
             _save(self._guide.store, entry, mine)
         return None if entry.role in ("grad", "param_grad") else guide
@@ -99,7 +118,8 @@ class Measurer(Recorder):
             return super().take(entry, read, recording)
         wanted = is_result(entry.slot) or (self._everywhere and entry.alias_of is None)
         if wanted and (theirs := self._guide.values(entry.slot)) is not None:
-            entry.own_error = measure(theirs, read(), screen=0 if self._everywhere else math.inf)
+            mine = recording.padding.filled(read(), theirs) if recording.padding else read()
+            entry.own_error = measure(theirs, mine, screen=0 if self._everywhere else math.inf)
         return None
 
 
@@ -123,20 +143,23 @@ class Repairer(Recorder):
             return None
         correction = self._owed.pop(entry.point, None) if entry.role.endswith("_grad") else None
         if entry.slot in self._made:
-            right, wrong = (self._guide.store.get(s).wide() for s in (theirs.tensor, self._made[entry.slot]))
-            correction = _sum(right, -wrong)
+            wanted, wrong = (self._guide.store.get(s).wide() for s in (theirs.tensor, self._made[entry.slot]))
+            correction = _sum(wanted, -wrong)
             if entry.role == "grad":
                 self._owed[entry.point] = _sum(self._owed.get(entry.point, 0), correction)
                 return None
         repaired = None
         if correction is not None:
-            right, dtype = self._guide.store.get(theirs.tensor).wide(), entry.tensor.dtype
+            wanted, dtype = self._guide.store.get(theirs.tensor).wide(), entry.tensor.dtype
             usable = np.isfinite(correction) & bool(format_of(dtype))
-            repaired = Array.rounded(np.where(usable, _sum(read().wide(), correction), right), dtype)
+            repaired = Array.rounded(np.where(usable, _sum(read().wide(), correction), wanted), dtype)
         if (entry.role == "param_grad" or (entry.role, entry.layer) == ("output", "")) and not any(
             entry.point == done.point for done in self.results[-1:] if entry.role == done.role == "param_grad"
         ):
-            own = measure(self._guide.store.get(theirs.tensor), repaired or read(), screen=math.inf)
+            right, mine = self._guide.store.get(theirs.tensor), repaired or read()
+            own = measure(
+                right, recording.padding.filled(mine, right) if recording.padding else mine, screen=math.inf
+            )
             self.results.append(replace(entry, own_error=own))
         return repaired
 

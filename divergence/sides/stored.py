@@ -8,6 +8,7 @@ from pathlib import Path
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
 from divergence.trace.files import rank_name
+from divergence.trace.generation import Generation
 from divergence.trace.reader import Trace
 from divergence.trace.schema import Key, Recording
 from divergence.trace.writer import Writer
@@ -33,6 +34,11 @@ class StoredSide:
     @property
     def steps(self) -> list[int]:
         return sorted({step for step, _ in self.calls})
+
+    def generation(self) -> Generation:
+        if not self.trace.header.generations:
+            raise DivergenceError(f"{self.trace.path} is corrupt: it lacks its tokens. Record it again.")
+        return self.trace.header.generations[0]
 
     def shift(self, steps: int) -> None:
         """Number the steps from a later start."""

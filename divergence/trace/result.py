@@ -10,6 +10,7 @@ from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
 from divergence.terms import Cause, Phase, Role, RowStatus, Verdict
+from divergence.trace.generation import Parting
 from divergence.trace.schema import Experiment, Graph, Header, Op, Stored, Unchecked
 
 
@@ -48,6 +49,7 @@ class Finding:
     op: Op | None = None
     counterpart: str | None = None  # with two models: the second one's layer or node
     stage: str | None = None  # of a compiler or an export, that brings it
+    depends_on: str | None = None  # "rows", "padding" or "cache", if that is what sets the sides apart
     graph: Graph | None = None  # the layer's ops, if it is wrong only when compiled
     experiments: list[Experiment] = field(default_factory=list)
     setting: str | None = None  # the one setting that explains all of `layers`: tf32, bfloat16 or mode
@@ -149,6 +151,7 @@ class Result:
     first_bits: Place | None = None  # where the sides first differ at all
     curves: Curves | None = None
     repeats: Repeats | None = None
+    generation: list[Parting] = field(default_factory=list)
     pairing: list[Partners] = field(default_factory=list)
     ranking: list[Ranked] = field(default_factory=list)  # the costliest first
     estimated: bool = False  # some figures come from sketches

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol
 from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
+from divergence.numerics.padding import Padding
 from divergence.numerics.pattern import Pattern
 from divergence.terms import OUTSIDE, OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
 from divergence.trace.codec import stored_as
+from divergence.trace.generation import Generation
 
 FORMAT = "divergence"
 VERSION = 2
@@ -55,6 +57,7 @@ class Stored:
     ref: str | None = None
     sketch: str | None = None
     bulk: str | None = None  # a second sketch, without the masks or sentinels that tower over the rest
+    unpadded: str | None = None  # one with zeros at the padded positions
     sha256: str | None = None
     fits: str | None = None  # a narrower format that holds every value
 
@@ -284,6 +287,7 @@ class Recording:
     )  # sketches of what the script made of the outputs
     loss_scale: float | None = None
     clipping: Clipping | None = None
+    padding: Padding | None = None  # by the first attention mask that a layer was given
     unwatched: float = 0.0  # how far its results are from those of the same pass with nothing attached
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
@@ -370,6 +374,8 @@ class Header:
     world_size: int = 1
     method: str | None = None
     no_dropout: bool = False
+    generate: int | None = None
+    generations: list[Generation] = field(default_factory=list)  # of one side's trace
     resumed: bool = False  # a script whose optimizer had stepped before
     follows: bool = False  # a script, recorded for as many calls as the default allows
     gaps: list[Unchecked] = field(default_factory=list)  # what was not recorded of a script

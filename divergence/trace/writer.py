@@ -19,6 +19,7 @@ from divergence import __version__
 from divergence.errors import DivergenceError
 from divergence.numerics import sketch
 from divergence.numerics.formats import RAW, Array, storage_of
+from divergence.numerics.padding import Padding
 from divergence.terms import PHASE_OF, Role
 from divergence.trace import codec
 from divergence.trace.files import partial_name, unused_name, write_failure
@@ -164,14 +165,19 @@ class Writer:
         with self._writing():
             self._scratch = tempfile.TemporaryFile(dir=self.path.parent, buffering=0)  # noqa: SIM115
 
-    def keep(self, stored: Stored, role: Role, key: Key, how: Form = "full") -> Stored:
+    def keep(
+        self, stored: Stored, role: Role, key: Key, how: Form = "full", padding: Padding | None = None
+    ) -> Stored:
         """The tensor in a form that may be written down."""
         if stored.ref is None or stored.ref in self._offsets:
             return stored
         if how == "full":
             return replace(stored, ref=self._write(stored, self.get(stored), role, key))
         drawn, bulk = sketch.sketches(self.get(stored)) if how == "sketch" else (None, None)
-        return replace(stored, ref=None, sketch=drawn, bulk=bulk)
+        light = replace(stored, ref=None, sketch=drawn, bulk=bulk)
+        if drawn and padding and padding.padded(stored.shape) is not None:
+            return replace(light, unpadded=sketch.sketch(padding.filled(self.get(stored))))
+        return light
 
     def add(self, key: Key, recording: Recording, how: Form = "full", whole: tuple[Role, ...] = ()) -> None:
         """Write a recording's index. Roles in `whole` stay in full however the rest is kept."""
@@ -182,7 +188,7 @@ class Writer:
             light = how == "full" and entry.role in ("state", "update")
             form: Form = "full" if entry.role in whole else "sketch" if light else how
             if (entry.tensor, form) not in done:
-                done[entry.tensor, form] = self.keep(entry.tensor, entry.role, key, form)
+                done[entry.tensor, form] = self.keep(entry.tensor, entry.role, key, form, recording.padding)
             entries.append(replace(entry, tensor=done[entry.tensor, form]))
 
         def operand(stored: Stored) -> Stored:
@@ -206,6 +212,9 @@ class Writer:
                 self._file.move(f"{old}/index", f"{old}/moving")
             for old, new in keys.items():
                 self._file.move(f"{old}/moving", f"{new}/index")
+
+    def has(self, key: Key) -> bool:
+        return f"{key}/index" in self._file
 
     def recording(self, key: Key) -> Recording:
         """Read back what `add` wrote."""

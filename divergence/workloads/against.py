@@ -9,13 +9,14 @@ from divergence.diagnosis import drift, setup
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
+from divergence.sides.generating import prompt_of
 from divergence.sides.live import LiveSide
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.spec import Job, SideSpec, Training
 from divergence.trace.result import Effect, Result
-from divergence.trace.schema import Recording, Unchecked
-from divergence.workloads import two_models
+from divergence.trace.schema import Key, Recording, Unchecked
+from divergence.workloads import generate, two_models, windowed
 from divergence.workloads.context import Context
 from divergence.workloads.diff import suggest_next
 from divergence.workloads.steps import compare_steps
@@ -58,7 +59,7 @@ def job_of(stored: StoredSide, asked: Job) -> Job:
                 "The trace was trained with a loss of your own. Name it here too, with --loss."
             )
     job = Job(header.train, header.backward, training, header.layers, header.depth)
-    job = replace(job, no_dropout=header.no_dropout)
+    job = replace(job, no_dropout=header.no_dropout, generate=header.generate)
     _refuse_other_options(asked, Job(), job)
     if asked.training:
         _refuse_other_options(asked.training, Training(1), training)
@@ -77,13 +78,12 @@ def against(
     context: Context, runners: Runners, spec: SideSpec, stored: StoredSide, own_batch: bool
 ) -> Result:
     context.progress("Loading the model")
-    (runner,) = runners.open_together(spec)
-    job, trace, first = runners.job, stored.trace, min(stored.steps)
+    (live,) = runners.open_sides(spec, travels=True)
+    runner, job, trace, first = live.runner, runners.job, stored.trace, min(stored.steps)
     if trace.header.method != runners.model.method:
         raise DivergenceError(
             f"The trace was recorded with --method {trace.header.method or 'forward'}. Give the same here."
         )
-    live = LiveSide(runner, job, context.writer, travels=True)
     live.companion = runners.open(spec, like=runner) if job.training else None
     header = context.header("compare", runners, runner, [stored.info, live.info])
     header.batch = f"the trace's ({trace.header.batch})"
@@ -93,11 +93,13 @@ def against(
         raise DivergenceError(
             f"{trace.path} is a light trace without its batch. Pass the same batch with --input."
         )
+    if source is not None and job.generate:
+        source = prompt_of(source, stored.generation())
     if not own_batch:
         summary.skip(Unchecked("preprocessing", _PREPROCESSING))
     elif source is not None:
         summary.result.findings += setup.inputs(
-            Pair(theirs, theirs, context.writer, first), (theirs, runner.batch(0))
+            Pair(theirs, theirs, context.writer, first), (source, runner.batch(0))
         )
     is_script = trace.header.command == "run"
     if is_script and len(stored.calls) > 1:
@@ -113,10 +115,19 @@ def against(
         )
     for each in filter(None, (runner, live.companion)):
         each.imitate(theirs, freeze=is_script and theirs.backward)
-    context.require_space(runner, source or runner.batch(0), 2)
+    if not job.generate:
+        context.require_space(runner, source or runner.batch(0), 2)
     name = runner.about()[0]
-    may_be_another = not is_script and source and (context.pairs or name != trace.header.model)
-    if may_be_another and source and two_models.are_meant(context, stored, name, runner.record(0, source)[1]):
+    may_be_another = not (is_script or job.generate) and (context.pairs or name != trace.header.model)
+    if job.generate:
+        with context.writer.keeping(Key()):
+            prompt = source or runner.batch(0)
+        generate.compare(context, summary, [stored, live], prompt, lead=0)
+    elif spec.get("batch"):
+        windowed.compare_rows(context, summary, [stored, live], small=1)
+    elif (
+        may_be_another and source and two_models.are_meant(context, stored, name, runner.record(0, source)[1])
+    ):
         summary.result.header.model = f"{trace.header.model} and {name}"
         two_models.compare_passes(context, summary, [stored, live])
     else:
@@ -125,7 +136,7 @@ def against(
     if (
         source is not None
         and any(finding.cause == "inputs" for finding in result.findings)
-        and not job.training
+        and not (job.training or job.generate)
     ):
         result.outputs = _outputs_on_own_batch(context, live, theirs, first)
         summary.note(

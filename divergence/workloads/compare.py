@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
-from divergence.sides.live import LiveSide
 from divergence.sides.opening import Runners
 from divergence.spec import SideSpec
 from divergence.trace.result import Finding, Result
+from divergence.trace.schema import Key
+from divergence.workloads import generate, windowed
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
@@ -16,9 +17,8 @@ _OVERFLOWED = "its values lie outside float16's range, so the cast made inf of t
 
 def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]) -> Result:
     context.progress("Loading the model")
-    first, second = runners.open_together(*specs)
-    job = runners.job
-    sides = [LiveSide(runner, job, context.writer) for runner in (first, second)]
+    sides = runners.open_sides(*specs)
+    first, job = sides[0].runner, runners.job
     dtypes = [side.info.dtype for side in sides]
     lead = int(coarsest(dtypes) != dtypes[0])  # the coarser side's values are exact on the finer one
     if job.training:
@@ -33,7 +33,6 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
         context.allow,
         context.tolerance,
     )
-    context.require_space(first, first.batch(0), 2)
     for number, side in enumerate(sides):
         summary.result.findings += [
             Finding(
@@ -41,5 +40,14 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
             )
             for layer, path in side.runner.overflowed()
         ]
-    compare_steps(context, summary, sides, ((step, 0) for step in range(job.steps)), lead)
+    if job.generate:
+        with context.writer.keeping(Key()):
+            prompt = first.batch(0)
+        generate.compare(context, summary, sides, prompt, lead)
+        return context.publish(summary.finish())
+    context.require_space(first, first.batch(0), 2)
+    if (small := windowed.smaller_side([side.info for side in sides])) is not None:
+        windowed.compare_rows(context, summary, sides, small)
+    else:
+        compare_steps(context, summary, sides, ((step, 0) for step in range(job.steps)), lead)
     return context.publish(summary.finish())

@@ -37,6 +37,7 @@ class Context:
             job.depth,
             method=runners.model.method,
             no_dropout=job.no_dropout,
+            generate=job.generate,
             notes=[*notes, *runners.notes],
         )
 

@@ -15,7 +15,7 @@ from divergence.sides.stored import StoredSide, open_ranks
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Unchecked
-from divergence.workloads import two_models
+from divergence.workloads import generate, two_models
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
@@ -39,8 +39,12 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
                 continue
             if scripts and not _line_up(summary, a, b):
                 continue
-            compare_steps(context, summary, [a, b], sorted(a.calls.keys() & b.calls.keys()), 0, scripts, rank)
-            summary.skip(*a.trace.header.gaps, *b.trace.header.gaps, *_lone_calls(a, b))
+            texts = generate.OfTraces(summary, a, b)
+            calls = [call for call in sorted(a.calls.keys() & b.calls.keys()) if texts.is_alike_at(call)]
+            compare_steps(context, summary, [a, b], calls, 0, scripts, rank)
+            texts.settle(calls)
+            lone = [] if texts.have_parted or summary.result.header.generate else _lone_calls(a, b)
+            summary.skip(*a.trace.header.gaps, *b.trace.header.gaps, *lone)
         result = summary.finish()
         suggest_next(summary, traces[0], has_model=False)
         return context.publish(result)
@@ -99,6 +103,8 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
         raise DivergenceError(
             "The traces were recorded with different --layers or --depth. Record both alike."
         )
+    if bool(a.generate) != bool(b.generate):
+        raise DivergenceError("Only one of the traces was recorded with --generate. Record both with it.")
     return replace(
         b,
         command="diff",
@@ -108,6 +114,7 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
         batch=a.batch if a.batch == b.batch else f"{a.batch} and {b.batch}",
         backward=a.backward or b.backward,
         gaps=[],
+        generations=[],
         notes=list(dict.fromkeys(a.notes + b.notes)),
     )
 

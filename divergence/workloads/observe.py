@@ -11,6 +11,7 @@ from divergence.errors import summary
 from divergence.sides.base import Pass, Runner
 from divergence.sides.live import add_control
 from divergence.spec import Watchlist
+from divergence.trace.generation import Generation
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Key, Recording, SideInfo, Unchecked
 from divergence.workloads.context import Context
@@ -58,12 +59,18 @@ class Collector:
         else:
             self._store(key, recording, in_full=False)
 
+    def generated(self, generation: Generation) -> None:
+        self._header.generations.append(generation)
+
     def renumber(self, keys: dict[Key, Key]) -> None:
         rank = self._header.rank
         self._context.writer.rename(
             {key._replace(rank=rank): keys[key]._replace(rank=rank) for key in self._stored}
         )
         self._stored = [keys[key] for key in self._stored]
+        for generation in self._header.generations:
+            moved = (keys[Key(step=step, part=part)] for step, part in generation.calls)
+            generation.calls = [(key.step, key.part) for key in moved]
         self._waiting = {keys[key]: recording for key, recording in self._waiting.items()}
 
     def end(self, models: list[str], calls_left: int, gaps: list[Unchecked], resumed: bool) -> None:

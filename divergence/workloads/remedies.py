@@ -65,8 +65,9 @@ def find(
         for word in reversed(together):
             rest = [other for other in remedy if other != word]
             remedy = rest if rest and works(rest) else remedy
-    lacking = tuple(main.lacking_determinism(main.batch(0)))
-    slowdown = _slowdown(runners, main, _with(side, remedy)) if remedy else None
+    is_pass = not runners.job.generate  # a prompt alone may be no batch that the model runs on
+    lacking = tuple(main.lacking_determinism(main.batch(0))) if is_pass else ()
+    slowdown = _slowdown(runners, main, _with(side, remedy)) if remedy and is_pass else None
     return replace(
         repeats,
         remedy=tuple(remedy) if remedy else None,

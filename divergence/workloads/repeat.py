@@ -18,6 +18,7 @@ from divergence.trace.result import Place, Repeats, Result
 from divergence.trace.schema import Key, Recording, Unchecked, is_result
 from divergence.workloads import remedies
 from divergence.workloads.context import Context
+from divergence.workloads.repeated_generation import RepeatedGeneration
 
 _GUIDED_TRIES = 3  # an op that varies need not vary every time
 
@@ -41,10 +42,15 @@ class _Repeater:
         self._leaders: dict[int, Recording] = {}
         self._shown: Pair | None = None  # the earliest step at which two runs part, in full
         self._varies_here = False
+        self._count = self._job.generate or self._job.steps
+        self._generation = RepeatedGeneration(self._main, self._writer) if self._job.generate else None
 
     def _steps(self, runner: Runner, count: int, last_update: bool = True) -> Iterator[Recording]:
         """Run from the start. Only the latest step's tensors can be read."""
         runner.reset()
+        if self._generation:
+            yield from self._generation.steps(runner, count, watches_last=not last_update)
+            return
         for step in range(count):
             self._writer.clear_scratch()
             number, recording = runner.record(step, self._main.batch(step))
@@ -57,7 +63,7 @@ class _Repeater:
     def _first_run(self) -> None:
         """The run that the others must match. By itself, it shows what there is to compare."""
         self._outcomes.append([])
-        for step, recording in enumerate(self._steps(self._main, self._job.steps)):
+        for step, recording in enumerate(self._steps(self._main, self._count)):
             self._outcomes[0].append(_digest(recording))
             self._writer.add(Key(step=step), recording, "checksum")
             pair = Pair(recording, recording, self._writer, step)
@@ -70,7 +76,7 @@ class _Repeater:
         """Gives the step at which it parts from the first run."""
         self._outcomes.append([])
         parted, curves = None, self._summary.curves
-        for step, recording in enumerate(self._steps(runner, self._job.steps)):
+        for step, recording in enumerate(self._steps(runner, self._count)):
             self._outcomes[run].append(_digest(recording))
             if parted is None and self._outcomes[run][step] == self._outcomes[0][step]:
                 continue
@@ -78,7 +84,8 @@ class _Repeater:
             if parted is None:
                 parted = step
                 self._writer.add(Key(run=run, step=step), recording, "checksum")
-                self._judge.from_checksums(pair)
+                if not self._generation or len(recording.calls) > 1:  # else `_locate` watches that step
+                    self._judge.from_checksums(pair)
             # The curves show, at each step, the run that is furthest from the first.
             if (gap := training.gap(curves.losses[0][step], recording.loss)) and gap > (
                 curves.loss_gap[step] or 0
@@ -120,12 +127,14 @@ class _Repeater:
             self._judge.from_guided(
                 Pair(leader, guided, self._writer, step), Pass(guided, self._info, runner, number)
             )
+        if not self._judge.findings:
+            self._judge.from_checksums(free)
         self._context.keep_evidence(self._judge.findings, key)
 
     def _is_steady(self, side: SideSpec, thorough: bool) -> bool:
         """Whether the side repeats. Fresh processes are slow, so they are spared where they add nothing."""
         fresh = self._fresh if thorough or not self._varies_here else 0
-        count = min(self._job.steps, (self._shown.step if self._shown else 0) + 2)
+        count = min(self._count, (self._shown.step if self._shown else 0) + 2)
         outcomes: set[tuple[str, ...]] = set()
         for is_fresh, runs in [(False, max(self._runs - fresh, 2)), *[(True, 1)] * fresh]:
             runner = self._runners.open(side, like=self._main, fresh=is_fresh)
@@ -140,7 +149,8 @@ class _Repeater:
 
     def repeat(self) -> Result:
         context, runners, main, summary = self._context, self._runners, self._main, self._summary
-        context.require_space(main, main.batch(0), 3)
+        if not self._generation:
+            context.require_space(main, main.batch(0), 3)
         if not self._fresh:
             summary.skip(
                 Unchecked("fresh processes", "a live model cannot be loaded again; pass a reference")
@@ -156,10 +166,12 @@ class _Repeater:
                 self._locate(runner, step)
             if is_fresh:
                 runners.release(runner)
-        if self._shown is None and self._job.train is False and not self._job.training:
+        if self._shown is None and self._job.train is False and not (self._job.training or self._generation):
             self._try_other_seeds()
         if self._shown:
             summary.add(self._shown, self._judge.ledger(self._shown))
+        if self._generation:
+            self._generation.report(summary)
         result = summary.finish()
         result.first_bits = next((Place(f.step, f.phase, f.layer) for f in result.findings), None)
         result.repeats = Repeats(

@@ -26,15 +26,16 @@ def compare_steps(
     comparison = Comparison(summary, sides, writer, context.progress, lead, scripts, rank)
     training = result.header.training is not None
     for step, part in calls:
-        passes = _run(context, comparison, sides, step, part, lead, training)
+        waits = training or bool(result.header.generate and step)
+        passes = _run(context, comparison, sides, step, part, lead, waits)
         ledger = comparison.judge_layers(step, part, passes)
         for side, done in zip(sides, passes):
             side.end_step(step, done)
         context.progress("Measuring how the error builds up")
         before = bool(result.findings), result.first_bits is not None
         context.keep_evidence(comparison.close_step(step, passes, ledger), Key(lead, rank, step=step))
-        # A training keeps the tensors of its first step that differs, and of its first with a finding.
-        matters = not training or (bool(result.findings), result.first_bits is not None) != before
+        # Of many steps, the tensors are kept of the first that differs, and of the first with a finding.
+        matters = not waits or (bool(result.findings), result.first_bits is not None) != before
         for number, done in enumerate(passes if any(done.runner for done in passes) else ()):
             writer.add(Key(number, step=step), done.recording, "full" if matters else "checksum")
         if comparison.guided and matters:
@@ -49,15 +50,15 @@ def _run(
     step: int,
     part: int,
     lead: int,
-    training: bool,
+    waits: bool,
 ) -> list[Pass]:
-    """Each side's free pass on side 0's batch. A training's waits in the scratch file until it is judged."""
+    """Each side's free pass on side 0's batch. If it `waits`, that is in the scratch file."""
     writer, passes = context.writer, {}
-    with writer.keeping(None if training else Key(step=step)):
+    with writer.keeping(None if waits else Key(step=step)):
         source = None if part else sides[0].batch(step)
     for number in (lead, 1 - lead):
-        context.progress(f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if training else ""))
-        with writer.keeping(None if training else Key(number, step=step)):
+        context.progress(f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if waits else ""))
+        with writer.keeping(None if waits else Key(number, step=step)):
             passes[number] = sides[number].run(step, source, part)
     renamed = comparison.aligned(passes[0].recording, passes[1].recording)
     if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):

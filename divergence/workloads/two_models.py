@@ -22,8 +22,10 @@ from divergence.workloads.context import Context
 
 
 def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[SideSpec, SideSpec]) -> Result:
-    if models[0].job.training or models[0].job.layers:
-        raise DivergenceError("Two models are compared whole, in one pass. Drop --steps and --layers.")
+    if models[0].job.training or models[0].job.layers or models[0].job.generate:
+        raise DivergenceError(
+            "Two models are compared whole, in one pass. Drop --steps, --layers and --generate."
+        )
     context.progress("Loading the models")
     runners = [each.open(spec) for each, spec in zip(models, specs)]
     infos = [runner.info() for runner in runners]
@@ -45,7 +47,7 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
 def are_meant(context: Context, stored: StoredSide, name: str, recording: Recording) -> bool:
     """Whether a trace and another pass are of two models. One model that has changed keeps its name."""
     header = stored.trace.header
-    if header.training or header.layers:
+    if header.training or header.layers or header.generate:
         return False
     return bool(context.pairs) or (header.model != name and differ_in_form(stored.recording(0), recording))
 

@@ -6,7 +6,7 @@ from base64 import b64encode
 from hashlib import sha256
 from pathlib import Path
 
-from divergence.report import overview, privacy, sides, wording
+from divergence.report import overview, privacy, sides, tokens, wording
 from divergence.report.html import charts, sections
 from divergence.report.html.markup import Markup, join, tag
 from divergence.report.text import count, elide, number, percent, whole
@@ -47,6 +47,7 @@ def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
     kept = sections.kept_rows(result.rows)
     parts = [
         ("findings", "Findings", sections.findings(result, told, kept)),
+        ("tokens", "Tokens", sections.bullets(tokens.rows(result))),
         ("ranking", "Ranking", sections.bullets(overview.ranking(result))),
         ("unchecked", "Not checked", sections.bullets(overview.unchecked(result))),
         ("notes", "Notes", sections.bullets(overview.notes(result))),

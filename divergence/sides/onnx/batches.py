@@ -28,7 +28,7 @@ def _sizes(declared: Any) -> list[int]:
 
 
 def of_source(source: Source, inputs: list[Any], is_needed: bool) -> tuple[Batch, str]:
-    if source.text or source.image:
+    if source.text or source.image or source.audio:
         raise DivergenceError(
             "An ONNX file has no tokenizer. Name the Hugging Face model first, or use --input."
         )

@@ -13,7 +13,7 @@ from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics import seeded
 from divergence.numerics.formats import Array, format_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
-from divergence.sides.base import Numbered, Trial
+from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.layers import select
 from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Read, Recorder, Repairer, Sink
@@ -24,6 +24,7 @@ from divergence.sides.taped.stage import Stage, in_dtype
 from divergence.sides.taped.tape import Tape
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
+from divergence.trace.generation import Generation
 from divergence.trace.schema import (
     Call,
     Diagnosis,
@@ -67,6 +68,12 @@ class TapedRunner:
 
     def _saved(self, values: Values) -> list[Entry]:
         return [Entry(*slot, self._store.put(array, slot.role)) for slot, array in values.items()]
+
+    def generate(self, prompt: Recording, asked: Prompting) -> Generation:
+        raise DivergenceError("--generate is for PyTorch models. Drop it.")
+
+    def generated_batch(self, step: int) -> Recording:
+        raise NotImplementedError("nothing was generated")
 
     def weights(self, names: Collection[str] | None = None, as_loaded: bool = False) -> list[Entry]:
         held = self._loaded if as_loaded else self._weights
@@ -140,6 +147,7 @@ class TapedRunner:
         tape = Tape(sink)
         ran = self._program.run(tape, run)
         guide = Guide(values or tape.recording, self._store)
+        guide.complete(tape.recording)
         self._kept[self._count] = Stage(self._program, run, ran, tape, guide)
         self._count += 1
         return self._count - 1, tape.recording

@@ -57,17 +57,18 @@ def _wanting_gradients(source: Recording) -> set[str]:
 
 
 def from_recording(
-    source: Guide, subject: Subject, side: SideSpec, backward: bool
+    source: Guide, own_batch: Batch | None, side: SideSpec, backward: bool, is_generated: bool = False
 ) -> tuple[Batch, torch.Tensor | None, list[torch.Tensor]]:
     """The source's batch and targets on this side, and the leaves that give its inputs gradients."""
     structure = source.recording.structure
-    skeleton = subject.batch if structure is None else trees.from_json(structure)
+    skeleton = own_batch if structure is None else trees.from_json(structure)
     if skeleton is None:
         raise DivergenceError(
             "The trace's batch is an object that cannot be stored. Pass the same one with --input."
         )
-    own = trees.split(subject.batch or ((), {}), trees.map_batch)[1]
+    own = trees.split(own_batch or ((), {}), trees.map_batch)[1]
     sparse = {path: t.layout for path, t in own if getattr(t, "layout", torch.strided) != torch.strided}
+    carried = {path: t for path, t in own if is_generated and Slot("", 0, "batch", path).is_carried}
     wanted = _wanting_gradients(source.recording) if backward else set()
     leaves: list[torch.Tensor] = []
 
@@ -83,6 +84,8 @@ def from_recording(
             tensor = tensor.to_sparse(layout=sparse[path])
         if role == "target" or path.endswith("batch_sizes"):  # a packed sequence keeps these on the CPU
             return tensor.to(side.device) if role == "target" else tensor
+        if path in carried:  # the side's own work has its own dtypes
+            return tensor.to(carried[path].device, carried[path].dtype)
         tensor = onto(tensor, side)
         if path in wanted and tensors.is_float(tensor) and tensors.is_dense(tensor):
             leaves.append(torch.zeros((), requires_grad=True))

@@ -9,6 +9,7 @@ import torch
 from divergence.errors import DivergenceError, summary
 from divergence.sides import host
 from divergence.sides.torch import internals, settings
+from divergence.sides.torch.language import library
 from divergence.spec import SideSpec
 from divergence.trace.schema import SideInfo
 
@@ -88,6 +89,7 @@ def describe(side: SideSpec, dtype: str | None = None, model: torch.nn.Module | 
     """The side's environment, with the settings that are in force right now."""
     libraries = {**versions(side), **(_libraries(model) if model is not None else {})}
     environment = host.environment(libraries, VARIABLES, card(side))
-    return SideInfo(
-        host.public_spec(side, "torch", torch.__version__), environment, settings.effective(side), dtype
-    )
+    in_force = settings.effective(side)
+    if model is not None and (attention := library.attention_of(dict(model.named_modules()))):
+        in_force["attention"] = attention
+    return SideInfo(host.public_spec(side, "torch", torch.__version__), environment, in_force, dtype)

@@ -228,6 +228,19 @@ def compiling_on_this_thread() -> AbstractContextManager[Any]:
     return private("torch._inductor.config").patch(compile_threads=1)
 
 
+ATTENTION = "_attn_implementation_internal"  # of a Hugging Face configuration
+
+
+def modules_kept_in_float32(model: Any, is_float16: bool) -> list[str]:
+    """Patterns for the parts of a Hugging Face model that its library never narrows."""
+    names = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * is_float16]
+    return [pattern for name in names for pattern in getattr(model, name, None) or ()]
+
+
+def built_from_config(kind: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+    return kind._from_config(config, dtype=dtype)
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside what `torch.compile` returned, or None for any other module."""
     return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None

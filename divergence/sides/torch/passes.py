@@ -13,13 +13,17 @@ from torch.autograd.graph import get_gradient_edge
 
 from divergence.errors import DivergenceError
 from divergence.sides import host
+from divergence.sides.base import Prompting
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.layers import select
 from divergence.sides.sinks import Guide, Recorder, Sink
 from divergence.sides.torch import batches, environment, failures, internals, pieces, settings, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
+from divergence.sides.torch.capture import attention_masks
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.language import library
+from divergence.sides.torch.language.generate import generate
 from divergence.sides.torch.quantised import quantisation_of
 from divergence.sides.torch.replay.arithmetic import EmulateTf32
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
@@ -27,6 +31,7 @@ from divergence.sides.torch.subject import Placement, Subject, for_pass, install
 from divergence.sides.torch.training import make_loss
 from divergence.spec import Job, SideSpec
 from divergence.terms import EFFECT
+from divergence.trace.generation import Generation
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Passes:
         self.compiled = pieces.compiled_on(side, subject.model, subject.anatomy.compiled())
         self._holds_compiled = bool(self.compiled or subject.anatomy.compiled())
         self.quantised = [name for name, layer in subject.layers.items() if quantisation_of(layer)]
+        self.attention = library.Attention(subject.layers, side)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
         self.attributes: list[Snapshot] = []
         self._with_accumulation_hooks = [
@@ -56,6 +62,9 @@ class Passes:
         self.has_no_dropout = job.no_dropout
         self.runs_hooks = True  # those that the user put on the parameters
         self.modes: dict[str, bool] = {}
+        self.generated: dict[int, trees.Batch] = {}  # the arguments of some steps of a generation
+        if side.get("cache") and not job.generate:
+            raise DivergenceError("cache= applies to generation. Add --generate N.")
 
     @property
     def zeroes_hidden_dropout(self) -> bool:
@@ -110,7 +119,9 @@ class Passes:
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
             self._prepare(stack, state, step)
-            (args, kwargs), targets, leaves = batches.from_recording(source, subject, side, job.backward)
+            (args, kwargs), targets, leaves = batches.from_recording(
+                source, self.generated.get(step, subject.batch), side, job.backward, step in self.generated
+            )
             if noise:
                 for tensor in {id(t): t for _, t in trees.split((args, kwargs))[1]}.values():
                     noise.jitter(tensor)
@@ -166,10 +177,28 @@ class Passes:
         outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
         return outcome
 
+    def generate(self, prompt: Guide, placement: Placement, asked: Prompting) -> Generation:
+        side, model = self._side, self._subject.model
+        assert self._job.generate is not None
+        if self.compiled:
+            raise DivergenceError(
+                "--generate would compile the model again for every length. Use compile=off."
+            )
+        with ExitStack() as stack:
+            stack.enter_context(self.explained())
+            self._prepare(stack, for_pass(placement), 0)
+            batch = batches.from_recording(prompt, self._subject.batch, side, backward=False)[0]
+            stack.enter_context(EmulateTf32() if side.get("tf32") == "emulate" else nullcontext())
+            stack.enter_context(settings.autocast(self._device.type, side.get("autocast")))
+            stack.enter_context(pieces.uncompiled(self._holds_compiled))
+            generation, self.generated = generate(model, batch, side, self._job.generate, asked)
+        return generation
+
     def _prepare(self, stack: ExitStack, state: Placement, step: int) -> None:
         subject = self._subject
         stack.enter_context(subject.borrowed(subject.layers.values(), state))
         stack.enter_context(settings.applied(self._side, self.flags))
+        stack.enter_context(self.attention.applied())
         stack.enter_context(settings.seeded(self._device, step))
         stack.enter_context(subject.anatomy.scope(self._device))
         stack.enter_context(torch.set_grad_enabled(self._job.backward))
@@ -221,12 +250,17 @@ def _node_names(ends: trees.Leaves) -> list[str]:
 
 def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor], losses: trees.Leaves) -> None:
     capture, ends = outcome.capture, _ends(outcome) + losses
+    # A pass that is guided, or that checks one, takes its gradients from the source as they are.
+    padding = capture.recording.padding if capture and not source.recording.role("upstream") else None
     with internals.unwatched():
         edges = [get_gradient_edge(tensor) for _, tensor in ends]
         kinds = [(path, tuple(t.shape), t.dtype, t.device) for path, t in ends]
         if capture and not ends and (last := capture.last_differentiable()):
             edges, kinds = [last[0]], [last[1]]
         given = [batches.upstream(source, path, shape, dtype) for path, shape, dtype, _ in kinds]
+        given = [
+            None if seed is None else attention_masks.without_leading_pads(seed, padding) for seed in given
+        ]
         seeds = [seed.to(kind[3], kind[2]) for kind, seed in zip(kinds, given) if seed is not None]
         edges = [edge for edge, seed in zip(edges, given) if seed is not None]
         kinds = [kind for kind, seed in zip(kinds, given) if seed is not None]

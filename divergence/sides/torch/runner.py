@@ -16,12 +16,13 @@ from torch import nn
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
-from divergence.sides.base import Numbered, Trial
+from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch import batches, environment, settings, switches, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.language import library
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.replay.graph_recorder import GraphRecorder
 from divergence.sides.torch.replay.inspector import Inspector
@@ -31,6 +32,7 @@ from divergence.sides.torch.subject import Placement, Subject, cast, convert, fi
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Phase, Slot
+from divergence.trace.generation import Generation
 from divergence.trace.schema import (
     COLLECTIVE,
     COMPILED,
@@ -60,8 +62,15 @@ class TorchRunner:
     @cached_property
     def _placement(self) -> Placement:
         private = self._job.training is not None  # an optimizer is about to write to it
+        wide, kept = (
+            self._side.changed("dtype", "float32"),
+            self._kept_wide(self._loaded, self._side.get("dtype")),
+        )
         with self._passes.explained():
-            placement = convert(self._loaded, lambda t: onto(t.clone() if private else t, self._side))
+            placement = convert(
+                self._loaded,
+                lambda t: onto(t.clone() if private else t, wide if id(t) in kept else self._side),
+            )
         parameters = [t for t in placement.values() if isinstance(t, nn.Parameter) and tensors.is_float(t)]
         if (
             self._job.backward
@@ -72,6 +81,11 @@ class TorchRunner:
                 parameter.requires_grad_()
         return placement
 
+    def _kept_wide(self, placement: Placement, dtype: str | None) -> set[int]:
+        """The tensors, by id, that a cast to `dtype` leaves in float32."""
+        names = library.kept_in_float32(self._subject.layers, dtype)
+        return {id(tensor) for cell, tensor in placement.items() if cell.name in names}
+
     def _leaves(self) -> Placement:
         """The same values as new leaves, so that a pass leaves the placement's gradients alone."""
         return convert(self._placement, lambda t: t)
@@ -80,12 +94,14 @@ class TorchRunner:
         batch = [t for _, t in trees.split(self._subject.batch)[1]]
         parameters = [t for t in self._loaded.values() if isinstance(t, nn.Parameter)]
         own = coarsest(tensors.dtype_name(t.dtype) for t in parameters or batch)
-        with settings.applied(self._side, self._passes.flags):
+        with settings.applied(self._side, self._passes.flags), self._passes.attention.applied():
             info = environment.describe(
                 self._side,
                 coarsest([self._side.get("dtype") or own, self._side.get("autocast")]),
                 self._subject.model,
             )
+        if self._job.generate:
+            info.settings["cache"] = self._side.get("cache") or library.uses_cache(self._subject.model)
         if compiled := self._passes.compiled:
             info.settings["compile"] = next(iter(compiled.values())).backend
         return replace(info, forward_only="a quantised model" if self._passes.quantised else None)
@@ -100,6 +116,13 @@ class TorchRunner:
     @cached_property
     def _batches(self) -> list[tuple[trees.Batch | None, torch.Tensor | None]]:
         return batches.sequence(self._subject, self._job.training)
+
+    def generate(self, prompt: Recording, asked: Prompting) -> Generation:
+        return self._passes.generate(Guide(prompt, self._store), self._leaves(), asked)
+
+    def generated_batch(self, step: int) -> Recording:
+        # With no structure, another side fills its own cache object.
+        return replace(batches.to_recording(self._passes.generated[step], None, self._store), structure=None)
 
     def weights(self, names: Collection[str] | None = None, as_loaded: bool = False) -> list[Entry]:
         return [
@@ -169,6 +192,7 @@ class TorchRunner:
         assert outcome.capture is not None
         outcome.outputs, recording = [], outcome.capture.recording
         guide = Guide(values or recording, self._store)
+        guide.complete(recording)
         stage = Stage(self._subject, self._side, self._passes, placement, outcome.capture, guide, step)
         self._kept[self._count] = stage, outcome
         self._count += 1
@@ -240,7 +264,10 @@ class TorchRunner:
         if weights:
             placement = with_values(self._placement, weights, self._store)
         else:  # new leaves either way, so that the gradients of a recorded training step survive
-            placement = convert(self._placement, lambda t: cast(t, through).to(t.dtype))
+            kept = self._kept_wide(self._placement, through)
+            placement = convert(
+                self._placement, lambda t: t if id(t) in kept else cast(t, through).to(t.dtype)
+            )
         backward = self._job.backward and leader.backward
         outcome = self._passes.run(
             step, Follower(guide, tolerance), guide, placement, backward=backward, whole=_pieces(leader)
@@ -373,7 +400,13 @@ class TorchRunner:
         raise ReplayError(failure)
 
     def replay(self, number: int, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
-        return self._replayed(number, key, variant, backward).results
+        results, stage = self._replayed(number, key, variant, backward).results, self._kept[number][0]
+        if (padding := stage.capture.recording.padding) is None:
+            return results
+        stored = {slot: stage.guide.values(slot) for slot in results}
+        return {
+            slot: padding.filled(made, s) if (s := stored[slot]) else made for slot, made in results.items()
+        }
 
     def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
         inspector = Inspector(self._store, rerun, variant.thorough)

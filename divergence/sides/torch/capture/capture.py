@@ -19,7 +19,7 @@ from divergence.sides.layers import plain_arguments
 from divergence.sides.sinks import Sink
 from divergence.sides.torch import internals, pieces, quantised, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
-from divergence.sides.torch.capture import sources, values
+from divergence.sides.torch.capture import attention_masks, sources, values
 from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
@@ -210,6 +210,7 @@ class Capture:
             arguments=plain_arguments(vars(layer), *batch),
             source=sources.definition(layer) or sources.caller(),
         )
+        self.recording.padding = self.recording.padding or attention_masks.padding_of(layer, batch)
         self.counts[name] += 1
         self.recording.calls.append(call)
         self.children.append(0)

@@ -17,8 +17,8 @@ from torch import nn
 from divergence.errors import DivergenceError, summary
 from divergence.sides.loading.formats import identify, listed, needs_extra, needs_trust
 from divergence.sides.torch.capture import draws
+from divergence.sides.torch.language.library import quiet
 from divergence.sides.torch.trees import Batch
-from divergence.spec import Source
 
 _FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json)"
 _TOKENS = 16
@@ -33,33 +33,22 @@ def is_id(name: str) -> bool:
     )
 
 
-def is_model(model: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
-
-
 @contextmanager
-def _transformers(name: str, doing: str, remedy: str) -> Iterator[Any]:
+def opened(name: str, doing: str, remedy: str) -> Iterator[Any]:
     """The library, kept quiet, with its failures as messages."""
     try:
         import transformers
     except ImportError as error:
         raise needs_extra(f"{name}, as a Hugging Face model,", "huggingface", error) from None
-    log = transformers.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
     try:
-        yield transformers
+        with quiet():
+            yield transformers
     except (DivergenceError, MemoryError):
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise needs_trust(name, "comes with Python code of its own") from None
         raise DivergenceError(f"{doing} {name} failed: {summary(error)}\n{remedy}") from error
-    finally:
-        log.set_verbosity(verbosity)
-        if bars:
-            log.enable_progress_bar()
 
 
 def read(name: str, trust: bool, arguments: dict[str, Any]) -> tuple[nn.Module, list[str]]:
@@ -73,7 +62,7 @@ def read(name: str, trust: bool, arguments: dict[str, Any]) -> tuple[nn.Module, 
         remedy = "Check that the folder holds all that save_pretrained wrote."
     else:
         remedy = "There is no such file or folder either. Check the name, the network and `hf auth login`."
-    with _transformers(name, "Loading the Hugging Face model", remedy) as transformers:
+    with opened(name, "Loading the Hugging Face model", remedy) as transformers:
         saved = transformers.PretrainedConfig.get_config_dict(name)[0]
         kernel = re.search(r'_implementation\w*": (?:\{[^}]*)?"([^"]*/[^"]*)"', json.dumps(saved))
         if kernel and not trust:
@@ -104,7 +93,7 @@ def _class(transformers: Any, config: Any, trust: bool) -> Any:
     return kind if fits else transformers.AutoModel
 
 
-def _completed(model: Any, given: dict[str, Any], size: int) -> dict[str, Any]:
+def completed(model: Any, given: dict[str, Any], size: int) -> dict[str, Any]:
     """`given`, and seeded values for whatever else the model cannot run without."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     vision, text = (getattr(config, name, None) or config for name in ("vision_config", "text_config"))
@@ -151,89 +140,11 @@ def proposals(model: Any, shape: tuple[int, ...] | None) -> Iterator[Batch]:
     """Batches that the model's configuration suggests."""
     main = model.main_input_name
     if shape and main == "input_ids":
-        yield (), _completed(model, {main: _ids(model, main, shape)}, shape[0])
+        yield (), completed(model, {main: _ids(model, main, shape)}, shape[0])
     elif shape:
-        yield (), _completed(model, {main: draws.normal("batch/0", shape).to(model.dtype)}, shape[0])
+        yield (), completed(model, {main: draws.normal("batch/0", shape).to(model.dtype)}, shape[0])
     else:
         # Audio is long. A classifier with no padding token takes only one row.
         for size in (1,) if main == "input_features" else (2, 1):
-            if batch := _completed(model, {}, size):
+            if batch := completed(model, {}, size):
                 yield (), batch
-
-
-def from_media(model: Any, source: Source, notes: list[str]) -> tuple[Batch, str]:
-    """The batch for `--text` and `--image`, and where it came from."""
-    name = model.name_or_path if is_model(model) else ""
-    if not name:
-        raise DivergenceError(
-            "--text and --image need a Hugging Face folder or id, which says how to prepare them. "
-            "For this model, save the prepared tensors and pass --input."
-        )
-    takes, given, origins = inspect.signature(model.forward).parameters, {}, []
-    for option, needed, values in (
-        ("--text", "input_ids", source.text),
-        ("--image", "pixel_values", source.image),
-    ):
-        if values and needed not in takes:
-            raise DivergenceError(
-                f"{type(model).__name__} takes {model.main_input_name}, so it has no use for {option}. "
-                "Drop it for a seeded batch, or pass --input."
-            )
-    remedy = "Save it in the model's folder with save_pretrained, or pass the prepared tensors with --input."
-    if source.image:
-        with _transformers(name, "Running the image processor of", remedy) as transformers:
-            pictures = [_picture(Path(file), notes) for file in source.image]
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=source.trust)
-            given.update(processor(images=pictures, return_tensors="pt"))
-        origins.append(listed([os.path.basename(file) for file in source.image], 1))
-    if source.text:
-        with _transformers(name, "Running the tokenizer of", remedy) as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=source.trust)
-            given.update(_tokenized(tokenizer, model, list(source.text), notes))
-        origins.append("--text")
-    given = {
-        key: t.to(model.dtype) if t.is_floating_point() else t for key, t in given.items() if key in takes
-    }
-    batch = _completed(model, given, len(source.text or source.image))
-    if seeded := [key for key in batch if key not in given]:
-        notes.append(f"The model also needs {listed(seeded)}, which got seeded values.")
-    return ((), batch), "from " + " and ".join(origins)
-
-
-def _tokenized(tokenizer: Any, model: Any, texts: list[str], notes: list[str]) -> Any:
-    if len(tokenizer) <= len(
-        tokenizer.all_special_tokens
-    ):  # what the library makes up for a folder with none
-        raise ValueError("there is no vocabulary")
-    if tokenizer.pad_token is None and len(texts) > 1:
-        tokenizer.pad_token = tokenizer.eos_token
-        notes.append("The tokenizer has no padding token, so the texts were padded with its end token.")
-    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 1 << 20))
-    lengths = [len(ids) for ids in tokenizer(texts)["input_ids"]]
-    if not min(lengths):
-        raise DivergenceError("A --text gives no tokens. Write some words in it.")
-    if max(lengths) > limit:
-        notes.append(f"The text was cut to the model's {limit} tokens.")
-    return tokenizer(
-        texts,
-        return_tensors="pt",
-        padding=len(texts) > 1,
-        truncation=True,
-        max_length=min(limit, max(lengths)),
-    )
-
-
-def _picture(path: Path, notes: list[str]) -> Any:
-    try:
-        from PIL import Image, ImageOps
-    except ImportError as error:
-        raise needs_extra("--image", "huggingface", error) from None
-    try:
-        with Image.open(path.expanduser()) as picture:
-            if picture.mode != "RGB":
-                notes.append(f"{path.name} was converted from {picture.mode} to RGB.")
-            return ImageOps.exif_transpose(picture).convert("RGB")
-    except OSError as error:
-        raise DivergenceError(
-            f"{path} could not be read as a picture ({summary(error)}). Name a PNG or JPEG file."
-        ) from None

@@ -15,6 +15,7 @@ import torch
 from divergence.errors import DivergenceError, summary
 from divergence.sides.torch import trees
 from divergence.sides.torch.capture import draws
+from divergence.sides.torch.language import library
 from divergence.sides.torch.loaders import huggingface
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
 from divergence.sides.torch.loaders.probe import Probe, float_dtypes, is_lazy, signature_of
@@ -187,7 +188,7 @@ def _like_traced(subject: Subject, traced: tuple[Any, ...]) -> Iterator[Batch]:
 
 
 def _declared(subject: Subject, shape: Shape | None) -> Iterator[Batch]:
-    if huggingface.is_model(subject.model):
+    if library.is_model(subject.model):
         yield from huggingface.proposals(subject.model, shape)
     elif isinstance(subject.anatomy, GraphAnatomy) and subject.anatomy.traced and not shape:
         yield from _like_traced(subject, subject.anatomy.traced)

@@ -19,7 +19,7 @@ from divergence.sides.loading import code
 from divergence.sides.loading.code import CodeReference
 from divergence.sides.loading.formats import Format, identify
 from divergence.sides.torch import settings, trees
-from divergence.sides.torch.loaders import exported, huggingface, inference, models, torchscript
+from divergence.sides.torch.loaders import exported, inference, media, models, torchscript
 from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
 from divergence.sides.torch.loaders.methods import entered_by
 from divergence.sides.torch.loaders.models import Loaded
@@ -41,8 +41,8 @@ def load(source: Source, need_batch: bool = True, built: code.Built | None = Non
         if source.input:
             value, name, saved = read_value(source.input, source.trust)
             _take(subject, value, f"from {name}", saved, name)
-        elif source.text or source.image:
-            _set(subject, *huggingface.from_media(subject.model, source, subject.notes))
+        elif source.text or source.image or source.audio:
+            _set(subject, *media.batch_of(subject.model, source, subject.notes))
         elif source.shape:
             _set(subject, inference.of_shape(subject, source.shape), "seeded from --shape")
         else:

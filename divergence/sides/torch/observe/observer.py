@@ -19,6 +19,7 @@ from divergence.sides.numbering import Numbering
 from divergence.sides.torch import internals, trees, updates
 from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import Episode, number
+from divergence.sides.torch.observe.generations import Generations
 from divergence.sides.torch.observe.optimizers import Optimizers, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
@@ -48,6 +49,8 @@ class Observer:
         self._is_described = self._is_resumed = self._has_ended = False
         self._backward_was_recorded = self._last_call_was_recorded = False
         self._scale: float | None = None
+        self.generations = Generations(self, receiver.generated)
+        self.last_call: tuple[int, int] | None = None  # its step and part, if it was recorded
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -121,6 +124,7 @@ class Observer:
             with self.own_work():
                 episode = self._begin(module, (args, kwargs))
             self._last_call_was_recorded = episode is not None
+            self.last_call = (episode.key.step, episode.key.part) if episode else None
             if episode is not None:
                 result = episode.run(lambda: module(*args, **kwargs))
                 if episode.found.prefix:
@@ -197,6 +201,13 @@ class Observer:
             and os.getpid() == self._process
             and not internals.transforms_are_active()
         )
+
+    def follows_generation(self, model: nn.Module) -> bool:
+        """In a training the weights have parted, so the tokens would say nothing."""
+        is_chosen = self._chosen is model or not (self._wanted.module or self._chosen is not None)
+        is_named = self._wanted.module and models.named_in(model, self._wanted.module) is model
+        is_free = not (self._has_ended or self._numbering.trains or getattr(self._local, "inside", False))
+        return bool(is_chosen or is_named) and is_free and os.getpid() == self._process
 
     def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
         mode = torch.is_grad_enabled()

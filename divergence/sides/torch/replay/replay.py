@@ -125,6 +125,7 @@ class Replay:
         with ExitStack() as stack:
             stack.enter_context(subject.borrowed(modules, {**nearby, **state}))
             stack.enter_context(settings.applied(self._side, stage.passes.flags))
+            stack.enter_context(stage.passes.attention.applied())
             stack.enter_context(settings.seeded(device, 0))
             stack.enter_context(subject.anatomy.scope(device))
             stack.callback(capture.close)

@@ -1,0 +1,167 @@
+"""Judges two generations by their logits, says which steps need their layers judged, and where they part.
+
+A step whose layers were all judged vouches for its error in the logits. Any step that is not much further apart
+than one of those needs no closer look.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from statistics import fmean
+
+from divergence.diagnosis.verdict import Summary
+from divergence.numerics import sketch
+from divergence.numerics.formats import coarsest
+from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.measure import IDENTICAL, Difference
+from divergence.trace.generation import Choice, Generation, Parting
+from divergence.trace.result import Finding
+from divergence.trace.schema import Call, Unchecked
+
+JUMP = 4
+MOST_JUDGED = 8
+
+
+def _difference(a: Choice, b: Choice) -> Difference:
+    if a.checksum == b.checksum:
+        return IDENTICAL
+    return sketch.estimate(sketch.unpack("float32", a.sketch), sketch.unpack("float32", b.sketch))
+
+
+def _margin(choice: Choice, own: int, other: int) -> float | None:
+    high, low = choice.score(own), choice.score(other)
+    return None if high is None or low is None else high - low
+
+
+class TokenJudge:
+    """If side 1 was `forced` to take side 0's tokens, every step compares. Otherwise a row ends where it parts."""
+
+    def __init__(self, summary: Summary, a: Generation, b: Generation, forced: bool, number: int = 0) -> None:
+        self._summary, self._sides, self._number = summary, (a, b), number
+        self._dtype = coarsest(side.noise_dtype for side in summary.result.header.sides) or "float32"
+        rows = [list(zip(mine, theirs)) for mine, theirs in zip(a.rows, b.rows)]
+        self.partings = [
+            next((n for n, (x, y) in enumerate(row) if x.token != y.token), None) for row in rows
+        ]
+        self._rows = [row if forced or at is None else row[: at + 1] for row, at in zip(rows, self.partings)]
+        self.first_parting = min((at for at in self.partings if at is not None), default=None)
+        self.errors = [
+            max(_difference(*row[step]).gap for row in self._rows if step < len(row))
+            for step in range(max(map(len, self._rows), default=0))
+        ]
+        self.vouched = Limit.nominal(self._dtype).rel / 4
+
+    def steps_that_matter(self, with_last: bool) -> list[int]:
+        """The prompt, the first step on a cache, each jump in the error, and where the rows part."""
+        steps, largest = [0, 1], max(self.vouched, *self.errors[:2])
+        for step, error in enumerate(self.errors):
+            if error > JUMP * largest:
+                steps, largest = [*steps, step], error
+        steps += sorted(at for at in self.partings if at is not None and (with_last or self._swings(at)))
+        steps += [len(self.errors) - 1] * with_last
+        return sorted([step for step in dict.fromkeys(steps) if step < len(self.errors)][:MOST_JUDGED])
+
+    def _shifts(self) -> list[float]:
+        """How much the lead of side 0's best token over its second differs between the sides."""
+        pairs = ((a, b) for row in self._rows for a, b in row if len(a.best) > 1)
+        leads = ((_margin(a, *a.best[:2]), _margin(b, *a.best[:2])) for a, b in pairs)
+        return [abs(x - y) for x, y in leads if x is not None and y is not None and math.isfinite(x - y)]
+
+    def _swings(self, step: int) -> bool:
+        """Whether the candidates at a step move much more than the best tokens usually do."""
+        usual = fmean(self._shifts() or [0.0])
+        for a, b in (row[step] for row, at in zip(self._rows, self.partings) if at == step):
+            margins = _margin(a, a.token, b.token), _margin(b, b.token, a.token)
+            if None in margins or sum(filter(None, margins)) > 2 * JUMP * usual:
+                return True
+        return False
+
+    def settle(self, judged: Collection[int], head: Call, vouched: float = 0.0) -> None:
+        """The layers of the `judged` steps are in the summary by now. `head` is the call that makes logits."""
+        summary = self._summary
+        self.vouched = max(self.vouched, vouched, *(self.errors[s] for s in judged if s < len(self.errors)))
+        summary.differs |= any(a.checksum != b.checksum for row in self._rows for a, b in row)
+        faults = [f.step for f in summary.result.findings if f.cause not in ("tie", "amplified")]
+        doubted = [step for step, error in enumerate(self.errors) if not error <= JUMP * self.vouched]
+        gross = [step for step in doubted if not self.errors[step] <= output_limit(self._dtype)]
+        if doubted and not faults:
+            step = (gross or doubted)[0]
+            reason = f"their error jumps to {self.errors[step]:.1e}, and the layers were not compared there"
+            summary.skip(Unchecked(f"the logits of token {step}", reason, essential=bool(gross)))
+            summary.unsettled = self._call(step)
+            summary.light.add(self._call(step))
+        is_open = any(item.essential for item in summary.result.unchecked)
+
+        def is_clear(at: int) -> bool:
+            return not (is_open or any(step <= self._call(at)[0] for step in faults))
+
+        partings = self.rows(is_clear)
+        summary.result.generation += partings
+        self._add_findings(partings, head, has_faults=bool(faults))
+
+    def rows(self, is_clear: Callable[[int], bool] = lambda _: False) -> list[Parting]:
+        """`is_clear` says whether there is nothing but rounding up to a step."""
+        return [
+            self._parting(row, at, at is not None and is_clear(at)) for row, at in enumerate(self.partings)
+        ]
+
+    def _call(self, step: int) -> tuple[int, int]:
+        """A step's place in the traces. A script's later steps were not recorded, and count on from its last."""
+        calls = self._sides[0].calls
+        if step < len(calls) or not calls:
+            return calls[step] if calls else (step, 0)
+        return calls[-1][0] + step - len(calls) + 1, 0
+
+    def _parting(self, row: int, at: int | None, is_clear: bool) -> Parting:
+        choices = self._rows[row]
+        if at is None:
+            error = max((_difference(a, b).gap for a, b in choices), default=0.0)
+            return Parting(row, len(choices), self._number, error=error)
+        a, b = choices[at]
+        first, second = (side.words.get(str(choice.token)) for side, choice in zip(self._sides, (a, b)))
+        return Parting(
+            row,
+            len(choices),
+            self._number,
+            at,
+            (a.token, b.token),
+            None if first is None or second is None else (first, second),
+            (_margin(a, a.token, b.token), _margin(b, b.token, a.token)),
+            _difference(a, b).gap,
+            is_tie=is_clear and not self._is_sampled(row),
+        )
+
+    def _is_sampled(self, row: int) -> bool:
+        return any(c.score(c.token) != c.scores[0] for both in self._rows[row] for c in both)
+
+    def _add_findings(self, partings: list[Parting], head: Call, has_faults: bool) -> None:
+        """One finding for the first tie, and one for the first row that parts by sampling."""
+        parted = sorted((p for p in partings if p.tokens), key=lambda p: p.first_difference or 0)
+        found = self._summary.result.findings
+        if tie := next((parting for parting in parted if parting.is_tie), None):
+            detail = f"nothing is broken: two tokens score within rounding of each other{self._how_often()}"
+            found.append(self._finding(tie, head, detail))
+        if not has_faults and (sampled := next((p for p in parted if self._is_sampled(p.row)), None)):
+            detail = "the script samples its tokens, and the sides drew other ones"
+            found.append(replace(self._finding(sampled, head, detail), cause="random", setting="sampling"))
+
+    def _finding(self, parting: Parting, head: Call, detail: str) -> Finding:
+        at = parting.first_difference or 0
+        (step, part), difference = self._call(at), _difference(*self._rows[parting.row][at])
+        finding = Finding(head.layer, head.call, "forward", "tie", step, part=part, confirmed=True)
+        finding.type, finding.order, finding.setting = head.type, math.inf, "token"
+        return replace(finding, tensor="the logits", detail=detail, difference=difference)
+
+    def _how_often(self) -> str:
+        """A token flips when the lead of the best is less than its shift, and the shift goes the wrong way.
+
+        Leads fall off about exponentially from zero, so their density there is one over their mean.
+        """
+        leads = [a.scores[0] - a.scores[1] for row in self._rows for a, _ in row if len(a.scores) > 1]
+        leads = [lead for lead in leads if math.isfinite(lead)]
+        rate = fmean(self._shifts() or [0.0]) / 2 / (fmean(leads or [0.0]) or math.inf)
+        if not rate:
+            return ""
+        return f"; expect that for about one token in {max(2, int(float(f'{1 / rate:.1g}'))):,}"

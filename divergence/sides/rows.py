@@ -1,0 +1,66 @@
+"""Splits a batch into a few rows at a time, without the padding that those rows do not need."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from divergence.errors import DivergenceError
+from divergence.numerics.formats import Array, format_of
+from divergence.numerics.padding import Padding
+from divergence.sides.windows import Window
+from divergence.trace.schema import Entry, Recording, Store
+
+
+def windows_of(batch: Recording, size: int, store: Store) -> list[Window]:
+    """Those that lose no padding come first: what differs there cannot be the padding's doing."""
+    shapes = [entry.tensor.shape for entry in batch.role("batch") if entry.tensor.shape]
+    if not shapes or shapes[0][0] <= size:
+        raise DivergenceError(
+            f"batch={size} needs a batch of more than {size} row{'s' * (size > 1)}, along its first axis. "
+            "Give more with --input, --shape or --text."
+        )
+    count, padding, windows = shapes[0][0], _padding(batch, store), []
+    for rows in (range(start, min(start + size, count)) for start in range(0, count, size)):
+        if padding is None:
+            windows.append(Window(rows, count))
+        else:
+            starts, stops = zip(*(padding.spans[row] for row in rows))
+            windows.append(Window(rows, count, range(min(starts), max(stops)), padding.length))
+    return sorted(windows, key=lambda window: window.is_trimmed)
+
+
+def _padding(batch: Recording, store: Store) -> Padding | None:
+    """By a mask or by lengths that fit the first input."""
+    first, *others = batch.role("batch")
+    shape = first.tensor.shape[:2]
+    for entry in others if len(shape) == 2 else ():
+        values, name = store.get(entry.tensor).values(), entry.path.lower()
+        if "len" in name and values.shape == shape[:1] and not format_of(entry.tensor.dtype):
+            return Padding.of_mask(np.arange(shape[1]) < values[:, None])
+        is_named = ("mask" in name or name.isdigit()) and not name.startswith("decoder")
+        if is_named and values.shape == shape and np.isin(values, (0, 1)).all() and values.any():
+            # Some row is usually full, which says whether the mask marks the tokens or the padding.
+            marks_padding = not values.all(1).any() and ("pad" in name or not values.any(1).all())
+            return Padding.of_mask(values == (0 if marks_padding else 1))
+    return None
+
+
+def part_of(batch: Recording, window: Window, store: Store) -> Recording:
+    entries = [
+        replace(entry, tensor=store.put(_cut(entry, store.get(entry.tensor), window), "batch"))
+        for entry in batch.role("batch")
+    ]
+    return Recording(entries=entries, structure=batch.structure)
+
+
+def _cut(entry: Entry, whole: Array, window: Window) -> Array:
+    data = whole.data
+    has_rows = bool(data.shape) and data.shape[0] == window.all_rows
+    data = data.take(window.rows, 0) if has_rows else data
+    # Only a mask has positions along several axes, and a decoder's are not the encoder's.
+    axes = range(has_rows, data.ndim) if "mask" in entry.path else range(1, min(data.ndim, 2))
+    for axis in axes if window.is_trimmed and not entry.path.startswith("decoder") else ():
+        data = data.take(window.positions, axis) if data.shape[axis] == window.length else data
+    return Array(whole.dtype, np.ascontiguousarray(data).reshape(data.shape))

@@ -1,0 +1,46 @@
+"""Reads a batch's padding from the `attention_mask` that a layer is given."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from divergence.numerics.padding import Padding
+from divergence.sides.torch import tensors
+from divergence.sides.torch.trees import Batch
+
+_NAME = "attention_mask"
+
+
+@cache
+def _position(forward: Callable[..., Any]) -> int | None:
+    names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
+    return names.index(_NAME) if _NAME in names else None
+
+
+def padding_of(layer: nn.Module, batch: Batch) -> Padding | None:
+    (args, kwargs), position = batch, _position(type(layer).forward)
+    mask = kwargs.get(_NAME, args[position] if position is not None and position < len(args) else None)
+    if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or tensors.is_float(mask) or not mask.numel():
+        return None
+    if not (tensors.is_dense(mask) and tensors.is_readable(mask)):
+        return None
+    # Shapes could not tell a decoder's positions from the encoder's, whose mask this is.
+    decoded = (value for name, value in kwargs.items() if name.startswith("decoder_") or name == "labels")
+    has_decoder = getattr(getattr(layer, "config", None), "is_encoder_decoder", False)
+    if has_decoder and any(getattr(value, "shape", ())[:2] == mask.shape for value in decoded):
+        return Padding(mask.shape[1], ())
+    return Padding.of_mask(tensors.to_array(mask).values())
+
+
+def without_leading_pads(gradient: torch.Tensor, padding: Padding | None) -> torch.Tensor:
+    """A position before a row's first token attends to nothing, so no gradient may start from there."""
+    if padding is None or not any(start for start, _ in padding.spans):
+        return gradient
+    padded = padding.padded(tuple(gradient.shape))
+    return gradient if padded is None else gradient.masked_fill(torch.from_numpy(padded), 0)

@@ -1,0 +1,1 @@
+"""Language models: what the transformers library does its own way, and generation."""

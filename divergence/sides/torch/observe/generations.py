@@ -1,0 +1,56 @@
+"""Sees the tokens that a script's own calls of `generate` pick."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from divergence.sides.patching import patched
+from divergence.sides.torch.language.choices import Chooser
+from divergence.trace.generation import Generation
+
+if TYPE_CHECKING:
+    from divergence.sides.torch.observe.observer import Observer
+
+MOST_TOKENS = 20_000  # in all; each takes about 500 bytes
+
+
+class Generations:
+    def __init__(self, observer: Observer, send: Callable[[Generation], None]) -> None:
+        self._observer, self._send, self._room = observer, send, MOST_TOKENS
+
+    def installed(self, library: Any) -> AbstractContextManager[None]:
+        """`library` is the module of transformers that defines `generate`."""
+        plain = library.GenerationMixin.generate
+        position = list(inspect.signature(plain).parameters).index("logits_processor")
+
+        @functools.wraps(plain)
+        def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if len(args) >= position or self._room <= 0 or not self._observer.follows_generation(model):
+                return plain(model, *args, **kwargs)
+            calls: list[tuple[int, int] | None] = []
+            chooser = Chooser(self._room, on_step=lambda: calls.append(self._observer.last_call))
+            processors = library.LogitsProcessorList([*(kwargs.get("logits_processor") or ()), chooser])
+            result = plain(model, *args, **{**kwargs, "logits_processor": processors})
+            with self._observer.own_work():
+                self._note(model, chooser, (args, kwargs), getattr(result, "sequences", result), calls)
+            return result
+
+        return patched(library.GenerationMixin, "generate", generate)
+
+    def _note(
+        self, model: Any, chooser: Chooser, given: Any, sequences: Any, calls: list[tuple[int, int] | None]
+    ) -> None:
+        """A beam search or an assisted one has no one choice at each step, so only its calls are recorded."""
+        options = (given[1].get("generation_config"), model.generation_config)
+        beams = given[1].get("num_beams") or next(
+            (n for o in options if (n := getattr(o, "num_beams", 0))), 1
+        )
+        if chooser.is_in_step and chooser.step and beams == 1:
+            generation = chooser.generation(model, given, sequences)
+            generation.calls = [call for call in calls if call]
+            self._room -= sum(map(len, generation.rows))
+            self._send(generation)
