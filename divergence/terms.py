@@ -37,7 +37,16 @@ CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
 MASK_OF = "@mask."  # the mask that Keras carries along with a tensor
 _CARRIED = frozenset(
-    {"cache", "kv_cache", "cache_params", "past", "past_key_value", "past_key_values", "mems", "encoder_outputs"}
+    {
+        "cache",
+        "kv_cache",
+        "cache_params",
+        "past",
+        "past_key_value",
+        "past_key_values",
+        "mems",
+        "encoder_outputs",
+    }
 )
 # In the recording of one part of a model, a layer whose name starts like this is named from the whole model.
 OUTSIDE = "/"

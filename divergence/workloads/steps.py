@@ -8,7 +8,7 @@ from dataclasses import replace
 from divergence.diagnosis.comparison import Comparison
 from divergence.diagnosis.verdict import Summary
 from divergence.sides.base import Pass, Side
-from divergence.trace.schema import Key
+from divergence.trace.schema import Entry, Key, Recording
 from divergence.workloads.context import Context
 
 
@@ -39,8 +39,18 @@ def compare_steps(
         for number, done in enumerate(passes if any(done.runner for done in passes) else ()):
             writer.add(Key(number, step=step), done.recording, "full" if matters else "checksum")
         if comparison.guided and matters:
-            writer.add(Key(1 - lead, step=step, guided=True), comparison.guided)
+            writer.add(Key(1 - lead, step=step, guided=True), _with_suspects_only(comparison.guided))
         writer.clear_scratch()
+
+
+def _with_suspects_only(guided: Recording) -> Recording:
+    """What only the guided side has was stored for its replays, and its free pass shows the like."""
+
+    def is_suspect(entry: Entry) -> bool:
+        return (entry if entry.alias_of is None else guided.entries[entry.alias_of]).own_error is not None
+
+    entries = [e if is_suspect(e) else replace(e, tensor=replace(e.tensor, ref=None)) for e in guided.entries]
+    return replace(guided, entries=entries)
 
 
 def _run(

@@ -59,6 +59,14 @@ def general_round(devices):
     }
 
 
+def generation_round(_):
+    figures = task("generation")
+    return {
+        "`--generate 64` of SmolLM2, over two plain generations": figures["times"],
+        "Its result file in MB": figures["size"],
+    }
+
+
 def medians(rounds):
     return {
         label: f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
@@ -70,12 +78,14 @@ def medians(rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"any of {', '.join(WORKLOADS)}, general, scoring; all by default. Or: large"
+        "parts",
+        nargs="*",
+        help=f"any of {', '.join(WORKLOADS)}, general, generation, scoring; by default all. Or: large",
     )
     parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    parts, rounds = options.parts or [*WORKLOADS, "general", "scoring"], range(options.rounds)
+    parts, rounds = options.parts or [*WORKLOADS, "general", "generation", "scoring"], range(options.rounds)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
     peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
     for part in parts:
@@ -83,8 +93,8 @@ def main():
             subprocess.run([sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
             continue
         figures = [
-            general_round(options.devices)
-            if part == "general"
+            {"general": general_round, "generation": generation_round}[part](options.devices)
+            if part not in WORKLOADS
             else workload_round(part, options.devices, peers)
             for _ in rounds
         ]

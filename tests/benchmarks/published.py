@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import divergence
-from tests.benchmarks import published_builds, workloads
+from tests.benchmarks import published_builds, published_language, workloads
 from tests.support.faults import planted, scaled
 
 KERNELS = "cpu,cpu+onednn=off+sdpa=math"
@@ -72,7 +72,7 @@ def main():
             failures += found != [(layer, phase, 1)]
             cells.append("placed, alone" if found == [(layer, phase, 1)] else f"WRONG: {found}")
         print(f"| {name} | {result.calls} | {' | '.join(cells)} |", flush=True)
-    failures += published_builds.table(names)
+    failures += published_builds.table(names) + published_language.table(names)
     raise SystemExit(failures > 0)
 
 

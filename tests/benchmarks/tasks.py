@@ -93,9 +93,28 @@ def scaling(devices):
     return {"layers": seconds(5000, 4) / seconds(500, 4), "batch": seconds(50, 640) / seconds(50, 64)}
 
 
+def generation(folder):
+    """64 tokens of SmolLM2 on two kinds of attention, against one plain generation on each."""
+    from tests.benchmarks import published_language as language
+
+    model, batch = language.decoder(language.SMOLLM, prompts=language.PROMPTS[:1])
+
+    def plain(attention, count=64):
+        model.set_attn_implementation(attention)
+        return timed(lambda: model.generate(**batch, max_new_tokens=count, do_sample=False))[0]
+
+    plain("sdpa", 2)
+    seconds, path = plain("eager") + plain("sdpa"), folder / "result.h5"
+    taken, result = timed(
+        lambda: divergence.compare(model, batch, devices="cpu,cpu+attention=eager", generate=64, output=path)
+    )
+    assert (result.verdict, result.generation[0].compared) == ("rounding", 64), result.findings
+    return {"times": taken / seconds, "size": path.stat().st_size / 1e6}
+
+
 def main(task, *words):
     with tempfile.TemporaryDirectory() as folder:
-        special = {"metrics": metrics, "scaling": scaling}
+        special = {"metrics": metrics, "scaling": scaling, "generation": lambda: generation(Path(folder))}
         figures = special[task](*words) if task in special else on_a_model(task, *words, Path(folder))
     print(json.dumps({**figures, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 

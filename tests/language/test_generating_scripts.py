@@ -1,0 +1,79 @@
+"""`run` on a script's own `generate`."""
+
+import pytest
+import torch
+import transformers
+
+import divergence
+from tests.support import language
+from tests.support.language import partings, plain_partings
+
+
+@pytest.fixture
+def recorded(here):
+    """Records one generation of each model; gives the comparison, and each side's new tokens."""
+
+    def run(models, batch, count, **options):
+        tokens = []
+        for name, model in zip(("a.h5", "b.h5"), models):
+            with divergence.record(name, steps=4):
+                made = model.generate(**batch, max_new_tokens=count, **{"do_sample": False, **options})
+            tokens.append(made[:, -count:].tolist())
+        return divergence.diff("a.h5", "b.h5"), tokens
+
+    return run
+
+
+@pytest.mark.parametrize("build", [language.llama, language.t5])
+def test_the_cache_and_the_padding_are_no_findings(build, recorded):
+    (first, batch), second = build(), build()[0]
+    for part in second.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation("eager")
+    result, tokens = recorded([first, second], batch, 6)
+    assert (result.verdict, [row.compared for row in result.generation]) == ("rounding", [6] * 3), (
+        result.findings
+    )
+    assert tokens[0] == language.plain_tokens(first, batch, 6)
+
+
+def test_a_tie_is_named_even_after_the_recorded_calls(recorded, tmp_path):
+    model, batch = language.llama()
+    model.save_pretrained(tmp_path / "saved")
+    models = [
+        transformers.AutoModelForCausalLM.from_pretrained(
+            "saved", dtype=torch.bfloat16, attn_implementation=kind
+        )
+        for kind in ("sdpa", "eager")
+    ]
+    result, tokens = recorded(models, batch, 60)
+    assert partings(result) == plain_partings(*tokens) and [f.cause for f in result.findings] == ["tie"]
+
+
+def test_a_fault_is_one_finding_however_the_texts_part(recorded):
+    (model, batch), wrong = language.llama(), language.llama()[0]
+    wrong.model.layers[1].mlp.up_proj.weight.data *= 2
+    result, tokens = recorded([model, wrong], batch, 10)
+    assert [(f.layer, f.cause) for f in result.findings] == [("model.layers.1.mlp.up_proj", "weights")]
+    assert partings(result) == plain_partings(*tokens)
+
+
+def test_sampling_is_no_tie(recorded):
+    model, batch = language.llama()
+    result, tokens = recorded([model, model], batch, 10, do_sample=True)
+    assert [finding.cause for finding in result.findings] == ["random"]
+    assert partings(result) == plain_partings(*tokens)
+
+
+def test_a_beam_search_is_compared_call_by_call(recorded):
+    model, batch = language.llama()
+    result, _ = recorded([model, model], batch, 4, num_beams=2)
+    assert (result.verdict, result.generation) == ("identical", [])
+
+
+def test_the_command_sees_a_generation_and_changes_nothing(here, shell):
+    script = "from tests.support import language\nprint(language.plain_tokens(*language.llama(), 5))"
+    (here / "script.py").write_text(script)
+    done = shell("run", "-o", "a.h5", "--steps", "2", "script.py")
+    assert done.stdout.strip() == str(language.plain_tokens(*language.llama(), 5))
+    assert [row.compared for row in divergence.diff("a.h5", "a.h5").generation] == [5, 5, 5]

@@ -1,0 +1,90 @@
+"""`batch=N`, and padded positions."""
+
+import pytest
+import torch
+from torch import nn
+
+import divergence
+from tests.support import faults, language, zoo
+
+
+def in_rows(model, batch, size=1, **options):
+    return divergence.compare(model, batch, devices=f"cpu,cpu+batch={size}", **options)
+
+
+def found(result):
+    return [(finding.layer, finding.cause, finding.depends_on) for finding in result.findings]
+
+
+@pytest.mark.parametrize("name", ["cnn", "bilstm", "transformer", "attention", "experts", "nested_outputs"])
+def test_models_that_keep_their_rows_apart_are_quiet(name):
+    result = in_rows(*zoo.MODELS[name]())
+    assert (found(result), result.exit_status) == ([], 0), result.unchecked
+
+
+def test_batch_statistics_are_found():
+    result = in_rows(*zoo.cnn(), size=2, train=True)
+    assert found(result) == [("first.norm", "code", "rows"), ("second.norm", "code", "rows")]
+
+
+def pooled(pool):
+    def forward(self, ids, mask):
+        return self.head(self.pool(self.embed(ids), mask))
+
+    torch.manual_seed(0)
+    return zoo.Net(forward, embed=nn.Embedding(120, 8), pool=zoo.Net(pool), head=nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("left", [True, False])
+@pytest.mark.parametrize("marks", ["tokens", "padding"])
+def test_padding_that_leaks_is_found(left, marks):
+    ids, real = language.prompts(left=left).values()
+    batch, flip = (ids, real if marks == "tokens" else real == 0), marks == "padding"
+
+    def careful(self, x, mask):
+        weights = (mask.bool() ^ flip)[..., None]
+        return (x * weights).sum(1) / weights.sum(1)
+
+    assert in_rows(pooled(careful), batch).exit_status == 0
+    assert found(in_rows(pooled(lambda self, x, mask: x.mean(1)), batch)) == [("pool", "code", "padding")]
+
+
+def test_positions_that_count_the_padding_matter_only_where_they_are_absolute():
+    assert in_rows(*language.llama()).verdict == "rounding"
+    assert found(in_rows(*language.gpt2())) == [("transformer", "code", "padding")]
+
+
+def test_a_kernel_that_is_wrong_for_one_row_is_the_kernels_fault():
+    with faults.planted(
+        "addmm", faults.scaled(1.001), lambda b, x, w: len(x) == 1, active=lambda x: x.dtype == torch.float32
+    ):
+        (finding,) = in_rows(*zoo.cnn()).findings
+    assert (finding.layer, finding.cause, finding.side, finding.op.name) == ("head", "kernel", 1, "addmm")
+
+
+def test_a_loss_of_the_whole_batch_is_listed_and_never_enough():
+    model, batch = language.llama()
+    result = in_rows(model, {**batch, "labels": batch["input_ids"]})
+    assert result.exit_status == 0 and any("output loss" in item.what for item in result.unchecked)
+    assert in_rows(*zoo.ending_in(lambda self, x: x.mean())).verdict == "inconclusive"
+
+
+def test_what_cannot_be_split_is_refused(refused, verdict):
+    assert "more than 4 rows" in refused("tests.support.zoo:cnn", devices="cpu,cpu+batch=4")
+    assert "one side only" in refused("tests.support.zoo:cnn", devices="cpu+batch=2,cpu+batch=1")
+    assert verdict("record", "tests.support.zoo:cnn", "--device", "cpu+batch=1")[0] == 2
+    with pytest.raises(divergence.DivergenceError, match="takes that for the sequence"):
+        in_rows(nn.LSTM(4, 4), torch.randn(6, 3, 4))
+
+
+def test_what_attention_leaves_at_padded_positions_is_no_finding(verdict):
+    result = divergence.compare(*language.llama(), devices="cpu,cpu+attention=eager")
+    assert result.verdict == "rounding" and "the padded positions" in [item.what for item in result.unchecked]
+    for name, side in (("a", "cpu"), ("b", "cpu+attention=eager")):
+        verdict("record", "tests.support.language:llama", "--device", side, "--light", "-o", f"{name}.h5")
+    assert divergence.diff("a.h5", "b.h5").verdict == "rounding"
+
+
+def test_a_fault_beside_the_padding_is_still_found():
+    result = divergence.compare(*language.wrong_from(0, 1.0002), devices=f"{faults.PAIR}+attention=eager")
+    assert [finding.layer for finding in result.findings] == ["model.layers.1.mlp.up_proj"]
