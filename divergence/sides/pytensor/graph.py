@@ -17,6 +17,7 @@ from pytensor.tensor import TensorType
 
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import DTYPES, format_of
+from divergence.sides.pytensor import widening
 
 Variable = Any
 Function = Callable[..., list[np.ndarray]]
@@ -74,12 +75,11 @@ class Piece:
 
 
 def _on_new_inputs(piece: Piece, wide: bool) -> tuple[list[Variable], list[Variable]]:
-    inputs = [v.type.clone(dtype="float64" if wide and is_float(v) else v.dtype)() for v in piece.operands]
-    with pytensor.config.change_flags(floatX="float64" if wide else pytensor.config.floatX):
-        results = clone_replace(
-            list(piece.results), dict(zip(piece.operands, inputs)), rebuild_strict=not wide
-        )
-    return inputs, results
+    inputs = {v: widening.wide_input(v) if wide else v.type() for v in piece.operands}
+    if not wide:
+        return list(inputs.values()), clone_replace(list(piece.results), inputs)
+    with pytensor.config.change_flags(floatX="float64"):
+        return list(inputs.values()), widening.widened(piece.results, inputs)
 
 
 def _compiled(inputs: list[Variable], results: list[Variable], backend: str) -> Function:

@@ -93,7 +93,7 @@ class Program(Protocol):
         """What the call's own code makes going forward, and the gradients, by the slots that they are of."""
 
     def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
-        """The first layer whose result is not `plain`'s once the whole model is optimised, if that can be told."""
+        """The first layer whose result is not `plain`'s once the whole model is optimised, if known."""
 
     def reference(self, side: SideSpec) -> SideSpec:
         """The side that checks this one: the same framework in float64 on the CPU."""

@@ -11,6 +11,7 @@ from tests.support.cases import answers
 needs("pytensor")
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Op
 
 from divergence.sides.pytensor import graph
@@ -120,3 +121,23 @@ def test_bad_requests_say_what_to_do():
     ]:
         with pytest.raises(DivergenceError, match=words):
             divergence.compare(outputs, given, **{"devices": WIDE, **options})
+
+
+def squared(x):
+    given = x.type()
+    return OpFromGraph([given], [given * given])(x)
+
+
+def recurrent(x):
+    return pytensor.scan(lambda row, state: pt.tanh(row + state), [x], [pt.zeros(6, "float32")])[0]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [pt.special.softmax, squared, recurrent, lambda x: x.cumsum(0).sum(1, keepdims=True).repeat(6, 1)],
+)
+def test_ops_with_a_graph_or_a_dtype_of_their_own_run_in_float64(middle, tmp_path):
+    result = divergence.compare(*network(middle)[:2], devices=WIDE, output=tmp_path / "r.h5")
+    assert (result.verdict, result.coverage) == ("rounding", 1), answers(result)
+    with divergence.open_trace(result.path) as trace:
+        assert trace.tensor("hidden", side=1).dtype == np.float64
