@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from divergence.numerics.measure import Difference
 from divergence.trace.schema import Stored
 
 _CLOSE = 1e-4
+_STATISTICS = ("mean", "variance")  # state that is measured on data, not trained
 
 
 def _close(a: np.ndarray, b: np.ndarray) -> bool:
@@ -96,8 +98,13 @@ def describe_weights(
     sketches: tuple[np.ndarray, np.ndarray] | None,
     difference: Difference,
     unsaved: bool,
+    name: str = "",
 ) -> str:
     """The same for two weights, of which only fingerprints are stored."""
+    if name == "vocabulary":  # its words as text, in the order of their ids
+        if a.shape == b.shape and math.isclose(difference.scale, difference.other_scale, rel_tol=1e-9):
+            return "the same words seem to be in another order, so they get other ids"
+        return "the vocabularies hold different words"
     if a.shape != b.shape:
         return f"the shapes differ, {a.shape} against {b.shape}"
     norms = sorted([difference.scale, difference.other_scale])
@@ -107,6 +114,8 @@ def describe_weights(
         f = format_of(mine.fits)
         if f and mine.fits != other.fits and difference.rel <= 2 * f.unit:
             return f"on side {side}, these weights went through {f.name}"
+    if name in _STATISTICS:
+        return "these statistics were taken from other data on each side, or on one side from none"
     if not difference.scale or not difference.other_scale:
         never = "set" if unsaved else "loaded"
         return f"they are all zero on side {int(bool(difference.scale))}, as if never {never}"

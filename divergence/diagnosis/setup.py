@@ -168,7 +168,7 @@ def _weights(
         drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
         sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
         detail = describe_weights(
-            a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved
+            a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved, b.path
         )
         if _is_cast(a.tensor, b.tensor, difference):
             detail = f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"

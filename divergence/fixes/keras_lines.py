@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 _TENSORFLOW = "import tensorflow as tf"
+# A model that has already run keeps the functions that it traced.
+_TRACE_AGAIN = "model.predict_function = model.test_function = model.train_function = None"
 _WIDEN = """\
 def widen(name):
     layer = model
     for part in filter(None, name.split(".")):
-        layer = next(l for l in layer._flatten_layers(False) if l.name == part)
+        layer = next(l for l in layer._flatten_layers(include_self=False, recursive=False) if l.name == part)
     for inner in layer._flatten_layers():
-        inner.dtype_policy = "{dtype}"
+        if hasattr(inner, "_set_dtype_policy"):  # Keras 2
+            inner._set_dtype_policy("{dtype}")
+        else:
+            inner.dtype_policy = "{dtype}"
 """
 
 
 def widening(dtype: str) -> list[str]:
     """Defines `widen(name)`. The next layer casts its result back by itself."""
-    return _WIDEN.format(dtype=dtype).splitlines()
+    return [_TRACE_AGAIN, *_WIDEN.format(dtype=dtype).splitlines()]
 
 
 def of_setting(name: str, value: str, backend: str) -> list[str]:
     on = value == "on"
     if name == "compile":
-        return [f"model.jit_compile = {on}  # or pass jit_compile={on} to model.compile()"]
+        return [f"model.jit_compile = {on}  # or pass jit_compile={on} to model.compile()", _TRACE_AGAIN]
     if name == "cudnn" and not on:
         return [
             "for layer in model._flatten_layers():",
             '    if hasattr(layer, "use_cudnn"):',
             "        layer.use_cudnn = False",
+            '    if hasattr(layer, "_could_use_gpu_kernel"):  # Keras 2',
+            "        layer._could_use_gpu_kernel = False",
+            _TRACE_AGAIN,
         ]
     return _of_tensorflow(name, value) if backend == "tensorflow" else _of_jax(name, value)
 

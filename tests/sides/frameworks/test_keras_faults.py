@@ -98,9 +98,10 @@ def test_an_overflow_gets_lines_that_cure_the_users_own_model():
 
     x, own = zoo.normal(4, 6) * 3, build("mixed_float16")
     result = divergence.compare(build("float32"), x, devices="cpu,cpu+autocast=float16", backward=False)
-    assert places(result)[0] == ("wide", 0, "forward", "overflow", 1) and not np.isfinite(own(x)).all()
+    assert places(result)[0] == ("wide", 0, "forward", "overflow", 1)
+    assert not np.isfinite(own.predict(x, verbose=0)).all()
     exec("\n".join(advice.remedy(result, result.findings[0]).lines), {"model": own})
-    np.testing.assert_allclose(own(x), build("float32")(x), atol=0.02)
+    np.testing.assert_allclose(own.predict(x, verbose=0), build("float32")(x), atol=0.02)
 
 
 def test_tensorflows_switches_are_real_calls():
@@ -160,6 +161,21 @@ def test_other_weights_another_option_and_another_vocabulary_are_named(tmp_path)
     ]:
         result = divergence.compare(build(**change), against=tmp_path / "a.h5")
         assert [(f.layer, f.cause) for f in result.findings] == wanted and result.exit_status == bool(wanted)
+    assert "same words seem to be in another order" in result.findings[0].detail
+    assert (
+        "different words" in divergence.compare(build("a b d"), against=tmp_path / "a.h5").findings[0].detail
+    )
+
+
+def test_statistics_from_other_data_are_called_that(tmp_path):
+    def adapted(seed):
+        norm = L.Normalization(name="norm")
+        norm.adapt(zoo.normal(9, 3, seed=seed))
+        return keras.Sequential([keras.Input((3,)), norm])
+
+    zoo.record((adapted(0), zoo.normal(4, 3)), "eval", "cpu", tmp_path / "a.h5")
+    (finding,) = divergence.compare(adapted(1), against=tmp_path / "a.h5").findings
+    assert (finding.layer, finding.cause) == ("norm", "weights") and "from other data" in finding.detail
 
 
 def test_an_id_outside_the_table_is_explained_where_xla_hides_it():
