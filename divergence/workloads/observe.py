@@ -89,7 +89,8 @@ class Collector:
                 self._check(key, Pass(recording, self._header.sides[0], runners[key]))
             self._store(key, recording, in_full=True)
         if not self._stored:
-            self.obstacle = next((f"{gap.what}: {gap.reason}" for gap in self._header.gaps), None)
+            reasons = (f"{gap.what}: {gap.reason.rstrip('.')}" for gap in self._header.gaps)
+            self.obstacle = next(reasons, None)
             return
         steps = len({key.step for key in self._stored})
         if steps < (self._wanted.steps or 0):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -58,22 +58,33 @@ def nested(parts: Mapping[str, Any]) -> Any:
 
 
 def _is_one_array(value: Any) -> bool:
-    """Lists of numbers or of strings are."""
-    while isinstance(value, list) and value:
-        value = value[0]
-        if isinstance(value, str | int | float):
-            return True
-    return not isinstance(value, list | tuple | Mapping)
+    """Lists of numbers or of strings are, but not lists of arrays."""
+    if isinstance(value, list):
+        return bool(value) and all(
+            _is_one_array(item) if isinstance(item, list) else np.isscalar(item) for item in value
+        )
+    return not isinstance(value, tuple | Mapping)
 
 
-def flattened(value: Any, path: str = "") -> dict[str, Any]:
-    if _is_one_array(value):
-        return {} if value is None else {path or "0": value}
-    if isinstance(value, Mapping):
-        items = [(quote(str(key), safe="").replace(".", "%2E"), part) for key, part in value.items()]
-    else:
-        items = [(str(position), part) for position, part in enumerate(value)]
-    return {k: v for key, part in items for k, v in flattened(part, f"{path}.{key}" if path else key).items()}
+def flattened(value: Any) -> dict[str, Any]:
+    """Its arrays by path. A lone array is at "0", so the one in a list of one is at "0.0"."""
+    if _is_one_array(value) or (isinstance(value, list | tuple) and len(value) == 1):
+        value = (value,)
+    return dict(_parts(value, ()))
+
+
+def _parts(container: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    for key, part in container.items() if isinstance(container, Mapping) else enumerate(container):
+        if not _is_one_array(part):
+            yield from _parts(part, (*path, _word(key)))
+        elif part is not None:
+            yield ".".join((*path, _word(key))), part
+
+
+def _word(key: Any) -> str:
+    """A key as a part of a path, where dots separate and plain digits are a position."""
+    word = quote(str(key), safe="").replace(".", "%2E")
+    return f"%{ord(word[0]):X}{word[1:]}" if isinstance(key, str) and word.isdigit() else word
 
 
 def as_entry(role: Role, path: str, array: np.ndarray, name: str) -> tuple[Slot, Array]:
@@ -116,6 +127,8 @@ class Fitter:
         if isinstance(value, Mapping):
             key = next((key for key in _LABELS if key in value and key not in self._names()), None)
             return {k: v for k, v in value.items() if k != key}, value.get(key)
+        if isinstance(value, tuple) and len(value) == 1:  # as Keras takes (x,)
+            return value[0], None
         if _is_one_array(value) or not self._declared or len(value) < 2 or not _is_one_array(value[-1]):
             return value, None
         if len(flattened(value[:-1])) == len(self._declared):
@@ -150,11 +163,12 @@ class Fitter:
     def _converted(self, array: np.ndarray, declared: Any) -> np.ndarray:
         wanted = "float32" if declared is None else values.dtype_name(declared)
         if declared is not None and array.ndim == len(declared.shape) - 1:
-            is_column = declared.shape[-1] == 1 and array.ndim == 1
+            sizes = zip(declared.shape[1:], (*array.shape[1:], 1))
+            lacks_last = array.ndim and declared.shape[-1] == 1 and all(a in (None, b) for a, b in sizes)
             self._note(
-                "The batch was given a last axis of 1." if is_column else "One sample became a batch of one."
+                "The batch was given a last axis of 1." if lacks_last else "One sample became a batch of one."
             )
-            array = array[..., None] if is_column else array[None]
+            array = array[..., None] if lacks_last else array[None]
         is_float, wants_float = array.dtype.kind == "f", bool(format_of(wanted))
         wanted = "float32" if wanted == "bfloat16" else wanted
         is_lossless = (
@@ -198,7 +212,7 @@ def describe(batch: Batch, origin: str) -> str:
     return f"{listed(parts, 4)}, {origin}"
 
 
-def seeded_inputs(structure: Structure, shape: tuple[int, ...] | None) -> list[np.ndarray]:
+def seeded_inputs(structure: Structure, shape: tuple[int, ...] | None) -> Any:
     """For the inputs that the model declares, or for the shape that it was built with."""
     built = structure.api.built_shape(structure.model)
     declared = [(given, tuple(given.shape), values.dtype_name(given)) for given in declared_inputs(structure)]
@@ -223,7 +237,7 @@ def seeded_inputs(structure: Structure, shape: tuple[int, ...] | None) -> list[n
             )
         else:
             inputs.append(seeded.normal(key, sizes))
-    return inputs
+    return inputs if len(inputs) > 1 else inputs[0]
 
 
 def _readers(structure: Structure, given: Any) -> list[Any]:

@@ -71,18 +71,22 @@ def run_compiled(structure: Structure, name: str, run: Callable[[Tensors], Any],
     """`run(tensors)` through XLA. Masks, written variables and added losses come out as results."""
     api, family = structure.api, structure.family(name)
     cells = [cell for slot, cell in structure.cells.items() if slot.layer in family]
-    variables = [cell.get() for cell in cells]  # TensorFlow's must outlive the backward pass
+    # TensorFlow's own variables are written in place, and its backward pass runs the function again.
+    held = (cell.get() for cell in cells if not structure.backend.is_tensor(cell.get()))
+    variables = [(variable, variable.read_value()) for variable in held]
     cells = [cell for cell in cells if structure.backend.is_tensor(cell.get())]
     seeds = [cell for slot, cell in structure.seeds.items() if slot.layer in family]
     members, before = api.family(structure.layers[name]), [cell.get() for cell in cells + seeds]
     traced: list[Any] = []
 
     def function(given: list[Any], weights: list[Any]) -> tuple[Tensors, dict[int, Any], list[list[Any]]]:
+        for variable, start in variables:
+            variable.assign(start)
         for cell, weight in zip(cells, weights):
             cell.set(weight)
         known = [{id(loss) for loss in api.added_losses(member)} for member in members]
         skeleton, results, _ = values.split(api, run(dict(zip(tensors, given))))
-        traced[:] = skeleton, list(results), variables
+        traced[:] = skeleton, list(results)
         held = weights + before[len(cells) :]
         written = {n: cell.get() for n, cell in enumerate(cells + seeds) if cell.get() is not held[n]}
         added = []

@@ -37,21 +37,26 @@ class Draws:
 
     def _functions(self) -> Iterator[tuple[Any, str, bool]]:
         """Where each one is, its name, and whether its draws are shared."""
-        if isinstance(self._api, Keras2):
-            yield self._api.source("backend").RandomGenerator, "dropout", True
-        else:
+        if not isinstance(self._api, Keras2):
             yield from ((self._api.source("backend").random, name, self._shared) for name in _OF_KERAS)
         if self._backend.NAME == "tensorflow":
             for tf in (sys.modules["tensorflow"], sys.modules["tensorflow"].compat.v2):
                 yield tf.nn, "dropout", True
                 yield from ((tf.random, name, True) for name in ("normal", "uniform", "truncated_normal"))
+                yield from ((tf.random, name, False) for name in ("stateless_normal", "stateless_uniform"))
+            yield sys.modules["tensorflow.python.ops.random_ops"], "random_uniform", True  # for tf.image
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(self._api.without_unused_draws())
             for holder, name, shared in self._functions():
                 stack.enter_context(
-                    patched(holder, name, self._stand_in(getattr(holder, name), name, shared))
+                    patched(
+                        holder,
+                        name,
+                        self._stand_in(getattr(holder, name), name.removeprefix("random_"), shared),
+                    )
                 )
             yield
 
@@ -64,6 +69,8 @@ class Draws:
             bound.apply_defaults()
             given, self._is_drawing = dict(bound.arguments), True
             try:
+                if name.startswith("stateless_"):
+                    return self._stateless(real, name.removeprefix("stateless_"), given)
                 if name == "dropout":
                     return self._dropout(real, given, shared)
                 if name in ("normal", "uniform") and "int" not in str(given["dtype"]):
@@ -123,6 +130,13 @@ class Draws:
             from_key if shared else None, lambda: real(**{**given, **standard, "shape": shape})
         )
         return self._api.cast(drawn, dtype) * scale + start
+
+    def _stateless(self, real: Callable[..., Tensor], name: str, given: dict[str, Any]) -> Tensor:
+        """Its seed decides, but so does its dtype. Sides that share their draws all take float32's."""
+        if "int" in str(given["dtype"]) or not self._api.runs_eagerly():
+            return real(**given)
+        drawing = (lambda **own: real(**{**own, "dtype": "float32"})) if self._shared else real
+        return self._scaled(drawing, name, given, shared=False)
 
     def _whole(self, real: Callable[..., Tensor], name: str, given: dict[str, Any], shared: bool) -> Tensor:
         """Any other distribution. Those with no keyed form draw their own, and a guided pass shares that."""

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from divergence.sides.keras.backends import Tensor
-from divergence.sides.keras.keras3 import Cell, Keras3, Layer, attributes, plain_name
+from divergence.sides.keras.cells import Cell, plain_name
+from divergence.sides.keras.keras3 import Keras3, Layer, attributes
 from divergence.sides.patching import patched
-
-
-def _places(holder: Any, variable: Any, depth: int = 2) -> Iterator[tuple[Any, Any]]:
-    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if value is variable:
-            yield holder, key
-        elif (
-            depth
-            and isinstance(value, list)
-            and not str(key).startswith(("_self", "_trainable", "_non_train"))
-        ):
-            yield from _places(value, variable, depth - 1)
 
 
 def _fused_batch_norm(
@@ -70,21 +59,48 @@ class Keras2(Keras3):
         ]
 
     def cells(self, layer: Layer) -> Iterator[Cell]:
+        held, weights = self._tensorflow_variables(layer), set(map(id, layer._trainable_weights))
         states = self.flatten(vars(layer).get("_states"))
-        for variable in (*layer._trainable_weights, *layer._non_trainable_weights, *states):
-            is_counter = isinstance(layer, self.keras.Model) and variable is not None and not variable.shape
-            if isinstance(variable, self._tf.Variable) and not (is_counter and variable.dtype.is_integer):
-                places = list(_places(vars(layer), variable))
-                yield Cell(plain_name(variable.name), variable, places or [([variable], 0)])
+        every = (*layer._trainable_weights, *layer._non_trainable_weights, *states)
+        for key, variable in {id(v): v for v in every if isinstance(v, self._tf.Variable)}.items():
+            if isinstance(layer, self.keras.Model) and not variable.shape and variable.dtype.is_integer:
+                continue  # it counts steps
+            places = held[key][1] if key in held else [({"variable": variable}, ("variable",))]
+            trainable = key in weights and variable.trainable and not variable.dtype.is_integer
+            yield Cell(plain_name(variable.name), variable, places, trainable)
 
     def bystanders(self, model: Layer) -> Iterator[Cell]:
         for metric in getattr(model, "metrics", ()):
             yield from self.cells(metric)
 
+    @contextmanager
+    def own_generators(self, layers: list[Layer]) -> Iterator[None]:
+        """Of this type and with no seed, they keep no state and draw from the functions of `tf.random`."""
+        kind = self.source("backend").RandomGenerator
+        for layer in layers:  # the pass puts their attributes back
+            if "_random_generator" in vars(layer):
+                attributes(layer)["_random_generator"] = kind(rng_type=kind.RNG_LEGACY_STATEFUL)
+        yield
+
+    def without_unused_draws(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def holding(self, cell: Cell, tensor: Tensor, layer: Layer) -> Any:
         if hasattr(cell.variable, "_should_cast"):  # a weight of a layer in mixed precision
             return self.cast(tensor, layer.compute_dtype)
-        return tensor if cell.variable.trainable else self._tf.Variable(tensor, trainable=False)
+        if not cell.trainable:
+            return self._tf.Variable(tensor, trainable=False)
+
+        def assign(value: Any, **_: Any) -> Tensor:
+            """Its gradient still reaches the weight."""
+            old, detached = cell.get(), self.backend.detached
+            cell.set(self.holding(cell, detached(self.cast(value, old.dtype)) + (old - detached(old)), layer))
+            return cell.get()
+
+        tensor.assign = assign
+        tensor.assign_add = lambda value, **_: assign(cell.get() + value)
+        tensor.assign_sub = lambda value, **_: assign(cell.get() - value)
+        return tensor
 
     @contextmanager
     def variables_as_tensors(self, cells: list[Cell], dtypes: dict[Cell, str]) -> Iterator[None]:
@@ -95,6 +111,22 @@ class Keras2(Keras3):
         attributes(layer).update(
             _dtype_policy=policy, _compute_dtype_object=self._tf.as_dtype(policy.compute_dtype)
         )
+        self._cast_constants(layer)
+        if isinstance(layer, self.source("layers.core.tf_op_layer").TFOpLambda):
+            attributes(layer)["function"] = self._with_operands_in(policy.compute_dtype, layer.function)
+
+    def _with_operands_in(self, dtype: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """An op such as `+` casts nothing, so a model's input would meet other layers' results as it is."""
+
+        def cast(value: Any) -> Any:
+            is_float = self.backend.is_tensor(value) and value.dtype.is_floating
+            return self.cast(value, dtype) if is_float else value
+
+        def with_cast_operands(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = self._tf.nest.map_structure(cast, (args, kwargs))
+            return function(*args, **kwargs)
+
+        return self.backend.untraced(with_cast_operands)
 
     @contextmanager
     def in_float64(self, layers: list[Layer]) -> Iterator[None]:
@@ -110,6 +142,7 @@ class Keras2(Keras3):
                 attributes(layer)["_conform_to_reference_input"] = keeping_float64(
                     layer._conform_to_reference_input
                 )
+        self._keep_float32_geometry(layers, "backend_config")
         with (
             patched(self.source("backend_config"), "_FLOATX", "float64"),
             patched(self._tf.compat.v2.compat.v1.nn, "fused_batch_norm", _fused_batch_norm),

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -16,28 +15,12 @@ import numpy as np
 from divergence.numerics.formats import Array, format_of
 from divergence.sides.keras import backends
 from divergence.sides.keras.backends import Backend, Tensor
+from divergence.sides.keras.cells import Cell, Place, held_by, plain_name
 from divergence.sides.patching import patched
 
 Layer = Any
-
-
-@dataclass(eq=False)
-class Cell:
-    """One variable, and the places that hold its value. For a pass, our own tensors are put there."""
-
-    name: str
-    variable: Any
-    places: list[tuple[Any, Any]]  # each a dict or list, with a key
-    is_seed: bool = False
-
-    def get(self) -> Any:
-        holder, key = self.places[0]
-        return holder[key]
-
-    def set(self, value: Any) -> None:
-        for holder, key in self.places:
-            kind: Any = list if isinstance(holder, list) else dict  # past Keras's tracking
-            kind.__setitem__(holder, key, value)
+_FLOAT32_GEOMETRY = ("RandomRotation", "RandomHeight", "RandomWidth", "RandAugment", "AugMix")
+_GLOBAL_SEED = "global_seed_generator"
 
 
 def attributes(layer: Layer) -> dict[str, Any]:
@@ -45,9 +28,8 @@ def attributes(layer: Layer) -> dict[str, Any]:
     return layer.__dict__
 
 
-def plain_name(name: str) -> str:
-    """Without the numbers that Keras adds as it goes, and TensorFlow's scopes."""
-    return re.sub(r"(_\d+)?(:\d+)?$", "", name.rpartition("/")[2])
+def _cell(name: str, variable: Any, trainable: bool = False, is_seed: bool = False) -> Cell:
+    return Cell(name, variable, [(vars(variable), ("_value",))], trainable, is_seed)
 
 
 class Keras3:
@@ -65,29 +47,65 @@ class Keras3:
     def family(self, layer: Layer) -> list[Layer]:
         return list(layer._flatten_layers())
 
+    def is_of_keras(self, layer: Layer) -> bool:
+        return type(layer).__module__.partition(".")[0] == self.keras.__name__
+
     def cells(self, layer: Layer) -> Iterator[Cell]:
-        """A layer's own variables."""
+        """A layer's own variables, also those that Keras does not track, such as an RNN's states."""
+        tracked = {id(v): v for v in (*layer._trainable_variables, *layer._non_trainable_variables)}
         seeds = {id(generator.state): generator.state for generator in layer._seed_generators}
-        for variable in (*layer._trainable_variables, *layer._non_trainable_variables, *seeds.values()):
-            yield Cell(
-                plain_name(variable.name), variable, [(vars(variable), "_value")], id(variable) in seeds
+        held = {id(variable): variable for variable, _ in held_by(layer, self.keras.Variable)}
+        for key, variable in {**tracked, **seeds, **held}.items():
+            yield _cell(
+                plain_name(variable.name), variable, key in tracked and variable.trainable, key in seeds
             )
+        if self.backend.NAME == "tensorflow" and not self.is_of_keras(layer):
+            for variable, places in self._tensorflow_variables(layer).values():
+                yield Cell(places[0][1][0], variable, places)
+
+    def _tensorflow_variables(self, layer: Layer) -> dict[int, tuple[Any, list[Place]]]:
+        found: dict[int, tuple[Any, list[Place]]] = {}
+        for variable, place in held_by(layer, sys.modules["tensorflow"].Variable):
+            found.setdefault(id(variable), (variable, []))[1].append(place)
+        return found
 
     def bystanders(self, model: Layer) -> Iterator[Cell]:
         """Variables that a pass may change though they are not the model's: metrics, and the global seed."""
         for variable in getattr(model, "metrics_variables", ()):
-            yield Cell("metric", variable, [(vars(variable), "_value")])
-        if generator := self.source("backend.common.global_state").get_global_attribute(
-            "global_seed_generator"
-        ):
-            yield Cell("global seed", generator.state, [(vars(generator.state), "_value")], is_seed=True)
+            yield _cell("metric", variable)
+        if generator := self.source("backend.common.global_state").get_global_attribute(_GLOBAL_SEED):
+            yield _cell("global seed", generator.state, is_seed=True)
 
-    def is_trainable(self, layer: Layer, cell: Cell) -> bool:
-        return bool(layer.trainable and cell.variable.trainable)
+    @contextmanager
+    def own_generators(self, layers: list[Layer]) -> Iterator[None]:
+        """Keep a pass from Keras's generators that are no cells. The global one is made on first use."""
+        state = self.source("backend.common.global_state")
+        before = state.get_global_attribute(_GLOBAL_SEED)
+        try:
+            yield
+        finally:
+            state.set_global_attribute(_GLOBAL_SEED, before)
+
+    def without_unused_draws(self) -> AbstractContextManager[None]:
+        """An RNN draws its dropout masks in inference too, where Keras's own cells never apply them."""
+        rnn, cell = self.keras.layers.RNN, self.source("layers.rnn.dropout_rnn_cell").DropoutRNNCell
+        call = rnn.call
+
+        @functools.wraps(call)
+        def call_without_masks(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+            is_inference = len(args) == 1 and kwargs.get("training") in (None, False)
+            if not is_inference or not all(map(self.is_of_keras, self.family(layer))):
+                return call(layer, *args, **kwargs)
+            with patched(cell, "_create_dropout_mask", lambda *_: None):
+                return call(layer, *args, **kwargs)
+
+        return patched(rnn, "call", self.backend.untraced(call_without_masks))
 
     def holding(self, cell: Cell, tensor: Tensor, layer: Layer) -> Any:
         """What to put in a cell of `layer` for these values."""
-        return tensor
+        if isinstance(cell.variable, self.keras.Variable):
+            return tensor
+        return sys.modules["tensorflow"].Variable(tensor, trainable=False)
 
     @contextmanager
     def variables_as_tensors(self, cells: list[Cell], dtypes: dict[Cell, str]) -> Iterator[None]:
@@ -106,12 +124,19 @@ class Keras3:
         with ExitStack() as stack:
             stack.enter_context(patched(kind, "_direct_assign", replace))
             for cell, dtype in dtypes.items():
-                if format_of(dtype):
+                if format_of(dtype) and isinstance(cell.variable, kind):
                     stack.enter_context(patched(cell.variable, "_dtype", dtype))
             yield
 
     def set_policy(self, layer: Layer, name: str) -> None:
         attributes(layer)["_dtype_policy"] = self.keras.DTypePolicy(name)
+        self._cast_constants(layer)
+
+    def _cast_constants(self, layer: Layer) -> None:
+        """A built-in layer, such as Normalization, makes them in the dtype that it is built with."""
+        for name, value in list(vars(layer).items()) if self.is_of_keras(layer) else ():
+            if self.backend.is_tensor(value) and "float" in str(value.dtype):
+                attributes(layer)[name] = self.cast(value, layer.compute_dtype)
 
     def has_float_policy(self, layer: Layer) -> bool:
         return bool(format_of(layer.compute_dtype)) and not getattr(layer, "quantization_mode", None)
@@ -127,7 +152,15 @@ class Keras3:
                 for given in getattr(getattr(layer, "_functional", None) or layer, "_inputs", None) or ():
                     if format_of(given.dtype):
                         stack.enter_context(patched(given, "_dtype", "float64"))
+            self._keep_float32_geometry(layers, "backend.config")
             yield
+
+    def _keep_float32_geometry(self, layers: list[Layer], config: str) -> None:
+        """On TensorFlow, these mix draws of the default dtype with sizes in float32."""
+        for layer in layers if self.backend.NAME == "tensorflow" else ():  # the pass puts them back
+            if any(kind.__name__ in _FLOAT32_GEOMETRY for kind in type(layer).__mro__):
+                in_float32 = patched(self.source(config), "_FLOATX", "float32")
+                attributes(layer)["call"] = self.backend.untraced(in_float32(layer.call))
 
     def without_cudnn(self, layer: Layer) -> None:
         if "use_cudnn" in vars(layer):
@@ -175,6 +208,10 @@ class Keras3:
     def optimizer_steps(self) -> list[tuple[type, str]]:
         """The methods through which every step of an optimizer goes."""
         return [(self.source("optimizers.base_optimizer").BaseOptimizer, "apply")]
+
+    def build_step(self) -> tuple[type, str]:
+        """The method through which a layer's call builds it."""
+        return self.keras.layers.Layer, "_maybe_build"
 
     def runs_eagerly(self) -> bool:
         return not self.is_building() and self.backend.is_concrete(

@@ -55,11 +55,11 @@ def _batch(
     if source and source.text:
         return fitter.fit(list(source.text)), "from --text"
     if source and source.shape:
-        return fitter.fit(tuple(batches.seeded_inputs(structure, source.shape)), False), "seeded from --shape"
+        return fitter.fit(batches.seeded_inputs(structure, source.shape), False), "seeded from --shape"
     if built.batch is not None:
         return fitter.fit(built.batch), "from the model's code" if source else "passed by the caller"
     if need_batch:
-        return fitter.fit(tuple(batches.seeded_inputs(structure, None)), False), "inferred and seeded"
+        return fitter.fit(batches.seeded_inputs(structure, None), False), "inferred and seeded"
     return None, ""
 
 

@@ -139,7 +139,7 @@ class KerasProgram:
             remedy = "Use a smaller batch or --no-backward."
         elif re.search("[Dd]etermini", text):
             remedy = "Drop deterministic=on."
-        elif re.search("is not in \\[|index out of range", text):
+        elif re.search("is not in \\[|index out of range in self", text):
             remedy = "An id lies outside the embedding's table; XLA and GPUs hide that. Check the vocabulary."
         elif tape.failed is None:
             remedy = (
@@ -147,8 +147,12 @@ class KerasProgram:
                 if tape.recording.backward
                 else "Check --loss and --targets."
             )
-        elif re.search("Tracer|Tensor|tensor|dtype|[Kk]ernel", text) and side.settings:
-            remedy = "Its code may be tied to one back end or dtype. Use keras.ops, or drop that setting."
+        elif re.search("Tracer|Tensor|tensor|dtype|[Kk]ernel|allowed values", text) and side.settings:
+            remedy = (
+                "Keras's own layer does not run with these settings. Drop one, such as dtype=."
+                if tape.failed and self._structure.is_builtin(self._structure.layers[tape.failed])
+                else "Its code may be tied to one back end or dtype. Use keras.ops, or drop that setting."
+            )
         else:
             origin = self.batch_description or "from the trace"
             remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,8 @@ from divergence.numerics.formats import DTYPES, Array, coarsest, format_of
 from divergence.numerics.seeded import integers
 from divergence.sides import generators
 from divergence.sides.keras import keras2, values
-from divergence.sides.keras.keras3 import Cell, Layer, attributes, plain_name
+from divergence.sides.keras.cells import Cell, plain_name
+from divergence.sides.keras.keras3 import Layer, attributes
 from divergence.sides.layers import plain_arguments
 from divergence.sides.taped.program import Values
 from divergence.spec import SideSpec
@@ -52,9 +53,10 @@ class Structure:
             self._list_cells(name, layer, "")
 
     def is_builtin(self, layer: Layer) -> bool:
-        kind = type(layer)
-        is_of_keras = kind.__module__.partition(".")[0] == self.api.keras.__name__
-        return is_of_keras and kind.__name__ not in _RUN_THE_USERS_CODE
+        return self.api.is_of_keras(layer) and type(layer).__name__ not in _RUN_THE_USERS_CODE
+
+    def is_built(self) -> bool:
+        return all(member.built for member in self.api.family(self.model))
 
     def _is_model(self, layer: Layer) -> bool:
         return isinstance(layer, self.api.keras.Model)
@@ -80,7 +82,7 @@ class Structure:
                 taken = [slot.path for slot in table if slot.layer == name]
                 slot = Slot(name, 0, "state", _unused(prefix + cell.name, taken))
                 table[slot], self._holders[cell] = cell, layer
-                if self.api.is_trainable(layer, cell) and format_of(values.dtype_name(cell.variable)):
+                if layer.trainable and cell.trainable and format_of(values.dtype_name(cell.variable)):
                     self.trainable.add(slot)
         if hasattr(layer, "get_vocabulary") and not prefix:
             self._vocabularies[Slot(name, 0, "state", "vocabulary")] = layer
@@ -99,19 +101,22 @@ class Structure:
     def state_slots(self) -> list[Slot]:
         return [*self.cells, *self._vocabularies]
 
-    def read_weights(self) -> Values:
+    def read(self, cell: Cell) -> Array:
+        return self.backend.to_array(cell.get())
+
+    def read_weights(self, read: Callable[[Cell], Array] | None = None) -> Values:
         """With each vocabulary as text: a model is as wrong with another one as with other weights."""
-        weights = {slot: self.backend.to_array(cell.get()) for slot, cell in self.cells.items()}
+        weights = {slot: (read or self.read)(cell) for slot, cell in self.cells.items()}
         for slot, layer in self._vocabularies.items():
             weights[slot] = Array.of(
                 np.frombuffer("\n".join(map(str, layer.get_vocabulary())).encode(), np.uint8)
             )
         return weights
 
-    def read_seeds(self) -> Values:
-        return {slot: self.backend.to_array(cell.get()) for slot, cell in self._seed_cells().items()}
+    def read_seeds(self, read: Callable[[Cell], Array] | None = None) -> Values:
+        return {slot: (read or self.read)(cell) for slot, cell in self.seed_cells().items()}
 
-    def _seed_cells(self) -> dict[Slot, Cell]:
+    def seed_cells(self) -> dict[Slot, Cell]:
         others = {Slot("", 0, "state", c.name): c for c in self.api.bystanders(self.model) if c.is_seed}
         return {**self.seeds, **others}
 
@@ -160,20 +165,19 @@ class Structure:
         Without `seeds`, its generators start from states that depend on the step alone.
         """
         api, backend, members = self.api, self.backend, self.api.family(self.model)
-        seed_cells = self._seed_cells()
+        seed_cells = self.seed_cells()
         metrics = [cell for cell in api.bystanders(self.model) if not cell.is_seed]
         cells = [*self.cells.values(), *seed_cells.values(), *metrics]
         dtypes = {cell: weights[slot].dtype for slot, cell in self.cells.items() if slot in weights}
         with ExitStack() as stack:
+            for member in members:
+                stack.callback(self._restore, member, dict(vars(member)), list(api.added_losses(member)))
             for cell in cells:
                 stack.callback(cell.set, cell.get())
-            for member in members:
-                stack.callback(_restore, attributes(member), dict(vars(member)))
-                stack.callback(
-                    api.added_losses(member).__setitem__, slice(None), list(api.added_losses(member))
-                )
             stack.enter_context(backend.applied(side))
+            stack.enter_context(backend.shielded())
             stack.enter_context(generators.seeded(step))
+            stack.enter_context(api.own_generators(members))
             stack.enter_context(api.variables_as_tensors(cells, dtypes))
             self._set_up(stack, side, members)
             for slot, cell in seed_cells.items():
@@ -184,6 +188,11 @@ class Structure:
                 zeros = Array.rounded(np.zeros(cell.variable.shape), values.dtype_name(cell.variable))
                 cell.set(api.holding(cell, backend.from_array(zeros), self.model))
             yield
+
+    def _restore(self, layer: Layer, before: dict[str, Any], losses: list[Any]) -> None:
+        attributes(layer).clear()
+        attributes(layer).update(before)
+        self.api.added_losses(layer)[:] = losses
 
     def _set_up(self, stack: ExitStack, side: SideSpec, members: list[Layer]) -> None:
         policy = side.get("dtype") or (side.get("autocast") and f"mixed_{side.get('autocast')}")
@@ -210,11 +219,6 @@ def _options(layer: Layer) -> dict[str, Any]:
         return layer.get_config()
     except (NotImplementedError, TypeError, ValueError):  # it holds a part of the user's that has none
         return dict(vars(layer))
-
-
-def _restore(held: dict[str, Any], before: dict[str, Any]) -> None:
-    held.clear()
-    held.update(before)
 
 
 def _definition(layer: Layer) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import divergence
+from divergence.report import advice
 from divergence.sides.keras import backend_choice
 from tests.conftest import needs
 
@@ -126,3 +127,37 @@ def test_nothing_is_imported_or_called_because_a_file_names_it(here, refused, mo
         for name in sound.namelist():
             changed.writestr(name, json.dumps(config) if name == "config.json" else sound.read(name))
     assert "needs the custom object" in refused("m.keras") and not (here / "imported").exists()
+
+
+@pytest.mark.parametrize("side", ["dtype=float64", "compile=on"])
+def test_a_stateful_rnn_is_rounding_and_keeps_its_state(side):
+    rnn = L.LSTM(4, stateful=True)
+    result = divergence.compare(keras.Sequential([keras.Input((5, 3), 2), rnn]), devices=f"cpu,cpu+{side}")
+    assert result.verdict == "rounding", result.findings
+    assert not any(state.numpy().any() for state in rnn.states)
+
+
+def test_augmentation_repeats_and_runs_in_float64():
+    changes = [L.RandomFlip(), L.RandomContrast(0.2), L.RandomRotation(0.2)]
+    model = keras.Sequential([keras.Input((8, 8, 1)), *changes])
+    assert divergence.repeat(model, runs=2, train=True).verdict == "identical"
+    assert divergence.compare(model, devices="cpu,cpu+dtype=float64", train=True).verdict == "rounding"
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_constants_and_a_models_input_take_the_sides_dtype(dtype):
+    given, norm = keras.Input((3,)), L.Normalization()
+    norm.adapt(normal(9, 3))
+    model = keras.Model(given, L.Dense(3)(norm(given)) + given)
+    assert divergence.compare(model, devices=f"cpu,cpu+dtype={dtype}").verdict == "rounding"
+    assert norm.mean.dtype == tf.float32
+
+
+def test_the_lines_for_an_overflow_cure_a_model_that_has_predicted():
+    parts = [L.Dense(8, dtype="mixed_float16"), L.LayerNormalization(dtype="mixed_float16")]
+    model, x = keras.Sequential([keras.Input((6,)), *parts]), normal(4, 6) * 3
+    parts[0].kernel.assign(normal(6, 8) * 2e4)
+    assert not np.isfinite(model.predict(x, verbose=0)).all()
+    result = divergence.compare(model, x, devices="cpu+dtype=float32,cpu", backward=False)
+    exec("\n".join(advice.remedy(result, result.findings[0]).lines), {"model": model})
+    assert np.isfinite(model.predict(x, verbose=0)).all()

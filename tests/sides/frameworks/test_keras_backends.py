@@ -140,3 +140,20 @@ def test_a_missing_back_end_gives_way_to_one_that_is_installed(here, shell):
     with divergence.open_trace("a.h5") as trace:
         (side,) = trace.header.sides
     assert side.backend == HERE and {"keras", HERE} <= set(side.environment)
+
+
+def test_a_stateful_rnn_repeats_and_keeps_its_state():
+    rnn, x = keras.layers.LSTM(4, stateful=True), zoo.normal(2, 5, 3)
+    model = keras.Sequential([keras.Input((5, 3), 2), rnn])
+    model(x)
+    before = [state.numpy() for state in rnn.states]
+    assert divergence.repeat(model, x, runs=2).verdict == "identical"
+    assert divergence.compare(model, x, devices="cpu,cpu+dtype=float64", steps=2).verdict == "rounding"
+    assert all(map(np.array_equal, before, [state.numpy() for state in rnn.states]))
+
+
+@pytest.mark.parametrize("kind", ["RandomRotation", "RandomElasticTransform"])
+def test_augmentation_is_rounding_in_float64(kind):
+    model = keras.Sequential([keras.Input((8, 8, 1)), getattr(keras.layers, kind)(factor=1.0)])
+    result = divergence.compare(model, devices="cpu,cpu+dtype=float64", train=True)
+    assert result.verdict == "rounding", answers(result)

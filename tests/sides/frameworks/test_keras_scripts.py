@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,13 @@ from tests.support import keras_zoo as zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SCRIPT = Path(__file__).with_name("keras_script.py")
-
-
-@pytest.mark.parametrize(
+EVERY_KERAS = pytest.mark.parametrize(
     ("package", "backend"),
     [("keras", "tensorflow"), ("keras", "jax"), ("keras", "torch"), ("tf_keras", "tensorflow")],
 )
+
+
+@EVERY_KERAS
 def test_a_script_gives_the_same_bits_as_alone_and_is_seen_layer_by_layer(shell, package, backend):
     needs(package, backend)
     variables = {**os.environ, "KERAS_BACKEND": backend}
@@ -40,6 +42,15 @@ def test_a_script_gives_the_same_bits_as_alone_and_is_seen_layer_by_layer(shell,
     assert all(call.checked for call in recordings[1].calls) and len(recordings[1].role("update")) == 5
     assert not any("seed" in entry.path for entry in recordings[0].role("state"))
     assert divergence.diff("a.h5", "a.h5").verdict == "identical"
+
+
+@EVERY_KERAS
+def test_state_seeds_and_unbuilt_models_give_the_same_bits_as_alone(here, package, backend):
+    needs(package, backend)
+    variables = {**os.environ, "KERAS_BACKEND": backend}
+    command = [sys.executable, SCRIPT.with_name("keras_habits.py"), package]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
+    assert done.stdout == "done\n", done.stdout or done.stderr
 
 
 def fitted(path, rate=0.01, labels=0, loss="mse", seed=0, scale=1.0):
@@ -133,3 +144,88 @@ def test_a_scripts_trace_guides_the_saved_model(here):
         model.predict(x, verbose=0)
     result = divergence.compare(model, against="a.h5", device="cpu+dtype=float64")
     assert (result.verdict, result.coverage) == ("rounding", 1)
+
+
+def test_an_unbuilt_model_is_recorded_with_the_weights_that_it_started_from(here):
+    for path, is_built in (("a.h5", True), ("b.h5", False)):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([L.Dense(3, name="a"), L.BatchNormalization(name="b")])
+        if is_built:
+            model.build((None, 5))
+        model.compile("sgd", "mse")
+        with divergence.record(path):
+            model.train_on_batch(zoo.normal(4, 5), zoo.normal(4, 3))
+    assert divergence.diff("a.h5", "b.h5").verdict == "identical"
+
+
+def test_a_model_with_two_inputs_is_recorded_from_a_list(here):
+    model, x = zoo.two_towers()
+    model, x = keras.Model(model.inputs, model.outputs[0]), list(x.values())
+    model.compile("sgd", "mse")
+    with divergence.record("a.h5"):
+        model.predict(x, verbose=0)
+        model(x)
+        model.fit(x, zoo.normal(5, 1), verbose=0)
+    with divergence.open_trace("a.h5") as trace:
+        assert [len(trace.recording(key).role("batch")) for key in trace.keys] == [2, 2, 2]
+
+
+def test_any_true_value_is_train_mode(here):
+    model, x = zoo.cnn()
+    with divergence.record("a.h5"):
+        model(x, training=1)
+    with divergence.open_trace("a.h5") as trace:
+        assert trace.recording(trace.keys[0]).calls[0].training
+
+
+def test_an_rnns_dropout_is_no_draw_in_inference(here):
+    model, x = zoo.bilstm()
+    for path in ("a.h5", "b.h5"):
+        with divergence.record(path):
+            model(x)
+    assert divergence.diff("a.h5", "b.h5").verdict == "identical"
+
+
+def test_a_metric_that_differs_is_named(here):
+    model, x = zoo.bilstm()
+    for path, threshold in (("a.h5", 0.01), ("b.h5", 0.99)):
+        model.compile(loss="mse", metrics=[keras.metrics.BinaryAccuracy("hits", threshold=threshold)])
+        with divergence.record(path):
+            model.evaluate(x, np.ones((8, 4)), verbose=0)
+    assert [(f.cause, f.tensor) for f in divergence.diff("a.h5", "b.h5").findings] == [
+        ("code", "the logged hits")
+    ]
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_traced_training_step_blocks_agreement_until_its_remedy_is_taken(here, eagerly):
+    needs("tensorflow")
+    import tensorflow as tf
+
+    (model, x), optimizer = zoo.cancelling(), keras.optimizers.SGD()
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x))  # an array, so no argument shows that this is traced
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    tf.config.run_functions_eagerly(eagerly)
+    try:
+        with divergence.record("a.h5"):
+            model(x)
+            step()
+    finally:
+        tf.config.run_functions_eagerly(False)
+    result = divergence.diff("a.h5", "a.h5")
+    assert result.verdict == ("identical" if eagerly else "inconclusive") and optimizer.iterations == 1
+    assert ("run_functions_eagerly(True)" in str(result.unchecked)) != eagerly
+    assert "recording failed" not in str(result.unchecked)
+
+
+def test_a_failed_recording_is_one_plain_sentence(here):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(2)])
+    with pytest.raises(divergence.DivergenceError) as caught, divergence.record("a.h5"), suppress(ValueError):
+        model([zoo.normal(2, 3), zoo.normal(2, 3)])
+    message = str(caught.value)
+    assert "holds 2 arrays" in message and "DivergenceError" not in message and ".." not in message

@@ -35,6 +35,9 @@ class Backend(Protocol):
     def applied(self, side: SideSpec) -> AbstractContextManager[None]:
         """Run on the side's device with its flags, and put them back afterwards."""
 
+    def shielded(self) -> AbstractContextManager[None]:
+        """Leave the state that the back end keeps outside any model as it was."""
+
     def effective(self, side: SideSpec) -> dict[str, str]:
         """The settings in force right now."""
 

@@ -60,6 +60,10 @@ def applied(side: SideSpec) -> Iterator[None]:
         yield
 
 
+def shielded() -> AbstractContextManager[None]:
+    return nullcontext()
+
+
 def _precision() -> str | None:
     return jax.config.jax_default_matmul_precision
 

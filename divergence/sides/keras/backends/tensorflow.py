@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from divergence.numerics.formats import Array
+from divergence.sides.keras import tensorflow_state
 from divergence.sides.keras.backends import Ends, Tensor
 from divergence.spec import SideSpec, Switches
 
@@ -60,6 +61,12 @@ def applied(side: SideSpec) -> Iterator[None]:
         if side.get("deterministic") == "on":
             _flags.enable_op_determinism()  # for good: such a side has a process of its own
         stack.enter_context(tf.device(f"GPU:{side.device_index}" if side.device_type == "cuda" else "CPU:0"))
+        yield
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    with tensorflow_state.own_op_seeds(), tensorflow_state.writes_undone():
         yield
 
 

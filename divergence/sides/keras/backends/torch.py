@@ -54,6 +54,10 @@ def applied(side: SideSpec) -> Iterator[None]:
         yield
 
 
+def shielded() -> AbstractContextManager[None]:
+    return nullcontext()  # `applied` puts its generators back
+
+
 def switches(side: SideSpec) -> Switches:
     return torch_switches.of_kernels(side, effective(side))
 

@@ -5,13 +5,18 @@ The script's own call may be one compiled graph, and to open that up would chang
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array
 from divergence.numerics.limits import output_limit
 from divergence.numerics.measure import measure, same_bits
 from divergence.sides.keras import batches, values
+from divergence.sides.keras.cells import Cell
+from divergence.sides.keras.observe.first_values import FirstValues
 from divergence.sides.keras.program import KerasProgram
 from divergence.sides.keras.structure import Structure
 from divergence.sides.keras.training import options_of
@@ -34,8 +39,32 @@ class Episode:
         self, key: Key, structure: Structure, wanted: Watchlist, store: Store | None, known: Known
     ) -> None:
         self.key, self.is_full, self.recording = key, store is not None, Recording()
-        self.structure, self._wanted, self._store = structure, wanted, store or Sketcher()
-        self._weights, self._marks = structure.read_weights(), list[Entry]()
+        self._wanted, self._store, self._known = wanted, store or Sketcher(), known
+        self._first_values = None if structure.is_built() else FirstValues(structure)
+        self._outputs: Values = {}
+        self.runner: TapedRunner | None = None
+        self._start_from(structure, structure.read)
+
+    @property
+    def is_built(self) -> bool:
+        """If not, the script's call must come first, inside `building`, and then `take_built_model`."""
+        return self._first_values is None
+
+    def building(self) -> AbstractContextManager[None]:
+        return self._first_values.noted() if self._first_values else nullcontext()
+
+    def take_built_model(self) -> None:
+        if not self.structure.model.built:
+            raise DivergenceError(
+                "its step calls only parts of the model. Give the model a `call` and use that."
+            )
+        if self._first_values:
+            self._start_from(Structure(self.structure.model), self._first_values.read)
+            self._first_values = None
+
+    def _start_from(self, structure: Structure, read: Callable[[Cell], Array]) -> None:
+        self.structure, known = structure, self._known
+        self._weights, self._marks = structure.read_weights(read), list[Entry]()
         for slot, array in self._weights.items():
             place = id(structure.model), slot
             if place not in known or not same_bits(known[place][0], array):
@@ -43,11 +72,9 @@ class Episode:
             self._weights[slot] = known[place][0]
             self._marks.append(Entry(*slot, known[place][1]))
         self._program = KerasProgram(structure, type(structure.model).__name__, self._weights)
-        self._program.seeds = structure.read_seeds()
+        self._program.seeds = structure.read_seeds(read)
         held = [cell.get() for cell in structure.cells.values()]
         self._side = SideSpec(structure.backend.device_of(held[0]) if held else "cpu")
-        self._outputs: Values = {}
-        self.runner: TapedRunner | None = None
 
     def describe(self, compiled: bool) -> SideInfo:
         info = self._program.describe(self._side)
@@ -97,11 +124,11 @@ class Episode:
                 )
                 self.skip("the model as the script ran it", reason, essential=True)
 
-    def add_logged_loss(self, logs: Any) -> None:
-        if isinstance(logs, dict) and self.structure.backend.is_tensor(loss := logs.get("loss")):
-            self.recording.computed["the logged loss"] = Sketcher().put(
-                self.structure.backend.to_array(loss), "output"
-            )
+    def add_logs(self, logs: Any) -> None:
+        """The loss and the metrics, as the step gave them."""
+        for name, tensor in values.split(self.structure.api, logs)[1].items():
+            array = values.read(self.structure.backend, name, tensor)
+            self.recording.computed[f"the logged {name}"] = Sketcher().put(array, "output")
 
     def add_options(self, optimizer: Any) -> None:
         self.recording.optimizer = {**options_of(optimizer), **self.recording.optimizer}

@@ -7,10 +7,10 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from divergence.errors import summary
+from divergence.errors import DivergenceError, summary
 from divergence.sides.base import Receiver
 from divergence.sides.keras import batches, keras2, values
 from divergence.sides.keras.keras3 import Layer
@@ -22,6 +22,12 @@ from divergence.sides.patching import patched
 from divergence.sides.taped.runner import TapedRunner
 from divergence.spec import Watchlist
 from divergence.trace.schema import Key, Store, Unchecked
+
+_UNTRACING = {
+    "tensorflow": "call tf.config.run_functions_eagerly(True) first",
+    "jax": "call model(x) outside jit and stateless_call, or train with fit",
+    "torch": "call the model without torch.compile",
+}
 
 
 class Observer:
@@ -66,7 +72,7 @@ class Observer:
         return {episode.key: episode.runner for episode in self._full if episode.runner}
 
     def _gap(self, what: str, reason: str, essential: bool) -> None:
-        if all(known.reason != reason for known in self._gaps):
+        if all((known.reason, known.essential) != (reason, essential) for known in self._gaps):
             self._gaps.append(Unchecked(what, reason, essential))
 
     @contextmanager
@@ -75,7 +81,11 @@ class Observer:
         try:
             yield
         except Exception as error:
-            self._gap(f"a part of step {self._numbering.step}", f"recording failed: {summary(error)}", True)
+            # The lines after the first name options that `run` does not have.
+            reason = str(error).partition("\n")[0] if isinstance(error, DivergenceError) else summary(error)
+            self._gap(
+                f"a part of step {self._numbering.step}", f"recording failed: {reason.rstrip('.')}", True
+            )
 
     @contextmanager
     def _outermost(self) -> Iterator[bool]:
@@ -123,11 +133,13 @@ class Observer:
         with self._own_work(), step.variables_filled():
             if trains:
                 self._start_training(model.optimizer)
-            if (episode := self._begin(model, x, trains, self._api.compiles(model))) and trains:
+            if (episode := self._begin(model, x, trains)) and trains:
                 episode.add_options(model.optimizer)
-        run()
+        with episode.building() if episode else nullcontext():
+            run()
         if episode:
             with self._own_work(), step.variables_filled():
+                self._introduce(episode, self._api.compiles(model))
                 self._add_step(episode, step, x, {"y": y, "sample_weight": weights})
         if trains:
             self._numbering.optimizer_stepped()
@@ -145,7 +157,8 @@ class Observer:
             )
         if step.kind == "predict" and is_usual:
             episode.add_real_result(step.outcome)
-        episode.add_logged_loss(step.outcome)
+        if step.kind != "predict":
+            episode.add_logs(step.outcome)
         if step.kind == "train":
             episode.add_updates(model.trainable_variables)
         self._send(episode)
@@ -159,41 +172,51 @@ class Observer:
                 episode = None
                 if is_outermost and self._is_wanted(layer) and not self._api.is_building():
                     with self._own_work():
-                        episode = self._record_call(layer, args, kwargs)
-                result = call(layer, *args, **kwargs)
+                        if (episode := self._begin_call(layer, args, kwargs)) and episode.is_built:
+                            self._record_call(episode, args[0], kwargs)
+                with episode.building() if episode else nullcontext():
+                    result = call(layer, *args, **kwargs)
                 if episode:
                     with self._own_work():
+                        if not episode.is_built:
+                            self._record_call(episode, args[0], kwargs)
                         episode.add_real_result(result)
                         self._send(episode)
                 return result
 
         return run
 
-    def _record_call(self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Episode | None:
-        """Before the script's own call, whose added losses it will go on to read."""
+    def _begin_call(self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Episode | None:
         _, tensors, others = values.split(self._api, (args, kwargs))
         if any(type(part).__name__ == "KerasTensor" for _, part in others):
             return None
-        if not all(map(self._api.backend.is_concrete, tensors.values())):
-            self._gap(
-                f"calls of {model.name}", "they are inside a function that is traced or compiled", False
-            )
+        if not self._api.runs_eagerly() or not all(map(self._api.backend.is_concrete, tensors.values())):
+            self._gap(f"calls of {model.name}", f"they are {self._why_traced_is_unseen()}", False)
             return None
         if len(args) != 1 or set(kwargs) - {"training"}:
             self._gap(
                 f"calls of {model.name}", "they have arguments other than the inputs and `training`", True
             )
             return None
-        if episode := self._begin(model, args[0], False, False):
-            declared = inspect.signature(model.call).parameters.get("training")
-            episode.record(args[0], kwargs.get("training", declared and declared.default) is True)
-        return episode
+        return self._begin(model, args[0], False)
+
+    def _record_call(self, episode: Episode, x: Any, kwargs: dict[str, Any]) -> None:
+        self._introduce(episode, False)
+        declared = inspect.signature(episode.structure.model.call).parameters.get("training")
+        default = declared and declared.default is not declared.empty and declared.default
+        episode.record(x, bool(kwargs.get("training", default)))
+
+    def _why_traced_is_unseen(self) -> str:
+        return f"inside a function that is traced or compiled; {_UNTRACING[self._api.backend.NAME]}"
 
     def _optimizer_step(self, apply: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(apply)
         def run(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             with self._outermost() as is_outermost:
-                is_seen = is_outermost and bool(self._names) and self._api.runs_eagerly()
+                is_traced = is_outermost and not self._api.runs_eagerly()
+                if is_traced:
+                    self._gap("the script's training steps", f"they are {self._why_traced_is_unseen()}", True)
+                is_seen = is_outermost and bool(self._names) and not is_traced
                 if is_seen:
                     with self._own_work():
                         self._start_training(optimizer)
@@ -220,26 +243,29 @@ class Observer:
             for episode in {*self._open, *self._full}:
                 episode.key = keys[episode.key]
 
-    def _begin(self, model: Layer, x: Any, with_gradients: bool, compiled: bool) -> Episode | None:
+    def _begin(self, model: Layer, x: Any, with_gradients: bool) -> Episode | None:
         key = self._numbering.next_call(model, with_gradients)
         self._close(lambda episode: episode.key.step < self._numbering.step)
         if key is None:
             return None
-        if not model.built:
-            model(x)  # as its first step would, in the same order and so from the same seeds
         shapes = tuple(tuple(getattr(part, "shape", ())) for part in batches.flattened(x).values())
         in_full = self._numbering.keeps_in_full(key, (id(model), with_gradients, shapes))
         episode = Episode(key, Structure(model), self._wanted, self._store if in_full else None, self._known)
-        if not self._names:
-            self._receiver.describe(episode.describe(compiled))
-        self._names += [] if type(model).__name__ in self._names else [type(model).__name__]
         self._open.append(episode)
         self._full += [episode] * in_full
         return episode
 
+    def _introduce(self, episode: Episode, compiled: bool) -> None:
+        """Once its model is built."""
+        episode.take_built_model()
+        if not self._names:
+            self._receiver.describe(episode.describe(compiled))
+        name = type(episode.structure.model).__name__
+        self._names += [] if name in self._names else [name]
+
     def _send(self, episode: Episode) -> None:
         """A call in full is sent at once, so that a hard crash leaves it."""
-        if episode.is_full:
+        if episode.is_full and episode.recording.calls:
             self._receiver.take(episode.key, episode.recording, True)
 
     def _close(self, is_over: Callable[[Episode], bool]) -> None:
