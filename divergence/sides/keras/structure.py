@@ -58,6 +58,14 @@ class Structure:
     def is_built(self) -> bool:
         return all(member.built for member in self.api.family(self.model))
 
+    def can_be_called(self) -> bool:
+        """Without making variables. A model is never marked as built if its steps call only its parts."""
+        kind, plain = type(self.model), self.api.keras.Model
+        has_built_parts = all(member.built for member in self.api.family(self.model)[1:])
+        return self.model.built or (
+            has_built_parts and kind.build is plain.build and kind.call is not plain.call
+        )
+
     def _is_model(self, layer: Layer) -> bool:
         return isinstance(layer, self.api.keras.Model)
 
@@ -195,6 +203,7 @@ class Structure:
         self.api.added_losses(layer)[:] = losses
 
     def _set_up(self, stack: ExitStack, side: SideSpec, members: list[Layer]) -> None:
+        attributes(self.model)["built"] = self.can_be_called()
         policy = side.get("dtype") or (side.get("autocast") and f"mixed_{side.get('autocast')}")
         for member in members:
             if policy and self.api.has_float_policy(member):

@@ -109,6 +109,19 @@ def unbuilt_sequential_fit():
     return fitted(around(Sampler()))
 
 
+@habit(ON_TENSORFLOW)
+def own_step_that_calls_only_parts():
+    class ByParts(Unbuilt):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.call(data[0]) ** 2)
+            weights = self.trainable_weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+            return {"loss": loss}
+
+    return fitted(ByParts(Sampler()))
+
+
 @habit()
 def unbuilt_call():
     return called(Unbuilt(Sampler()))

@@ -54,9 +54,9 @@ class Episode:
         return self._first_values.noted() if self._first_values else nullcontext()
 
     def take_built_model(self) -> None:
-        if not self.structure.model.built:
+        if not self.structure.can_be_called():
             raise DivergenceError(
-                "its step calls only parts of the model. Give the model a `call` and use that."
+                "its step calls only parts of the model. Give the model a `call`, and call it once first."
             )
         if self._first_values:
             self._start_from(Structure(self.structure.model), self._first_values.read)
