@@ -29,6 +29,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "isa": ("default", "avx2", "avx512"),
     "backend": (*KERAS_BACKENDS, *PYTENSOR_BACKENDS),
 }
+ONEDNN_ISA = {"default": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
 LIKE_ITS_MODEL = "as given"  # for `compile` in a `Variant`: in the way that the layer around it is compiled
 _PATTERNS = {
     "compile": (r"\w{1,40}", "on, off, or the name of a torch.compile back end"),

@@ -124,7 +124,7 @@ def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: i
     found = replace(
         base, layer=inner.layer, call=inner.call, type=inner.type, source=inner.source, tensor=inner.tensor,
         difference=inner.error, limit=inner.limit, pattern=inner.pattern, against_float64=True,
-        errors=(None, None), order=base.order + 1e-3 * number,
+        errors=(None, None), order=base.order + 1e-3 * number, phase=inner.phase or base.phase,
         experiments=[replace(e, side=side) for e in inner.experiments],
     )  # fmt: skip
     if inner.ops:

@@ -6,6 +6,7 @@ by one on those inputs, going down only where one fails.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -50,15 +51,18 @@ class Locator:
         assert done.runner is not None
         number, recording = done.runner.uncompiled(done.number)
         self._open, self._index = Pass(recording, done.info, done.runner, number), Index(recording)
-        self._phase, self._switches, self._eagerly = phase, switches, eagerly
-        self._backward = phase == "backward"
+        self.phase, self._switches, self._eagerly = phase, switches, eagerly
+
+    @property
+    def _backward(self) -> bool:
+        return self.phase == "backward"
 
     def locate(self, key: CallKey) -> tuple[Inner, ...]:
         """`key` is the compiled call, which is known to be suspect."""
         if key not in self._index.calls:
             raise ReplayError("uncompiled, the model does not make that call")
         call = self._index.calls[key]
-        return tuple(self._among_children(call) or self._itself(self._compiled_alone(call)))
+        return tuple(self._among_children(call) or self.alone(call))
 
     def _family(self, call: Call) -> list[Call]:
         return [
@@ -91,7 +95,7 @@ class Locator:
             NoiseFloor(done, call.key, self._backward),
         )
         judged = [
-            s for s in results if s in floor.truth and PHASE_OF[s.role] == self._phase and s.role != "index"
+            s for s in results if s in floor.truth and PHASE_OF[s.role] == self.phase and s.role != "index"
         ]
         inner = [each.inner or each.dtype for each in family]
         dtypes = {slot: coarsest([*inner, results[slot].dtype]) or "float32" for slot in judged}
@@ -111,6 +115,8 @@ class Locator:
         """No part of it fails alone. It is at fault if it is over the full limit."""
         if trial is None or not (wrong := trial.wrong(trial.results)):
             return []
+        if self._backward and (forward := self._going_forward(trial.call)):
+            return forward
         call, slot, runner = trial.call, wrong[0], self._open.runner
         assert runner is not None
         error = measure(trial.truth[slot], trial.results[slot], ulp=True)
@@ -136,6 +142,15 @@ class Locator:
         return [
             replace(inner, stage=self._stage(trial), graph=runner.graph(trial.done.number, call.key, variant))
         ]
+
+    def _going_forward(self, call: Call) -> list[Inner]:
+        """A wrong result can be too slight to show in the whole, while its gradient is not."""
+        forward = copy.copy(self)
+        forward.phase = "forward"
+        return [replace(inner, phase="forward") for inner in forward.alone(call)]
+
+    def alone(self, call: Call) -> list[Inner]:
+        return self._itself(self._compiled_alone(call))
 
     def _stage(self, trial: _Trial) -> str:
         own = self._open.info.settings.get("compile", "inductor")

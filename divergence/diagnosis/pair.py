@@ -84,7 +84,8 @@ class Pair:
             return Difference(mismatched=True, violates=True)
         if not (a.ref or a.sketch) or not (b.ref or b.sketch):
             return None
-        padding = padding if padding and padding.padded(a.shape) is not None else None
+        if padding and (padding.padded(a.shape) is None or is_other_spelling(a.dtype, b.dtype)):
+            padding = None
         key = a.checksum, a.dtype, b.checksum, b.dtype, a.shape, padding
         known, had_ulp, had_rows = self._measured.get(key, (None, False, False))
         if known is None or ulp > had_ulp or rows > had_rows:

@@ -129,6 +129,8 @@ def _blind_spots(pair: Pair, ledger: Ledger, has_opaque_side: bool) -> list[str]
         limit = Limit.nominal(dtype)
         lean = "" if has_opaque_side else f" ({limit.lean:.2%} if it leans one way)"
         notes.append(f"In {dtype}, a fault under {limit.rel:.1%}{lean} is not found.")
+        if any(COMPILED in call.ops for side in pair.sides for call in side.recording.calls):
+            notes.append("That holds for what a fault does to the results of the whole compiled part.")
     noisy = [
         line.what
         for line in ledger.calls.values()

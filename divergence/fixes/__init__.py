@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from divergence.errors import DivergenceError
 from divergence.fixes import keras_lines, torch_lines
-from divergence.spec import CHOICES, KERAS_BACKENDS, SideSpec
+from divergence.spec import CHOICES, KERAS_BACKENDS, ONEDNN_ISA, SideSpec
 
 _VARIABLES = {"hashseed": "PYTHONHASHSEED", "isa": "ATEN_CPU_CAPABILITY"}
 
@@ -90,6 +90,8 @@ def python_lines(switch: str, device_type: str, backend: str | None = None) -> l
 
 
 def _lines(name: str, value: str, device_type: str, backend: str | None) -> list[str]:
+    if name == "isa" and backend not in (None, "torch"):
+        return [f"# Start Python with ONEDNN_MAX_CPU_ISA={ONEDNN_ISA[value]} in its environment."]
     if name in _VARIABLES:
         return [f"# Start Python with {_VARIABLES[name]}={value} in its environment."]
     if name == "optimise":

@@ -83,7 +83,7 @@ class Limit:
 
 def piece_share(dtype: str) -> float:
     """The share of its limit past which a compiled piece is looked into. Its floor adds up many layers'."""
-    return 1.0 if _is_short(dtype) else 1 / 16
+    return 1 / 3 if _is_short(dtype) else 1 / 16
 
 
 def noise_samples(size: int) -> int:

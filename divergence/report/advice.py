@@ -8,6 +8,7 @@ from typing import NamedTuple
 from divergence.fixes import Fix, python_lines, unquantised_lines
 from divergence.report import sides
 from divergence.report.text import listed, number, percent
+from divergence.spec import KERAS_BACKENDS
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Experiment, SideInfo
 
@@ -48,6 +49,16 @@ _DEPENDENT: dict[str | None, str] = {
     "padding": "Give this layer the mask, or positions that count from each row's first token.",
     "cache": "Check how this layer uses the cache and the positions. Until then, pass use_cache=False.",
 }
+_DRAWS_IN_EVAL = "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
+_FOR_KERAS = {
+    _BY_CAUSE["weights"]: "Load the same checkpoint on both sides, with skip_mismatch=False.",
+    _BY_CAUSE["mode"]: "Call the model with the same `training` on both sides.",
+    _DEPENDENT[
+        "rows"
+    ]: "Make this layer treat each row by itself. If it is a batch norm, pass training=False.",
+    _DRAWS_IN_EVAL: "Draw only if `training` is true, or seed before each call.",
+    _OPTIMIZER: "Try the optimizer with jit_compile=False, or float32 weights.",
+}
 _MOST_KEPT = 8
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
@@ -59,7 +70,13 @@ class Remedy(NamedTuple):
     advice: str = ""  # what else there is to do
 
 
-def _advice(finding: Finding) -> str:
+def _advice(result: Result, finding: Finding) -> str:
+    text = _in_torchs_words(finding)
+    is_keras = any(side.backend in KERAS_BACKENDS for side in result.header.sides)
+    return _FOR_KERAS.get(text, text) if is_keras else text
+
+
+def _in_torchs_words(finding: Finding) -> str:
     if finding.phase == "optimizer" and finding.cause != "tolerance":
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
     if finding.setting == "script":
@@ -71,7 +88,7 @@ def _advice(finding: Finding) -> str:
     if finding.depends_on in _DEPENDENT:
         return _DEPENDENT[finding.depends_on]
     if finding.setting == "eval":
-        return "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
+        return _DRAWS_IN_EVAL
     if finding.setting == "cast":
         return (
             "Keep that state in float32: take a copy before you cast the model, and put it back afterwards."
@@ -122,14 +139,14 @@ def remedy(result: Result, finding: Finding) -> Remedy:
     side = sides.info(result, finding.side)
     if finding.setting == "tf32" and side and side.settings.get("tf32") == "off":
         text = "The TF32 flags are already off there, so a library, kernel or driver shortens the values."
-        return Remedy(text, advice=_advice(finding))
+        return Remedy(text, advice=_advice(result, finding))
     if finding.setting == "tf32":
         return _offer("Turn TF32 off (not tried here)", _lines("tf32=off", side), None, _TF32)
     if finding.cause == "nondeterministic" and not (result.repeats and result.repeats.tried):
         return Remedy("Run `divergence repeat` on that side: it finds the fewest settings that stop this.")
     tried = [e.switch for e in experiments(result, finding) if e.error is not None or not e.note]
     failed = f"No switch removes it ({len(tried)} tried). " if tried else ""
-    return Remedy(failed + _advice(finding))
+    return Remedy(failed + _advice(result, finding))
 
 
 def is_quantisation(finding: Finding) -> bool:
@@ -168,9 +185,9 @@ def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
     helps = fix.after < fix.before / 2
     if not helps and not math.isfinite(fix.after):
-        return Remedy(f"{where}{change} does not cure the model. {_advice(finding)}")
+        return Remedy(f"{where}{change} does not cure the model. {_advice(result, finding)}")
     if not helps and not any(e.fixed and e.switch == fix.switch for e in finding.experiments):
-        return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(finding)}")
+        return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(result, finding)}")
     text = (
         f"{where}{change} takes {figures}"
         if helps

@@ -106,6 +106,7 @@ def _finding(result: Result, position: int) -> _Object:
         "allowed": finding.allowed,
         "setting": finding.setting,
         "stage": finding.stage,
+        "depends_on": finding.depends_on,
         "counterpart": finding.counterpart,
         "emulated": wording.is_tf32(finding) and wording.tf32_name(result, finding) != "TF32",
         "type": finding.type,

@@ -16,10 +16,10 @@ from divergence.sides.keras import backend_choice
 from divergence.sides.live import LiveSide
 from divergence.sides.remote import RemoteRunner
 from divergence.sides.subjects import Live
-from divergence.spec import KERAS_BACKENDS, Job, SideSpec, Source
+from divergence.spec import KERAS_BACKENDS, ONEDNN_ISA, Job, SideSpec, Source
 from divergence.trace.schema import SideInfo, Store
 
-_ONEDNN_ISA = {"default": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
+_FOR_GRADIENTS = "The model was compiled for a backward pass. Inference has another graph: use --no-backward."
 
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
@@ -79,7 +79,9 @@ class Runners(ExitStack):
             self.notes.append(
                 f"A side is {what}, which has no backward pass, so only the forward pass was run."
             )
-        share_no_draws |= any(info.is_compiled for info in infos)
+        if is_compiled := any(info.is_compiled for info in infos):
+            self.notes += [_FOR_GRADIENTS] * (self.job.backward and _FOR_GRADIENTS not in self.notes)
+        share_no_draws |= is_compiled
         if job.train and job.share_draws and not job.no_dropout and share_no_draws:
             self.job = replace(self.job, no_dropout=True)
             self.notes.append("These sides cannot share their random draws, so dropout was set to zero.")
@@ -109,7 +111,7 @@ class Runners(ExitStack):
             )
         variables = backend_choice.process_variables(side)
         if isa := side.get("isa"):
-            variables.update(ATEN_CPU_CAPABILITY=isa, ONEDNN_MAX_CPU_ISA=_ONEDNN_ISA[isa])
+            variables.update(ATEN_CPU_CAPABILITY=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISA[isa])
         if seed := side.get("hashseed"):
             variables["PYTHONHASHSEED"] = seed
         python = os.path.expanduser(side.get("python") or sys.executable)

@@ -88,7 +88,8 @@ def as_leader(whole: Pass, part: Recording, window: Window, store: Store) -> Pas
         replace(entry, tensor=tensor or replace(entry.tensor, ref=None), control=None)
         for entry, tensor in zip(part.entries, cuts)
     ]
-    entries = [e for e in entries if e.role != "state"] + whole.recording.role("state")
+    if part.role("state"):
+        entries = [entry for entry in entries if entry.role != "state"] + whole.recording.role("state")
     described = [
         replace(own, dtype=other.dtype, inner=coarsest([other.inner]), ops=other.ops, checked=False)
         if (other := calls.get(own.key))

@@ -101,7 +101,7 @@ class Entry:
     check: Check | None = None
     control: Limit | None = None  # how far rounding noise in the whole pass moved it
     unsaved: bool = False  # state that a state_dict leaves out
-    requires_grad: bool = False  # a tensor of the batch that asks for a gradient
+    requires_grad: bool = False  # a tensor of the batch or the state that asks for a gradient
 
     @property
     def slot(self) -> Slot:
@@ -180,6 +180,7 @@ class Inner:
     limit: Limit
     pattern: Pattern | None = None
     stage: str | None = None  # of the compiler, that brings it. None if it is wrong uncompiled too
+    phase: Phase | None = None  # if it is not that of the call around it
     graph: Graph | None = None
     ops: tuple[Op, ...] = ()  # those that are wrong uncompiled
     experiments: tuple[Experiment, ...] = ()
@@ -233,6 +234,7 @@ class Call:
     training: bool = False
     builtin: bool = False  # a class of torch.nn
     arguments: dict[str, str] = field(default_factory=dict)  # attributes and plain call arguments
+    signature: tuple[str, ...] = ()  # of the model itself: the names of its parameters, in order
     ops: list[str] = field(default_factory=list)  # the distinct ATen ops of its own forward code
     uses: list[str] = field(default_factory=list)  # the state that its own code read
     dtype: str | None = None  # the coarsest that its inputs, outputs, state or autocast promise

@@ -32,10 +32,12 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
             if a is None or b is None:
                 summary.skip(Unchecked(f"rank {rank}", "a side has no trace of it", essential=True))
                 continue
-            if not scripts and two_models.are_meant(
-                context, a, b.trace.header.model, b.recording(b.steps[0])
-            ):
+            if two_models.are_meant(context, a, b.trace.header.model, b.recording(*min(b.calls))):
                 two_models.compare_passes(context, summary, [a, b])
+                if len(a.calls) + len(b.calls) > 2:
+                    summary.skip(
+                        Unchecked("the scripts' later calls", "two models are compared on one batch")
+                    )
                 continue
             if scripts and not _line_up(summary, a, b):
                 continue

@@ -49,6 +49,9 @@ def _forms(first: Pass, dtype: str | None, store: Store) -> Iterator[Recording]:
     entries, structure = first.recording.role("batch"), first.recording.structure
     if structure is None and first.info.backend:  # such a framework has one argument for each input
         structure = _as_arguments(len(entries))
+    order = {name: position for position, name in enumerate(first.recording.calls[0].signature)}
+    if all(entry.path in order for entry in entries):
+        entries = sorted(entries, key=lambda entry: order[entry.path])
     batches = [Recording(entries=entries, structure=structure)]
     names = [entry.path for entry in entries]
     if structure == {"tuple": [{"tuple": []}, {"dict": dict.fromkeys(names, _TENSOR)}]}:

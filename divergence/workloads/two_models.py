@@ -47,7 +47,7 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
 def are_meant(context: Context, stored: StoredSide, name: str, recording: Recording) -> bool:
     """Whether a trace and another pass are of two models. One model that has changed keeps its name."""
     header = stored.trace.header
-    if header.training or header.layers or header.generate:
+    if header.training or header.layers or header.generate or min(stored.calls) != (0, 0):
         return False
     return bool(context.pairs) or (header.model != name and differ_in_form(stored.recording(0), recording))
 

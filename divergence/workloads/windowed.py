@@ -80,6 +80,9 @@ class Windowed:
             done = self.leader.run(step, source)
         if not done.can_lead:
             raise DivergenceError("A light trace cannot be cut down to the other side. Record it in full.")
+        if not done.runner and step:  # a trace has its weights at the first step
+            state = self.leader.run(0, None).recording.role("state")
+            done.recording = replace(done.recording, entries=done.recording.entries + state)
         if done.runner and not writer.has(key):
             writer.add(key, done.recording)
         return done

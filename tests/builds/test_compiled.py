@@ -138,3 +138,22 @@ def test_an_unknown_or_failing_back_end_is_refused():
     model, x = builds.encoder()
     with pytest.raises(divergence.DivergenceError, match="its compiler raised ZeroDivisionError"):
         divergence.compare(torch.compile(model, backend=lambda *_: 1 / 0), x, devices="cpu,cpu")
+
+
+@torch.compile(backend="wrong_forward")
+def activation(x):
+    return nn.functional.gelu(x)
+
+
+class CallsCompiledFunction(nn.Module):
+    def forward(self, x):
+        return activation(x)
+
+
+def test_a_layer_that_calls_a_compiled_function_runs_it_compiled():
+    model, x = builds.encoder()
+    model.blocks[1].act, before = CallsCompiledFunction(), model(x)
+    assert found(divergence.compare(model, x, devices="cpu+compile=off,cpu")) == [
+        (ODD_GELU, "forward", "kernel", 1)
+    ]
+    assert not torch.equal(model(x), before)

@@ -137,3 +137,12 @@ def test_bad_files_and_sides_are_refused(export, here, refused):
     onnx.save(model, "custom.onnx")
     with pytest.raises(divergence.DivergenceError, match="No library of custom ops is loaded"):
         divergence.compare("custom.onnx", devices="cpu,cpu")
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (20, 2)])
+def test_a_quantised_file_can_be_allowed_unless_it_is_far_off(factor, status, export):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, x = builds.encoder()
+    quantize_dynamic(export(builds.changed(model, blocks__1__up=factor), x), "int8.onnx")
+    assert divergence.compare(model, x, other="int8.onnx", allow="precision").exit_status == status

@@ -116,3 +116,16 @@ def test_the_float_model_must_come_first():
     model, x = builds.encoder()
     with pytest.raises(divergence.DivergenceError, match="Swap the two"):
         divergence.compare(dynamic(model), x, other=model)
+
+
+def test_two_quantised_models_must_agree():
+    model, x = builds.encoder()
+    assert divergence.compare(dynamic(model), x, other=dynamic(model)).verdict == "identical"
+    result = divergence.compare(dynamic(model), x, other=dynamic(builds.changed(model, blocks__1__up=2)))
+    assert [place[:2] for place in found(result)] == [("blocks.1.up", "weights")]
+
+
+def test_a_quantised_model_that_is_compiled():
+    model, x = builds.encoder()
+    result = divergence.compare(model, x, other=torch.compile(with_torchao(model), backend="eager"))
+    assert [finding.cause for finding in result.findings] == ["precision"]

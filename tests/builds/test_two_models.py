@@ -147,3 +147,47 @@ def test_unrelated_models_never_agree():
     model, x = builds.encoder()
     for other in (nn.Linear(8, 5), nn.Linear(8, 7), nn.Flatten()):
         assert divergence.compare(model, x, other=other).exit_status != 0
+
+
+def test_an_output_of_another_shape_is_a_finding():
+    model, x = zoo.ending_in(lambda self, x: (x, x.argmax(1)))
+    other = zoo.ending_in(lambda self, x: (x, x.argmax(2)))[0]
+    assert found(divergence.compare(model, x, other=other)) == [("last", "forward", "code")]
+
+
+def test_weights_that_get_no_gradient_in_the_port_are_found():
+    model, ids = zoo.bilstm()
+    other = zoo.bilstm()[0]
+    other.embed.register_forward_hook(lambda layer, given, result: result.detach())
+    assert found(divergence.compare(model, ids, other=other)) == [("embed", "backward", "code")]
+
+
+def test_checkpoints_that_differ_where_the_batch_does_not_reach():
+    model, other = zoo.bilstm()[0], zoo.bilstm()[0]
+    other.embed.weight.data[50:] = 0
+    assert found(divergence.compare(model, torch.randint(50, (4, 6)), other=other)) == [
+        ("embed", "setup", "weights")
+    ]
+
+
+def test_a_step_that_only_the_port_takes_is_not_blamed_on_the_next_layer():
+    model, x = builds.encoder()
+    other = zoo.Net(lambda self, x: self.inner(x / 255), inner=model)
+    assert found(divergence.compare(model, x, other=other)) == [("", "forward", "code")]
+
+
+def test_keywords_become_positions_in_the_order_of_the_signature():
+    class First(nn.Linear):
+        def forward(self, left, right):
+            return super().forward(left) - right
+
+    model, batch = First(4, 4), {"right": torch.randn(2, 4), "left": torch.randn(2, 4)}
+    other = zoo.Net(lambda self, a, b: self.inner(a, b), inner=model)
+    assert divergence.compare(model, batch, other=other, backward=False).verdict == "identical"
+
+
+def test_two_scripts_with_two_models(here):
+    for name, (model, x) in (("a.h5", builds.encoder()), ("b.h5", builds.port())):
+        with divergence.record(name):
+            model(builds.encoder()[1]).sum().backward()
+    assert divergence.diff("a.h5", "b.h5", pairs={"stem": "first"}).verdict == "rounding"

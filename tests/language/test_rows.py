@@ -16,7 +16,7 @@ def found(result):
     return [(finding.layer, finding.cause, finding.depends_on) for finding in result.findings]
 
 
-@pytest.mark.parametrize("name", ["cnn", "bilstm", "transformer", "attention", "experts", "nested_outputs"])
+@pytest.mark.parametrize("name", ["cnn", "bilstm", "transformer", "attention", "experts", "tied_weights"])
 def test_models_that_keep_their_rows_apart_are_quiet(name):
     result = in_rows(*zoo.MODELS[name]())
     assert (found(result), result.exit_status) == ([], 0), result.unchecked

@@ -384,6 +384,11 @@ def bias_before_norm():
 
 
 @entry
+def conditional():
+    return around(lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+
+
+@entry
 def odd_shapes():
     def forward(self, x):
         empty = self.keep(x[:0])

@@ -42,7 +42,7 @@ class Cut:
 
     @property
     def is_quantised(self) -> bool:
-        return self.other.quantisation is not None and not self.error.identical
+        return bool(self.other.quantisation and not self.call.quantisation and not self.error.identical)
 
     @property
     def has_own_error(self) -> bool:
@@ -100,7 +100,9 @@ class CutJudge:
     def _cut(self, match: Match, place: int, entry: Entry) -> Cut:
         theirs, error = self._leader.entries[place], entry.own_error or IDENTICAL
         call, other = self._leader.calls[max(theirs.owner, 0)], match.recording.calls[entry.owner]
-        if other.quantisation and not error.identical:
+        if entry.role == "input" and any(p == place and e is not entry for p, e in match.pairs()):
+            call = self._leader.calls[max(call.parent, 0)]  # the second model does more between two layers
+        if other.quantisation and not call.quantisation and not error.identical:
             # A fused layer makes the last one's result, and has the first one's name.
             if name := self._line_up.own_names.get(other.layer):
                 call = self._pair.sides[0].calls.get(CallKey(name, other.call), call)
@@ -238,7 +240,7 @@ class CutJudge:
         if (bits := cut.other.quantisation) and cut.is_quantised:
             detail = f"its error is more than {bits.format} explains; look at its scales and calibration"
             return replace(finding, cause="weights", side=1, detail=detail, confirmed=False, setting=None)
-        given = "on the same inputs" if self._line_up.is_guided else "though what came before agrees"
+        given = "on the same inputs" if self._has_paired_inputs(cut) else "though what came before agrees"
         finding.detail = f"side 1's {finding.counterpart} gives other values {given}"
         if before := [entry.layer for entry in self._unpaired_before(cut.place)]:
             finding.detail += (
@@ -246,9 +248,18 @@ class CutJudge:
             )
         return self._with_reason(finding, cut, index)
 
+    def _has_paired_inputs(self, cut: Cut) -> bool:
+        assert self._match is not None
+        inputs = [e for e in self._match.recording.role("input") if e.slot.call_key == cut.other.key]
+        return self._line_up.is_guided and all(self._match.partner_of(e.slot) is not None for e in inputs)
+
     def _with_reason(self, finding: Finding, cut: Cut, index: Index) -> Finding:
         if self._passes[1].info.backend == "onnxruntime" != self._passes[0].info.backend:
             return self._from_an_export(finding, cut)
+        if cut.call.quantisation and cut.other.quantisation:
+            return replace(
+                finding, cause="weights", detail=f"{finding.detail}: both are quantised, but not alike"
+            )
         if cut.call.type != cut.other.type:
             return finding
         mine, theirs = cut.call.arguments, cut.other.arguments

@@ -35,9 +35,32 @@ def _same_weights(a: Index, b: Index) -> list[tuple[Entry, Entry]]:
     return [(entry, other) for entry, other in found if other]
 
 
+def _cut_off(a: Index, b: Index, pair: Pair) -> tuple[int, Entry] | None:
+    """A gradient that only one side has, of an input or of a weight that both sides train."""
+    for side, (mine, theirs) in enumerate(((a, b), (b, a))):
+        reached = {(e.layer, e.path) for e in theirs.recording.role("param_grad")}
+        states = [e for e in theirs.recording.role("state") if e.requires_grad]
+        without = {e.tensor.checksum for e in states} - {
+            e.tensor.checksum for e in states if (e.layer, e.path) in reached
+        }
+        given = [e for e in theirs.recording.role("input") if e.owner < 0 and e.point is not None]
+        without |= {entry.tensor.checksum for entry in given if not _total(theirs, entry)}
+        for entry in mine.recording.role("param_grad", "input_grad"):
+            values = mine.entries.get(
+                entry.slot.with_role("state" if entry.role == "param_grad" else "input")
+            )
+            is_end = values and (entry.role == "param_grad" or values.owner < 0)
+            if values and is_end and values.tensor.checksum in without and pair.sketch(entry.tensor).norm:
+                return side, entry
+    return None
+
+
 def _same_upstream(pair: Pair) -> bool:
     """Whether both backward passes began at the outputs, with the same gradients but for a cast."""
-    mine, theirs = (side.recording.role("upstream") for side in pair.sides)
+    mine, theirs = (
+        side.recording.role("upstream") or [e for e in side.recording.role("output_grad") if not e.layer]
+        for side in pair.sides
+    )
 
     def is_alike(a: Entry, b: Entry) -> bool:
         difference = pair.between(a.tensor, b.tensor)
@@ -53,6 +76,13 @@ def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summar
     if not _same_upstream(pair):
         reason = "the models' outputs did not get the same gradients; pass --no-backward"
         ledger.gaps.append(Unchecked(_BACKWARD, reason, essential=True))
+        return
+    if cut := _cut_off(a, b, pair):
+        side, entry = cut
+        call = a.calls.get(entry.slot.call_key, leader.calls[0]) if side == 0 else leader.calls[0]
+        what = state_name(entry.layer, entry.path) if entry.role == "param_grad" else f"input {entry.path}"
+        detail = f"only side {side} sends a gradient back to {what}, as if the other detached what follows"
+        ledger.add([pair.finding(call, "backward", "code", detail=detail, confirmed=True)])
         return
     # A tensor on the way may have other users in the other model, so only these must have the same gradient.
     ends = _same_weights(a, b)
@@ -88,7 +118,7 @@ def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summar
     compared = {mine.point for mine, _ in ends}
     if lone := [state_name(e.layer, e.path) for e in leader.role("param_grad") if e.point not in compared]:
         ledger.gaps.append(
-            Unchecked(f"the gradients of {listed(lone)}", "the other model has no such weights")
+            Unchecked(f"the gradients of {listed(lone)}", "the other model trains no equal weights")
         )
     if not (wrong := [both for both in ends if differs(*both)]):
         return

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from divergence.diagnosis import drift, guard, self_check
-from divergence.diagnosis.index import Index
+from divergence.diagnosis.index import Index, listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.two_models import effects, gradients, quantised
@@ -52,7 +52,7 @@ class TwoModels:
             )
         forced = line_up.quantised_by_name() | line_up.asked_for(asked)
         match = line_up.run(forced)
-        reweighted = self._with_other_weights() if line_up.open_ends(match) else {}
+        reweighted = self._with_other_weights()
         if line_up.is_guided:
             forced = {**self._by_name(reweighted), **forced}
             match = line_up.run(forced) if forced != match.forced else match
@@ -76,7 +76,8 @@ class TwoModels:
             self._passes[0], match.recording if line_up.is_guided else None, judged, self._progress
         )
         findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
-        ledger.add(findings + quantised.finding(self._passes, judged, ranked, pair, line_up.open_ends(match)))
+        ledger.add(findings)
+        quantised.add_finding(ledger, self._passes, judged, ranked, pair, bool(line_up.open_ends(match)))
         if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
             ledger.gaps.append(Unchecked("the later layers", f"the search ends at {MOST_CUTS} differences"))
         if not line_up.is_guided:
@@ -125,6 +126,9 @@ class TwoModels:
             place: free[entry.slot] for place, entry in reversed(list(match.pairs())) if entry.slot in free
         }
         by_slot = {a.slot: b for a, b in paired_outputs(self._a, self._b)}
+        for entry in (entry for entry in self._a.role("output") if entry.slot.is_written_state):
+            other = free.get(entry.slot._replace(layer=self._line_up.names.get(entry.layer, "")))
+            by_slot.update({entry.slot: other} if other and other.tensor.shape == entry.tensor.shape else {})
         entries = []
         for place, entry in enumerate(self._a.entries):
             other = by_slot.get(entry.slot) or (
@@ -147,13 +151,21 @@ class TwoModels:
         ledger.keep_calls(
             compared, "they have no counterpart; they were compared as part of what follows them"
         )
-        for side, recording in enumerate((self._a, self._b)):
-            kept = {both[side].slot for both in paired_outputs(self._a, self._b)}
-            for entry in (entry for entry in recording.outputs() if entry.slot not in kept):
-                ledger.gaps.append(
-                    Unchecked(f"side {side}'s output {entry.path}", "the other model has none like it")
-                )
+        ledger.gaps += self._lone_outputs()
         return pair, ledger
+
+    def _lone_outputs(self) -> list[Unchecked]:
+        """One model may return more. If both have outputs left over, those may be meant as pairs."""
+        pairs = paired_outputs(self._a, self._b)
+        lone = [
+            [entry.path for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
+            for side, recording in enumerate((self._a, self._b))
+        ]
+        return [
+            Unchecked(f"side {side}'s output {listed(paths)}", "the other model has none like it", all(lone))
+            for side, paths in enumerate(lone)
+            if paths
+        ]
 
     def _shaped_like(self, entry: Entry, other: Stored) -> Stored:
         """The same elements in the same order are the same output, as when an export adds an axis of one."""

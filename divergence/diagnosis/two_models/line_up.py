@@ -54,13 +54,12 @@ def paired_outputs(a: Recording, b: Recording) -> list[tuple[Entry, Entry]]:
     """By name where both have it. The rest go in order, among those of one size."""
     mine, theirs = ({entry.path: entry for entry in side.outputs()} for side in (a, b))
     pairs = [(mine.pop(path), theirs.pop(path)) for path in list(mine) if path in theirs]
-    for entry in mine.values():
+    for name, entry in list(mine.items()):
         fitting = (path for path, other in theirs.items() if other.tensor.size == entry.tensor.size)
         if (path := next(fitting, None)) is not None:
-            pairs.append((entry, theirs.pop(path)))
-    if not pairs and mine and theirs:
-        return [(next(iter(mine.values())), next(iter(theirs.values())))]
-    return pairs
+            pairs.append((mine.pop(name), theirs.pop(path)))
+    left = list(zip(mine.values(), theirs.values()))  # in other shapes
+    return pairs + left if len(mine) == len(theirs) else pairs or left[:1]
 
 
 @dataclass(frozen=True)
@@ -203,10 +202,16 @@ class LineUp:
 
     def with_cuts(self, match: Match) -> Match:
         """Add cuts until the outputs agree, or no more can be found."""
+        given = match.forced
         for _ in range(MOST_CUTS if self.is_guided else 1):
             if not self.open_ends(match) or (better := self._next_cut(match)) is None:
                 break
             match = better
+        for slot in [slot for slot in match.forced if slot not in given] if self.is_guided else ():
+            fewer = replace(match, forced={s: place for s, place in match.forced.items() if s != slot})
+            trial = self._trial(fewer, {}) if len(match.forced) - len(given) > 1 else None
+            if trial and len(self.open_ends(trial)) <= len(self.open_ends(match)):
+                match = trial  # a later cut has made that one needless
         return match
 
     def _next_cut(self, match: Match) -> Match | None:
@@ -256,6 +261,10 @@ class LineUp:
         # What follows the last pair on both sides may be a pair however little alike it is.
         last = max(((p, n) for n, e in enumerate(entries) if (p := e.partner) is not None), default=(-1, -1))
         following = [e for e in entries[last[1] + 1 :] if is_boundary(e) and e.alias_of is None]
+        for entry in following[:1] if self.is_guided and last[0] >= 0 else ():
+            is_alike = entry.tensor.shape == self.leader.entries[last[0]].tensor.shape
+            if entry.role == "input" and is_alike and entry.slot not in match.forced:
+                yield entry.slot, last[0], False  # only the second model may have changed it
         for place in lone:
             shape = self.leader.entries[place].tensor.shape
             if not self.is_guided and place < last[0]:

@@ -204,6 +204,10 @@ def class_name(module: nn.Module) -> str:
     return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
+def is_compiled(function: FunctionType) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and compiler_of(function) is not None
+
+
 def compiler_of(compiled: Any) -> tuple[str, Callable[..., Any]] | None:
     """For what `torch.compile` returned: its back end, and a function that compiles others like it."""
     if isinstance(compiled, FunctionType):

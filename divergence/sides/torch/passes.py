@@ -51,7 +51,6 @@ class Passes:
         self._device = environment.require(side)
         self._layers = select(subject.layers, job.layers, job.depth)
         self.compiled = pieces.compiled_on(side, subject.model, subject.anatomy.compiled())
-        self._holds_compiled = bool(self.compiled or subject.anatomy.compiled())
         self.quantised = [name for name, layer in subject.layers.items() if quantisation_of(layer)]
         self.attention = library.Attention(subject.layers, side)
         self.flags = settings.read_flags()  # what the side's own settings go on top of
@@ -154,7 +153,7 @@ class Passes:
             with (
                 settings.autocast(self._device.type, side.get("autocast")),
                 device_parity(side, training, zeroed),
-                pieces.uncompiled(self._holds_compiled and not compiled),
+                pieces.uncompiled(not compiled),
                 internals.without_checkpointing(outcome.graph.append)
                 if capture and not compiled
                 else nullcontext(),
@@ -190,7 +189,7 @@ class Passes:
             batch = batches.from_recording(prompt, self._subject.batch, side, backward=False)[0]
             stack.enter_context(EmulateTf32() if side.get("tf32") == "emulate" else nullcontext())
             stack.enter_context(settings.autocast(self._device.type, side.get("autocast")))
-            stack.enter_context(pieces.uncompiled(self._holds_compiled))
+            stack.enter_context(pieces.uncompiled())
             generation, self.generated = generate(model, batch, side, self._job.generate, asked)
         return generation
 

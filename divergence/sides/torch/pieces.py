@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -65,8 +66,23 @@ def with_own_cache(layer: nn.Module) -> Callable[..., Any]:
 def compiler_among(modules: list[nn.Module]) -> tuple[str, Callable[..., Any]] | None:
     """How a layer, its wrappers or the functions that they hold are compiled, if any is."""
     held = [getattr(each, name) for each in modules for name in internals.uncompiled_attributes(each)]
-    candidates = (getattr(value, "__func__", value) for value in (*modules, *held))
+    candidates = (getattr(value, "__func__", value) for value in (*modules, *held, *_called_by(modules[-1])))
     return next(filter(None, map(internals.compiler_of, candidates)), None)
+
+
+def calls_compiled_function(layer: nn.Module) -> bool:
+    return bool(_called_by(layer))
+
+
+def _called_by(layer: nn.Module) -> list[Any]:
+    """The compiled functions that a layer's `forward` names, in its own module or in one that it imports."""
+    forward = type(layer).forward
+    if not isinstance(forward, FunctionType) or forward.__module__.startswith("torch."):
+        return []
+    names = forward.__code__.co_names
+    named = [forward.__globals__.get(name) for name in names]
+    named += [vars(each).get(name) for each in named if isinstance(each, ModuleType) for name in names]
+    return [each for each in named if isinstance(each, FunctionType) and internals.is_compiled(each)]
 
 
 def as_it_is(plain: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,8 +111,9 @@ def compiled_on(side: SideSpec, model: nn.Module, arrived: Mapping[str, Compiled
     return {"": compiled}
 
 
-def uncompiled(is_needed: bool) -> AbstractContextManager[Any]:
-    """Compiled code that a model still holds runs eagerly. It takes a second to import the compiler."""
+def uncompiled(is_wanted: bool = True) -> AbstractContextManager[Any]:
+    """Compiled code runs eagerly. Were it met while ops are watched, the compiler would give it up for good."""
+    is_needed = is_wanted and "torch._dynamo" in sys.modules  # it takes a second to import
     return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
 
 

@@ -165,6 +165,7 @@ def fingerprints(
             "state",
             cell.path,
             done[id(t)],
+            requires_grad=t.requires_grad,
             unsaved=not subject.anatomy.is_saved(subject.layers[cell.layer], cell),
         )
         for cell, t in placement.items()

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import torch
 from torch import nn
 
 from divergence.numerics.padding import Padding
 from divergence.sides.torch import tensors
+from divergence.sides.torch.capture.sources import parameter_names
 from divergence.sides.torch.trees import Batch
 
 _NAME = "attention_mask"
 
 
-@cache
-def _position(forward: Callable[..., Any]) -> int | None:
-    names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
-    return names.index(_NAME) if _NAME in names else None
-
-
 def padding_of(layer: nn.Module, batch: Batch) -> Padding | None:
-    (args, kwargs), position = batch, _position(type(layer).forward)
-    mask = kwargs.get(_NAME, args[position] if position is not None and position < len(args) else None)
+    args, kwargs = batch
+    mask = kwargs.get(_NAME, dict(zip(parameter_names(type(layer).forward), args)).get(_NAME))
     if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or tensors.is_float(mask) or not mask.numel():
         return None
     if not (tensors.is_dense(mask) and tensors.is_readable(mask)):

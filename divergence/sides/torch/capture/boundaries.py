@@ -20,6 +20,11 @@ from divergence.sides.torch.trees import Batch
 Around = Callable[[str, nn.Module, Callable[..., Any], Batch], Any]
 
 
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    """What `torch.cond` means. Its own form would start the compiler, which cannot be watched."""
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
 @contextmanager
 def intercepted(
     layers: Mapping[str, nn.Module], around: Around, elsewhere: Callable[[str], None]
@@ -53,6 +58,7 @@ def intercepted(
 
     def patch() -> None:
         stack.enter_context(internals.wrapped_module_call(lambda call: wrap(call, False)))
+        stack.enter_context(patched(torch, "cond", _cond))
         for kind in {type(layer) for layer in layers.values()}:
             if isinstance(forward := vars(kind).get("forward"), types.FunctionType):
                 stack.enter_context(patched(kind, "forward", wrap(forward, True)))

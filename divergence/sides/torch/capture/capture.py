@@ -186,8 +186,8 @@ class Capture:
     def _note_sealed(self, call: Call, layer: nn.Module) -> None:
         family = set(self._families[call.layer])
         call.ops, call.uses = [COMPILED], [cell.name for cell in self._state if cell.layer in family]
-        call.quantisation = quantised.quantisation_of(layer)
-        if not call.quantisation:
+        call.quantisation = next(filter(None, map(quantised.quantisation_of, layer.modules())), None)
+        if not quantised.quantisation_of(layer):
             what = f"the inside of {self.recording.named(call.layer) or 'the model'}"
             self.skip(what, "it is compiled or scripted, so it was recorded as one piece")
 
@@ -211,6 +211,7 @@ class Capture:
             source=sources.definition(layer) or sources.caller(),
         )
         self.recording.padding = self.recording.padding or attention_masks.padding_of(layer, batch)
+        call.signature = sources.parameter_names(type(layer).forward) if parent < 0 else ()
         self.counts[name] += 1
         self.recording.calls.append(call)
         self.children.append(0)

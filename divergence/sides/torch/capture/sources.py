@@ -6,8 +6,10 @@ import inspect
 import linecache
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -66,3 +68,8 @@ def _definition_line(code: CodeType) -> str:
         if is_decorated and linecache.getline(code.co_filename, n).lstrip().startswith("def ")
     )
     return _line(code.co_filename, next(lines, numbers[0]))
+
+
+@cache
+def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -93,5 +94,5 @@ def _tokenizer(name: str) -> Any:
 
 
 def _words(name: str, tokens: Collection[int]) -> dict[str, str]:
-    tokenizer = _tokenizer(name) if name else None
+    tokenizer = _tokenizer(os.path.abspath(name) if os.path.isdir(name) else name) if name else None
     return {str(token): tokenizer.decode([token]) for token in tokens} if tokenizer is not None else {}

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from divergence.sides.torch import internals, tensors, trees
-from divergence.sides.torch.pieces import Compiled, compiler_among, outside
+from divergence.sides.torch.pieces import Compiled, calls_compiled_function, compiler_among, outside
 from divergence.sides.torch.quantised import has_subclass_weights, is_packed
 from divergence.sides.torch.subject import Anatomy, Cell
 
@@ -106,6 +106,7 @@ def is_sealed(layer: nn.Module) -> bool:
         is_quantised
         or has_subclass_weights(layer)
         or bool(internals.uncompiled_attributes(layer).keys() & internals.CALLED)
+        or calls_compiled_function(layer)
     )
 
 

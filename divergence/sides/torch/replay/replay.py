@@ -151,7 +151,7 @@ class Replay:
                 torch.set_grad_enabled(plan.grad),
                 settings.autocast(device.type, None if exact else plan.autocast),
                 device_parity(self._side, plan.layer.training, (lambda: None) if zeroes else None),
-                pieces.uncompiled(bool(stage.passes.compiled) and not compiled),
+                pieces.uncompiled(not compiled),
                 pieces.without_dropout(modules if stage.passes.has_no_dropout else ()),
                 internals.compiling_on_this_thread() if compiled else internals.without_checkpointing(),
                 capture.watching(watched, self._around),
