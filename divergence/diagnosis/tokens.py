@@ -1,7 +1,7 @@
 """Judges two generations by their logits, says which steps need their layers judged, and where they part.
 
-A step whose layers were all judged vouches for its error in the logits. Any step that is not much further apart
-than one of those needs no closer look.
+A step whose layers were all judged vouches for its error in the logits. Any step that is not much
+further apart than one of those needs no closer look.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _margin(choice: Choice, own: int, other: int) -> float | None:
 
 
 class TokenJudge:
-    """If side 1 was `forced` to take side 0's tokens, every step compares. Otherwise a row ends where it parts."""
+    """Unless side 1 was `forced` to take side 0's tokens, a row ends where it parts."""
 
     def __init__(self, summary: Summary, a: Generation, b: Generation, forced: bool, number: int = 0) -> None:
         self._summary, self._sides, self._number = summary, (a, b), number
@@ -79,7 +79,7 @@ class TokenJudge:
         return False
 
     def settle(self, judged: Collection[int], head: Call, vouched: float = 0.0) -> None:
-        """The layers of the `judged` steps are in the summary by now. `head` is the call that makes logits."""
+        """The layers of the `judged` steps are in the summary by now. `head` makes the logits."""
         summary = self._summary
         self.vouched = max(self.vouched, vouched, *(self.errors[s] for s in judged if s < len(self.errors)))
         summary.differs |= any(a.checksum != b.checksum for row in self._rows for a, b in row)
@@ -108,7 +108,7 @@ class TokenJudge:
         ]
 
     def _call(self, step: int) -> tuple[int, int]:
-        """A step's place in the traces. A script's later steps were not recorded, and count on from its last."""
+        """A step's place in the traces. A script's later steps count on from its last recorded one."""
         calls = self._sides[0].calls
         if step < len(calls) or not calls:
             return calls[step] if calls else (step, 0)

@@ -1,4 +1,4 @@
-"""Published language models: quiet across attention, cache and batch, and exact about the token that differs."""
+"""Published language models: quiet across attention, cache and batch, and exact about a flipped token."""
 
 import numpy as np
 import torch

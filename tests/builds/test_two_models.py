@@ -187,7 +187,7 @@ def test_keywords_become_positions_in_the_order_of_the_signature():
 
 
 def test_two_scripts_with_two_models(here):
-    for name, (model, x) in (("a.h5", builds.encoder()), ("b.h5", builds.port())):
+    for name, (model, _) in (("a.h5", builds.encoder()), ("b.h5", builds.port())):
         with divergence.record(name):
             model(builds.encoder()[1]).sum().backward()
     assert divergence.diff("a.h5", "b.h5", pairs={"stem": "first"}).verdict == "rounding"

@@ -112,7 +112,7 @@ def compiled_on(side: SideSpec, model: nn.Module, arrived: Mapping[str, Compiled
 
 
 def uncompiled(is_wanted: bool = True) -> AbstractContextManager[Any]:
-    """Compiled code runs eagerly. Were it met while ops are watched, the compiler would give it up for good."""
+    """Compiled code runs eagerly. If it met our modes, the compiler would give it up for good."""
     is_needed = is_wanted and "torch._dynamo" in sys.modules  # it takes a second to import
     return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
 

@@ -52,7 +52,7 @@ def _by_the_library(model: Any, prompt: Batch, side: SideSpec, most: int, choose
     """Gives the prompt by its names."""
     if not model.can_generate():
         raise DivergenceError(
-            f"{type(model).__name__} cannot generate. Load the model with its language head, or drop --generate."
+            f"{type(model).__name__} cannot generate. Load it with its language head, or drop --generate."
         )
     named = {**dict(zip(inspect.signature(model.forward).parameters, prompt[0])), **prompt[1]}
     named = {name: v for name, v in named.items() if isinstance(v, torch.Tensor) and name != "labels"}
@@ -68,7 +68,7 @@ def _by_calling_it(model: nn.Module, prompt: Batch, side: SideSpec, most: int, c
     path, ids = next(iter(trees.split(prompt, trees.map_batch)[1]), ("", None))
     if ids is None or ids.dim() != 2 or tensors.is_float(ids) or side.get("cache") == "on":
         raise DivergenceError(
-            "--generate needs a Hugging Face model, or one that takes rows of token ids first and has no cache."
+            "--generate needs a Hugging Face model, or one with no cache that takes rows of token ids."
         )
     for _ in range(most):
         args, kwargs = prompt

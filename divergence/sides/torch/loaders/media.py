@@ -1,4 +1,4 @@
-"""Batches for a Hugging Face model from `--text`, `--image` and `--audio`, as its own processors make them."""
+"""Batches from `--text`, `--image` and `--audio`, as a Hugging Face model's own processors make them."""
 
 from __future__ import annotations
 
