@@ -35,6 +35,7 @@ class Request:
     tolerance: Tolerance | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
     pairs: tuple[str, ...] = ()
+    light: bool = False  # keep only the findings' tensors
 
     @contextmanager
     def context(self, *inputs: str | Path | None) -> Iterator[Context]:
@@ -44,7 +45,7 @@ class Request:
             path = self.output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "result.h5")
             if not (self.default_name and path.exists()):
                 check_writable(path, inputs)
-            writer = stack.enter_context(Writer(path, self.default_name))
+            writer = stack.enter_context(Writer(path, self.default_name, self.light or not self.output))
             yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress, self.pairs)
 
     def done(self, result: Result) -> Result:

@@ -1,6 +1,7 @@
 """The commands. Each one reads its options, calls one function and delivers the answer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -105,6 +106,7 @@ def compare(
     ] = None,
     pairs: options.Pairs = None,
     path: Output = None,
+    light: options.LightResult = False,
 ) -> None:
     """Run a model on two sides, or two models, and name the first layer that diverges."""
     from divergence import commands
@@ -116,7 +118,7 @@ def compare(
         raise DivergenceError("The trace is side 0, so name only the model for side 1.")
     reports.check(path, against, *commands.files_of(source, work), *commands.files_of(other or source, work))
     with output.working() as progress:
-        request = _request(context, path, "divergence.h5", progress, verdict, pairs)
+        request = replace(_request(context, path, "divergence.h5", progress, verdict, pairs), light=light)
         if other:
             result = commands.compare_models(request, (source, other), work, parse_pair(devices or "cpu,cpu"))
         elif against:

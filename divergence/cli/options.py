@@ -30,6 +30,10 @@ Output = Annotated[Path | None, _report("-o", "--output", metavar="FILE", help="
 Light = Annotated[
     bool, _report("--light", help="Keep hashes and sketches, not tensors: small enough to mail.")
 ]
+LightResult = Annotated[
+    bool,
+    _report("--light", help="Judge in full, but keep only the findings' tensors: small enough for a ticket."),
+]
 FullStep = Annotated[
     int | None,
     _training(

@@ -49,8 +49,8 @@ class Writer:
     if that name is taken by then.
     """
 
-    def __init__(self, path: Path, fresh: bool = False) -> None:
-        self.path, self._fresh = path, fresh
+    def __init__(self, path: Path, fresh: bool = False, light: bool = False) -> None:
+        self.path, self._fresh, self.is_light = path, fresh, light
         self._partial = partial_name(path)
         self._key: Key | None = None
         self._kept: dict[tuple[Any, ...], str] = {}
@@ -69,7 +69,8 @@ class Writer:
         access.set_alignment(1 << 12, 64)
         access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V18)  # checksummed metadata
         access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
-        access.set_file_locking(True, ignore_when_disabled=True)
+        # On Windows its lock would bar our own second handle. Nobody else knows the file's name yet.
+        access.set_file_locking(False, ignore_when_disabled=True)
         return h5py.File(h5py.h5f.create(os.fsencode(self._partial), h5py.h5f.ACC_EXCL, fapl=access))
 
     def __enter__(self) -> Writer:
