@@ -85,9 +85,11 @@ def compare(
     max_ulp: int | None = None,
     exact: bool = False,
     output: PathLike | None = None,
+    light: bool = False,
 ) -> Result:
     """Compare two `devices` ("cpu,cuda" by default), an `other` model, or `device` against a trace."""
     request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact), pairs)
+    request = replace(request, light=light or output is None)
     job = _job(train, backward, steps, generate, layers, depth)
     if against is not None:
         if devices is not None or other is not None:

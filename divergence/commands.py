@@ -45,7 +45,7 @@ class Request:
             path = self.output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "result.h5")
             if not (self.default_name and path.exists()):
                 check_writable(path, inputs)
-            writer = stack.enter_context(Writer(path, self.default_name, self.light or not self.output))
+            writer = stack.enter_context(Writer(path, self.default_name, self.light))
             yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress, self.pairs)
 
     def done(self, result: Result) -> Result:

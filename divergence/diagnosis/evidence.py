@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from divergence.diagnosis.index import Index
 from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.precedents import MOST_DIAGNOSED
 from divergence.diagnosis.verdict import fold
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass, Runner
@@ -38,7 +39,7 @@ def add(
     copies = {id(copy := replace(finding)): (copy, finding) for finding in findings}
     for number, group in enumerate(fold([copy for copy, _ in copies.values()])):
         finding = copies[id(group)][1]
-        if finding.phase != "setup":
+        if finding.phase != "setup" and number < MOST_DIAGNOSED:
             finding.operands = _operands(finding, free.sides[lead], passes[lead].runner or follower.runner)
         if number < _COSTED and group.slots and free.step == 0:
             progress("Measuring what each finding costs")

@@ -14,6 +14,7 @@ from divergence.diagnosis.index import is_poisoned
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
 from divergence.diagnosis.noise_floor import NoiseFloor, Values, has_kinks, limits_without_float64
 from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.precedents import Precedents
 from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, output_limit, piece_share
@@ -59,6 +60,7 @@ class GuidedJudge:
         self._leader, self._guided = pair.sides[lead], pair.sides[1 - lead]
         self._infos = [done.info for done in passes]
         self._tf32_seen = self._nonfinite_seen = False
+        self._precedents = Precedents()
         self._replayed: set[Slot] = set()  # they had other shapes in the guided pass
 
     def run(self, excused: Collection[CallKey]) -> None:
@@ -156,11 +158,15 @@ class GuidedJudge:
 
     def _size_up(self, suspect: Suspect) -> list[Finding]:
         """Hold the suspect results against their noise floor, and explain those that are over it."""
+        if (like_before := self._like_earlier_calls(suspect)) is not None:
+            return like_before
         if self._tf32_seen and (quick := self._tf32_only(suspect)):
             return quick
         unsized = self._widen_limits(suspect)
         suspect.line.note(0.0, max(suspect.limits[slot].rel for slot in suspect.differences))
         bad = [slot for slot in suspect.differences if not self._is_rounding(suspect, slot)]
+        if not unsized:
+            self._precedents.note_limits(suspect.key, suspect.limits)
         if not bad and (inside := self._inside_a_piece(suspect)):
             return inside
         if not bad:
@@ -182,7 +188,33 @@ class GuidedJudge:
             suspect.line.leave("rounding changes its forward pass wholly, so any gradient is possible", False)
             suspect.line.explain()
             return []
-        return self._explain(suspect, bad)
+        if self._precedents.has_enough_diagnoses:
+            return [self._undiagnosed(suspect, bad)]
+        return self._precedents.noted(self._explain(suspect, bad))
+
+    def _like_earlier_calls(self, suspect: Suspect) -> list[Finding] | None:
+        """In a long loop, a call is held to the limits of its layer's first ones, if those tell."""
+        if (known := self._precedents.limits(suspect.key, suspect.differences)) is None:
+            return None
+        least, most = known
+        if all(least[slot].admits(difference) for slot, difference in suspect.differences.items()):
+            suspect.line.note(0.0, max(limit.rel for limit in least.values()))
+            suspect.line.agree()
+            return []
+        bad = [slot for slot, difference in suspect.differences.items() if not most[slot].admits(difference)]
+        if bad and self._precedents.finding(suspect.key.layer, suspect.phase):
+            return [self._undiagnosed(replace(suspect, limits=most), bad)]
+        return None
+
+    def _undiagnosed(self, suspect: Suspect, bad: list[Slot]) -> Finding:
+        """It takes its cause from an earlier call of its layer, if one was diagnosed."""
+        found = self._finding(
+            suspect.calls[1 - self._lead], suspect.phase, bad, suspect.limits[bad[0]], False
+        )
+        if (first := self._precedents.finding(found.layer, found.phase)) is None:
+            return replace(found, detail=f"{causes.UNEXPLAINED}; only the first findings are diagnosed")
+        detail = f"it differs like call {first.call} of this layer, which was diagnosed"
+        return replace(found, cause=first.cause, side=first.side, setting=first.setting, detail=detail)
 
     def _inside_a_piece(self, suspect: Suspect) -> list[Finding]:
         """A compiled call's floor adds up many layers', so one may be at fault well below its limit."""

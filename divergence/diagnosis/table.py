@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.limits import Limit
@@ -27,6 +29,8 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
     ]
     places += [(call, "backward") for call in reversed(calls) if (call.key, "backward") in ledger.calls]
     table, tainted = [], any(finding.phase == "setup" for finding in findings)
+    first_fault = min((f.order for f in findings if f.phase == "forward"), default=math.inf)
+    inside_a_piece = {f.phase for f in findings if (f.layer, f.call) not in pair.sides[f.side or 0].calls}
     for call, phase in places:
         measured = (
             pair.difference(slot, ulp=phase == "forward") for slot in results.get((call.key, phase), [])
@@ -36,12 +40,9 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
         line = ledger.calls[call.key, phase]
         error, limit = line.error, max(line.limit, nominal)
         status: RowStatus
-        tainted |= any(f.phase == "forward" and f.order < call.stop for f in findings)
+        tainted |= first_fault < call.stop
         # A forward finding also accounts for what the same call then gets wrong going backward.
-        is_piece_at_fault = line.status == "explained" and any(
-            f.phase == phase and CallKey(f.layer, f.call) not in pair.sides[f.side or 0].calls
-            for f in findings
-        )
+        is_piece_at_fault = line.status == "explained" and phase in inside_a_piece
         if (
             (call.key, phase) in guilty
             or is_piece_at_fault

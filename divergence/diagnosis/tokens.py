@@ -13,7 +13,7 @@ from statistics import fmean
 
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics import sketch
-from divergence.numerics.formats import coarsest
+from divergence.numerics.formats import FORMATS, coarsest
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import IDENTICAL, Difference
 from divergence.trace.generation import Choice, Generation, Parting
@@ -22,6 +22,12 @@ from divergence.trace.schema import Call, Unchecked
 
 JUMP = 4
 MOST_JUDGED = 8
+_NEUTRAL = {
+    "repetition_penalty": "1",
+    "encoder_repetition_penalty": "1",
+    "no_repeat_ngram_size": "0",
+    "min_length": "0",
+}
 
 
 def _difference(a: Choice, b: Choice) -> Difference:
@@ -59,8 +65,9 @@ class TokenJudge:
         for step, error in enumerate(self.errors):
             if error > JUMP * largest:
                 steps, largest = [*steps, step], error
-        steps += sorted(at for at in self.partings if at is not None and (with_last or self._swings(at)))
-        steps += [len(self.errors) - 1] * with_last
+        flips = sorted(at for at in self.partings if at is not None)
+        steps += sorted(filter(self._swings, flips), key=self._swing, reverse=True)
+        steps += [len(self.errors) - 1, *flips] * with_last
         return sorted([step for step in dict.fromkeys(steps) if step < len(self.errors)][:MOST_JUDGED])
 
     def _shifts(self) -> list[float]:
@@ -69,29 +76,39 @@ class TokenJudge:
         leads = ((_margin(a, *a.best[:2]), _margin(b, *a.best[:2])) for a, b in pairs)
         return [abs(x - y) for x, y in leads if x is not None and y is not None and math.isfinite(x - y)]
 
+    def _swing(self, step: int) -> float:
+        """How far the candidates of the rows that part at a step move against each other, in usual shifts."""
+        usual, unit, swings = fmean(self._shifts() or [0.0]), FORMATS[self._dtype].unit, [0.0]
+        for row in (row for row, at in enumerate(self.partings) if at == step and not self._is_sampled(row)):
+            a, b = self._rows[row][step]
+            mine, theirs = _margin(a, a.token, b.token), _margin(b, b.token, a.token)
+            scale = max(usual, unit * abs(a.scores[0])) or 1.0
+            swings.append(math.inf if mine is None or theirs is None else (mine + theirs) / scale)
+        return max(swings)
+
     def _swings(self, step: int) -> bool:
-        """Whether the candidates at a step move much more than the best tokens usually do."""
-        usual = fmean(self._shifts() or [0.0])
-        for a, b in (row[step] for row, at in zip(self._rows, self.partings) if at == step):
-            margins = _margin(a, a.token, b.token), _margin(b, b.token, a.token)
-            if None in margins or sum(filter(None, margins)) > 2 * JUMP * usual:
-                return True
-        return False
+        return not self._swing(step) <= 2 * JUMP
 
     def settle(self, judged: Collection[int], head: Call, vouched: float = 0.0) -> None:
         """The layers of the `judged` steps are in the summary by now. `head` makes the logits."""
-        summary = self._summary
-        self.vouched = max(self.vouched, vouched, *(self.errors[s] for s in judged if s < len(self.errors)))
-        summary.differs |= any(a.checksum != b.checksum for row in self._rows for a, b in row)
+        summary, limit = self._summary, output_limit(self._dtype)
+        differs = any(a.checksum != b.checksum for row in self._rows for a, b in row)
+        summary.differs |= differs
+        self._check_options(differs)
         faults = [f.step for f in summary.result.findings if f.cause not in ("tie", "amplified")]
+        # No layer check covers what is done to the logits afterwards, so a gross error vouches for nothing.
+        is_explained = any(finding.cause in ("tie", "amplified") for finding in summary.result.findings)
+        errors = [self.errors[step] for step in judged if step < len(self.errors)]
+        self.vouched = max(self.vouched, vouched, *(e for e in errors if e <= limit or is_explained))
         doubted = [step for step, error in enumerate(self.errors) if not error <= JUMP * self.vouched]
-        gross = [step for step in doubted if not self.errors[step] <= output_limit(self._dtype)]
-        if doubted and not faults:
-            step = (gross or doubted)[0]
-            reason = f"their error jumps to {self.errors[step]:.1e}, and the layers were not compared there"
+        gross = [step for step in doubted if not self.errors[step] <= limit]
+        gross += [at for at in self.partings if at is not None and at not in judged and self._swings(at)]
+        if (doubted or gross) and not faults:
+            step = min(gross or doubted)
+            reason = f"they are {self.errors[step]:.1e} apart, and no check of the layers explains that"
             summary.skip(Unchecked(f"the logits of token {step}", reason, essential=bool(gross)))
             summary.unsettled = self._call(step)
-            summary.light.add(self._call(step))
+            summary.light.update([] if step in judged else [self._call(step)])
         is_open = any(item.essential for item in summary.result.unchecked)
 
         def is_clear(at: int) -> bool:
@@ -100,6 +117,28 @@ class TokenJudge:
         partings = self.rows(is_clear)
         summary.result.generation += partings
         self._add_findings(partings, head, has_faults=bool(faults))
+
+    def _check_options(self, differs: bool) -> None:
+        (a, b), summary = self._sides, self._summary
+        for name in dict.fromkeys(a.left_out + b.left_out):
+            summary.skip(Unchecked(f"the generation option {name}", "it was turned off"))
+        stops = [
+            min(len(mine), len(theirs))
+            for mine, theirs, at in zip(a.rows, b.rows, self.partings)
+            if at is None and len(mine) != len(theirs)
+        ]
+        changes = [
+            f"{name} is {a.options.get(name, 'unset')} on side 0 and {b.options.get(name, 'unset')} on side 1"
+            for name in sorted((a.options.keys() | b.options.keys()) - {"use_cache"})
+            if a.options.get(name, _NEUTRAL.get(name)) != b.options.get(name, _NEUTRAL.get(name))
+        ]
+        if changes and (differs or stops):
+            step = self._call(0)[0]
+            finding = Finding("", 0, "setup", "code", step, confirmed=True, setting="generation")
+            summary.result.findings.append(replace(finding, detail="; ".join(changes[:3])))
+        elif stops:  # two traces of `record` may simply have been given other counts
+            is_script = bool(a.calls)
+            summary.skip(Unchecked(f"the tokens from {min(stops)} on", "only one side made them", is_script))
 
     def rows(self, is_clear: Callable[[int], bool] = lambda _: False) -> list[Parting]:
         """`is_clear` says whether there is nothing but rounding up to a step."""

@@ -83,6 +83,8 @@ def _in_torchs_words(finding: Finding) -> str:
         return "No layer is at fault. Compare the two scripts' own code at this point."
     if finding.setting == "token":
         return "The texts go their own ways from here. Accept that with --allow tie, or use a wider dtype."
+    if finding.setting == "generation":
+        return "Give both sides the same generation_config.json, and the same arguments to generate."
     if finding.setting == "sampling":
         return "One seed gives other draws on other devices. Compare with do_sample=False."
     if finding.depends_on in _DEPENDENT:

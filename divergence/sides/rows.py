@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from divergence.errors import DivergenceError
-from divergence.numerics.formats import Array, format_of
+from divergence.numerics.formats import Array
 from divergence.numerics.padding import Padding
 from divergence.sides.windows import Window
 from divergence.trace.schema import Entry, Recording, Store
@@ -32,18 +32,36 @@ def windows_of(batch: Recording, size: int, store: Store) -> list[Window]:
 
 
 def _padding(batch: Recording, store: Store) -> Padding | None:
-    """By a mask or by lengths that fit the first input."""
+    """By lengths or by a mask that fit the first input."""
     first, *others = batch.role("batch")
-    shape = first.tensor.shape[:2]
-    for entry in others if len(shape) == 2 else ():
+    shape = first.tensor.shape
+    for entry in others if len(shape) > 1 else ():
         values, name = store.get(entry.tensor).values(), entry.path.lower()
-        if "len" in name and values.shape == shape[:1] and not format_of(entry.tensor.dtype):
-            return Padding.of_mask(np.arange(shape[1]) < values[:, None])
+        is_by_row = values.shape == shape[:1] and "int" in entry.tensor.dtype
+        if is_by_row and ("len" in name or (name.isdigit() and values.max() in (shape[1], shape[-1]))):
+            is_last = values.max() > shape[1] or values.max() == shape[-1] != shape[1]
+            return Padding.of_mask(np.arange(shape[-1 if is_last else 1]) < values[:, None])
         is_named = ("mask" in name or name.isdigit()) and not name.startswith("decoder")
-        if is_named and values.shape == shape and np.isin(values, (0, 1)).all() and values.any():
-            # Some row is usually full, which says whether the mask marks the tokens or the padding.
-            marks_padding = not values.all(1).any() and ("pad" in name or not values.any(1).all())
-            return Padding.of_mask(values == (0 if marks_padding else 1))
+        if is_named and values.shape == shape[:2] and np.isin(values, (0, 1)).all():
+            real = _real_positions(values == 1, name, store.get(first.tensor).values())
+            if real is not None:
+                return Padding.of_mask(real)
+    return None
+
+
+def _real_positions(marked: np.ndarray, name: str, data: np.ndarray) -> np.ndarray | None:
+    """A mask marks either the tokens or the padding. None if nothing says which, or it is neither."""
+    if "attention_mask" in name:
+        return marked
+
+    def is_padded_at_one_end(real: np.ndarray) -> bool:
+        steps = np.diff(real.astype(int))
+        return bool(real.any(1).all() and ((steps <= 0).all() or (steps >= 0).all()))
+
+    for real in filter(is_padded_at_one_end, [~marked] if "pad" in name else [marked, ~marked]):
+        # Some row is usually full, and the padding is usually all one value.
+        if "pad" in name or real.all(1).any() or (data[~real] == data[~real][0]).all():
+            return real
     return None
 
 
@@ -60,7 +78,8 @@ def _cut(entry: Entry, whole: Array, window: Window) -> Array:
     has_rows = bool(data.shape) and data.shape[0] == window.all_rows
     data = data.take(window.rows, 0) if has_rows else data
     # Only a mask has positions along several axes, and a decoder's are not the encoder's.
-    axes = range(has_rows, data.ndim) if "mask" in entry.path else range(1, min(data.ndim, 2))
+    fitting = [axis for axis in range(1, data.ndim) if data.shape[axis] == window.length]
+    axes = range(has_rows, data.ndim) if "mask" in entry.path else fitting[:1]
     for axis in axes if window.is_trimmed and not entry.path.startswith("decoder") else ():
         data = data.take(window.positions, axis) if data.shape[axis] == window.length else data
     return Array(whole.dtype, np.ascontiguousarray(data).reshape(data.shape))

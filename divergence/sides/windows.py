@@ -131,7 +131,7 @@ def _each_sides_own(part: Recording, cuts: list[Stored | None]) -> list[int]:
         is_routed = is_flat and any(op in _SELECTING for op in part.calls[call.parent].ops)
         own += places if is_routed or (counted and position not in parents) else counted
     firsts = set(own)
-    return [n for n, entry in enumerate(part.entries) if n in firsts or entry.alias_of in firsts]
+    return [n for n, e in enumerate(part.entries) if n in firsts or (e.alias_of in firsts and e.layer)]
 
 
 class _CutRunner:

@@ -24,6 +24,8 @@ class Generation:
     rows: list[list[Choice]] = field(default_factory=list)  # each as far as its end token
     prompt: str = ""  # a checksum
     arguments: list[str] = field(default_factory=list)  # the prompt's tensors, among step 0's batch
+    options: dict[str, str] = field(default_factory=dict)  # those that change the scores or the ending
+    left_out: list[str] = field(default_factory=list)  # options for speed that were turned off
     words: dict[str, str] = field(default_factory=dict)  # the text of each token that was picked, by id
     calls: list[tuple[int, int]] = field(default_factory=list)  # in a script: each step's recorded call
 

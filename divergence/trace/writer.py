@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -28,6 +29,7 @@ from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Sto
 
 Form = Literal["full", "sketch", "checksum"]
 _SCRATCH = "scratch:"
+_HELD = "held:"  # like the scratch file, but never cleared
 _BORROWED = "borrowed:"
 
 
@@ -42,11 +44,16 @@ def _read(file: IO[bytes], offset: int, stored: Stored) -> Array:
     return Array.from_buffer(stored.dtype, stored.shape, memoryview(pages)[skip:])
 
 
+@cache
+def _hdf5_type(dtype: np.dtype) -> Any:
+    return h5py.h5t.py_create(dtype, logical=True)
+
+
 class Writer:
     """A `Store` whose tensors go to the file inside `keeping()`, and to a scratch file otherwise.
 
     Equal tensors are stored once. `path` is where the file ends up; with `fresh`, a number is added
-    if that name is taken by then.
+    if that name is taken by then. A `light` file gets only the tensors that `keep` is asked for.
     """
 
     def __init__(self, path: Path, fresh: bool = False, light: bool = False) -> None:
@@ -55,11 +62,15 @@ class Writer:
         self._key: Key | None = None
         self._kept: dict[tuple[Any, ...], str] = {}
         self._scratched: dict[tuple[Any, ...], str] = {}
+        self._holding: dict[tuple[Any, ...], str] = {}
         self._offsets: dict[str, int] = {}
         self._group: tuple[str, Any] = "", None  # the last one written to
         self._lenders: list[Store] = []
+        self._untimed = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._untimed.set_obj_track_times(False)
         with self._writing():
             self._scratch = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
+            self._held = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
             self._file = self._create()
             self._raw = self._partial.open("rb", buffering=0)
 
@@ -77,7 +88,13 @@ class Writer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for close in (self._file.close, self._raw.close, self._scratch.close, self._partial.unlink):
+        for close in (
+            self._file.close,
+            self._raw.close,
+            self._scratch.close,
+            self._held.close,
+            self._partial.unlink,
+        ):
             with suppress(OSError, RuntimeError, ValueError):
                 close()
 
@@ -109,30 +126,42 @@ class Writer:
             self._key = before
 
     def put(self, array: Array, role: Role) -> Stored:
-        stored = Stored(array.dtype, array.shape, sketch.checksum(array))
-        return replace(stored, ref=self._write(stored, array, role, self._key))
+        identity = array.dtype, array.shape, sketch.checksum(array)
+        ref = self._kept.get(identity) or self._holding.get(identity)
+        if ref is None and self._key is None:
+            ref = self._scratched.get(identity) or _SCRATCH + self._append(self._scratch, array)
+            self._scratched[identity] = ref
+        elif ref is None and self.is_light:
+            ref = self._holding[identity] = _HELD + self._append(self._held, array)
+        elif ref is None and self._key is not None:
+            ref = self._write(identity, array, role, self._key)
+        return Stored(*identity, ref=ref)
 
-    def _write(self, stored: Stored, array: Array, role: Role, key: Key | None) -> str:
-        identity = stored.dtype, stored.shape, stored.checksum
-        if ref := self._kept.get(identity) or (key is None and self._scratched.get(identity)):
+    def _append(self, file: IO[bytes], array: Array) -> str:
+        with self._writing():
+            offset = file.seek(0, os.SEEK_END)
+            offset = file.seek(offset + -offset % 64)
+            data = array.bytes().data
+            while data.nbytes:
+                data = data[file.write(data) :]
+        return str(offset)
+
+    def _write(self, identity: tuple[Any, ...], array: Array, role: Role, key: Key) -> str:
+        """By h5py's low-level calls: its usual ones take longer than writing a small tensor does."""
+        if ref := self._kept.get(identity):
             return ref
         with self._writing():
-            if key is None:
-                offset = self._scratch.seek(0, os.SEEK_END)
-                offset = self._scratch.seek(offset + -offset % 64)
-                data = array.bytes().data
-                while data.nbytes:
-                    data = data[self._scratch.write(data) :]
-                ref = self._scratched[identity] = f"{_SCRATCH}{offset}"
-                return ref
             group, name = f"{key}/{PHASE_OF[role]}", str(len(self._kept))
             if self._group[0] != group:
                 self._group = group, self._file.require_group(group)
-            ref = self._kept[identity] = f"{group}/{name}"
-            dataset = self._group[1].create_dataset(name, data=array.data)
+            data = np.ascontiguousarray(array.data).reshape(array.shape)
+            kind, space = _hdf5_type(data.dtype), h5py.h5s.create_simple(data.shape)
+            dataset = h5py.h5d.create(self._group[1].id, name.encode(), kind, space, self._untimed)
+            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, data)
             if array.dtype in RAW:
-                dataset.attrs["dtype"] = array.dtype
-            self._offsets[ref] = dataset.id.get_offset() or 0
+                h5py.Dataset(dataset).attrs["dtype"] = array.dtype
+            ref = self._kept[identity] = f"{group}/{name}"
+            self._offsets[ref] = dataset.get_offset() or 0
             return ref
 
     def get(self, stored: Stored) -> Array:
@@ -142,6 +171,8 @@ class Writer:
             return self._lenders[int(lender)].get(replace(stored, ref=ref))
         if stored.ref.startswith(_SCRATCH):
             return _read(self._scratch, int(stored.ref.removeprefix(_SCRATCH)), stored)
+        if stored.ref.startswith(_HELD):
+            return _read(self._held, int(stored.ref.removeprefix(_HELD)), stored)
         return _read(self._raw, self._offsets[stored.ref], stored)
 
     def borrow(self, recording: Recording, lender: Store) -> Recording:
@@ -173,7 +204,10 @@ class Writer:
         if stored.ref is None or stored.ref in self._offsets:
             return stored
         if how == "full":
-            return replace(stored, ref=self._write(stored, self.get(stored), role, key))
+            return replace(
+                stored,
+                ref=self._write((stored.dtype, stored.shape, stored.checksum), self.get(stored), role, key),
+            )
         drawn, bulk = sketch.sketches(self.get(stored)) if how == "sketch" else (None, None)
         light = replace(stored, ref=None, sketch=drawn, bulk=bulk)
         if drawn and padding and padding.padded(stored.shape) is not None:
@@ -182,6 +216,7 @@ class Writer:
 
     def add(self, key: Key, recording: Recording, how: Form = "full", whole: tuple[Role, ...] = ()) -> None:
         """Write a recording's index. Roles in `whole` stay in full however the rest is kept."""
+        how, whole = ("checksum", ()) if self.is_light else (how, whole)
         done: dict[tuple[Stored, str], Stored] = {}
         entries = []
         for entry in recording.entries:
@@ -190,7 +225,8 @@ class Writer:
             form: Form = "full" if entry.role in whole else "sketch" if light else how
             if (entry.tensor, form) not in done:
                 done[entry.tensor, form] = self.keep(entry.tensor, entry.role, key, form, recording.padding)
-            entries.append(replace(entry, tensor=done[entry.tensor, form]))
+            kept = done[entry.tensor, form]
+            entries.append(entry if kept is entry.tensor else replace(entry, tensor=kept))
 
         def operand(stored: Stored) -> Stored:
             return self.keep(stored, "input", key, "full" if how == "full" else "checksum")

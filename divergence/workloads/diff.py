@@ -105,6 +105,8 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
         raise DivergenceError(
             "The traces were recorded with different --layers or --depth. Record both alike."
         )
+    if a.generate and b.generate and a.sides[0].settings.get("cache") != b.sides[0].settings.get("cache"):
+        raise DivergenceError("Only one of the traces has a cache. Use `compare --against` the one without.")
     if bool(a.generate) != bool(b.generate):
         raise DivergenceError("Only one of the traces was recorded with --generate. Record both with it.")
     return replace(

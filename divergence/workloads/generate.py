@@ -79,8 +79,7 @@ def _generation(context: Context, side: Side, prompt: Recording, asked: Promptin
     joined = Generation()
     for window in sorted(_windows(side, prompt, context.writer), key=lambda window: window.rows.start):
         part = _generate_rows(side, prompt, window, replace(asked, keep=()), context.writer)
-        joined.rows += part.rows
-        joined.words.update(part.words)
+        joined = replace(part, rows=joined.rows + part.rows, words=joined.words | part.words)
     return joined
 
 
@@ -151,6 +150,10 @@ class OfTraces:
                 what = f"generation {number}"
                 summary.skip(Unchecked(what, "its prompts differ", essential=not self.have_parted))
                 continue
+            if (mine.options.get("use_cache") == "False") != (theirs.options.get("use_cache") == "False"):
+                reason = "only one side has a cache; use `compare --generate N` with cache=off on one side"
+                summary.skip(Unchecked(f"the layers of generation {number}", reason, essential=True))
+                self._last = -1, 0
             is_script = a.trace.header.command == "run"
             calls = mine.calls if is_script else [(step, 0) for step in range(mine.steps)]
             self._judges.append((judge := TokenJudge(summary, mine, theirs, False, number), calls))
@@ -167,12 +170,11 @@ class OfTraces:
         return self._last is None or call <= self._last
 
     def settle(self, compared: list[tuple[int, int]]) -> None:
-        vouched = 0.0
+        vouched, recorded = 0.0, self._first.calls
         for judge, calls in self._judges:
             steps = [step for step, call in enumerate(calls) if call in compared]
-            judge.settle(
-                steps, head_of(self._first.recording(*(calls[steps[0]] if steps else compared[-1]))), vouched
-            )
+            call = calls[0] if calls and calls[0] in recorded else max(recorded)
+            judge.settle(steps, head_of(self._first.recording(*call)), vouched)
             vouched = judge.vouched
         if self.have_parted:
             reason = "each trace went on with its own; `compare --against` gives both the same"

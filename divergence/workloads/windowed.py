@@ -138,6 +138,10 @@ def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], smal
     with writer.keeping(Key()):
         source = sides[0].batch(0) or windowed.follower.batch(0)
     windows = rows.windows_of(source, int(windowed.follower.info.settings["batch"]), writer)
+    if not any(window.is_trimmed for window in windows):
+        summary.skip(
+            Unchecked("whether padding leaks", "no padding was found that some rows could go without")
+        )
     whole = windowed.whole(0, source)
     _require_rows_first(whole.recording)
     for number, window in enumerate(windows):

@@ -182,3 +182,33 @@ def test_the_callers_model_is_left_as_it_was():
 )
 def test_what_cannot_be_done_is_refused(words, side, message, refused):
     assert message in refused(*words, devices=f"cpu,cpu+{side}")
+
+
+def test_a_wrong_logit_is_not_lost_among_ties():
+    def spoil(logits, made):
+        return (
+            logits.index_fill(-1, torch.tensor(7), 8)
+            if made == 13 and logits.dtype == torch.bfloat16
+            else logits
+        )
+
+    model, _ = language.spoiled("lm_head", spoil)
+    batch = language.prompts((7, *[8] * 15))
+    result = divergence.compare(model, batch, devices="cpu,cpu+dtype=bfloat16", generate=16, allow="tie")
+    assert result.exit_status == 1 and ("lm_head", 13) in [place[:2] for place in found(result)]
+
+
+def test_an_adapter_generates_with_its_models_cache():
+    peft = pytest.importorskip("peft")
+    model, batch = language.spoiled(UP, lambda y, made: y * 1.2 if y.shape[1] == 1 else y)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    result = divergence.compare(model, batch, devices="cpu,cpu+cache=off", generate=3)
+    assert found(result) == [(f"base_model.model.{UP}", 1, "code")]
+
+
+@pytest.mark.parametrize("option", [("cache_implementation", "static"), ("prompt_lookup_num_tokens", 3)])
+def test_options_for_speed_are_turned_off_and_listed(option):
+    model, batch = language.llama()
+    setattr(model.generation_config, *option)
+    result = divergence.compare(model, batch, devices="cpu,cpu+attention=eager", generate=3)
+    assert result.verdict == "rounding" and any(option[0] in item.what for item in result.unchecked)

@@ -77,3 +77,19 @@ def test_the_command_sees_a_generation_and_changes_nothing(here, shell):
     done = shell("run", "-o", "a.h5", "--steps", "2", "script.py")
     assert done.stdout.strip() == str(language.plain_tokens(*language.llama(), 5))
     assert [row.compared for row in divergence.diff("a.h5", "a.h5").generation] == [5, 5, 5]
+
+
+@pytest.mark.parametrize("name", ["repetition_penalty", "eos_token_id"])
+def test_another_option_is_no_tie(name, recorded):
+    (model, batch), other = language.llama(), language.llama()[0]
+    value = 1.3 if name == "repetition_penalty" else language.plain_tokens(model, batch, 6)[0][3]
+    setattr(other.generation_config, name, value)
+    finding = recorded([model, other], batch, 6)[0].findings[0]
+    assert (finding.cause, finding.detail.split()[0]) == ("code", name)
+
+
+def test_a_cache_in_one_script_only_gives_no_verdict(recorded):
+    (model, batch), other = language.t5(), language.t5()[0]
+    other.generation_config.use_cache = False
+    result = recorded([model, other], batch, 4)[0]
+    assert result.verdict == "inconclusive" and "only one side has a cache" in str(result.unchecked)

@@ -88,3 +88,20 @@ def test_what_attention_leaves_at_padded_positions_is_no_finding(verdict):
 def test_a_fault_beside_the_padding_is_still_found():
     result = divergence.compare(*language.wrong_from(0, 1.0002), devices=f"{faults.PAIR}+attention=eager")
     assert [finding.layer for finding in result.findings] == ["model.layers.1.mlp.up_proj"]
+
+
+def test_lengths_may_count_along_the_last_axis():
+    model = zoo.Net(
+        lambda self, x, n: self.pool(self.conv(x)),
+        conv=nn.Conv1d(4, 6, 1),
+        pool=zoo.Net(lambda self, x: x.mean(-1)),
+    )
+    assert found(in_rows(model, (torch.randn(3, 4, 9), torch.tensor([9, 5, 7])))) == [
+        ("pool", "code", "padding")
+    ]
+
+
+def test_a_mask_that_marks_no_padding_is_left_alone():
+    ids, span = torch.randint(120, (2, 6)), torch.tensor([[0, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 0]])
+    result = in_rows(pooled(lambda self, x, mask: x.mean(1)), (ids, span))
+    assert result.exit_status == 0 and "whether padding leaks" in [item.what for item in result.unchecked]

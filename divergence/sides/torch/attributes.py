@@ -20,6 +20,9 @@ _LONGEST = 1024  # of a container inside another; a longer one is a vocabulary o
 LARGEST_ARRAY = 1 << 24  # bytes; a larger NumPy array is taken for a table that nothing writes to
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
 _NEVER_HOLDERS = (type(None), bool, int, float, str, torch.Tensor, nn.Module, type)
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_NOT_PLAIN = frozenset({*internals.BOOKKEEPING, *internals.STATE_TABLES})
+_LABELS = ("id2label", "label2id")  # of a configuration that many layers hold
 # Their objects, such as loggers and locks, are not the model's state.
 _LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "keras", "divergence"]) - {"types"}
 
@@ -56,6 +59,8 @@ Items = list[tuple[Any, Any]]
 
 def _opened(value: Any, holder: Any, key: Any) -> tuple[Any, Iterable[tuple[Any, Any]]] | None:
     """`value` as something to index, with its items. None if it is not looked into."""
+    if key in _LABELS:
+        return None
     if type(value) in _MAPPINGS:
         return value, value.items()
     if type(value) in _COLLECTIONS:
@@ -88,6 +93,16 @@ def _holders(module: nn.Module) -> Iterator[tuple[str, Any, Items]]:
                     waiting.append((path, opened[0], inner, depth + 1))
 
 
+def flat_values(module: nn.Module) -> list[Any] | None:
+    """All that a module keeps, if that is only tensors, plain values and tuples of those."""
+    own = vars(module)
+    values = [value for key, value in own.items() if key not in _NOT_PLAIN]
+    for value in values:
+        if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+            return None
+    return [*values, *(value for name in internals.STATE_TABLES for value in own[name].values())]
+
+
 def places(module: nn.Module, kinds: Any) -> Iterator[tuple[str, Any, Any]]:
     """The path, holder and key of each value of these `kinds` that the module keeps."""
     for prefix, holder, items in _holders(module):
@@ -111,6 +126,14 @@ class Snapshot:
     """All that a module keeps, at one moment. Tensors are held, not copied."""
 
     def __init__(self, module: nn.Module) -> None:
+        if type(vars(module).get(internals.CHILDREN)) is dict and flat_values(module) is not None:
+            tables = (
+                vars(module),
+                *(vars(module)[name] for name in (internals.CHILDREN, *internals.STATE_TABLES)),
+            )
+            self._saved: list[tuple[Any, Items]] = [(table, list(table.items())) for table in tables]
+            self._rewinders: list[Callable[[], object]] = []
+            return
         held = [(holder, items) for _, holder, items in _holders(module)]
         whole = vars(module), vars(module).get(internals.CHILDREN, {})  # a traced module has none
         self._saved = [*((table, list(table.items())) for table in whole), *held[1:]]

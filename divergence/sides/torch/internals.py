@@ -125,6 +125,16 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else _version(tensor)
 
 
+class Wrapper(torch.Tensor):
+    """A tensor with no memory of its own, whose ops all go to its `__torch_dispatch__`."""
+
+    __torch_function__ = private("torch._C._disabled_torch_function_impl")
+
+
+def wrapper_like(kind: type[Wrapper], like: torch.Tensor, dtype: torch.dtype) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

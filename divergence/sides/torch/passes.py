@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from divergence.sides import host
 from divergence.sides.base import Prompting
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.layers import select
+from divergence.sides.patching import patched
 from divergence.sides.sinks import Guide, Recorder, Sink
 from divergence.sides.torch import batches, environment, failures, internals, pieces, settings, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
-from divergence.sides.torch.capture import attention_masks
+from divergence.sides.torch.capture import attention_masks, counting
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
 from divergence.sides.torch.language import library
@@ -60,6 +61,7 @@ class Passes:
         ][:3]
         self.has_no_dropout = job.no_dropout
         self.runs_hooks = True  # those that the user put on the parameters
+        self._most_calls, self._is_counted = counting.MOST_CALLS, False
         self.modes: dict[str, bool] = {}
         self.generated: dict[int, trees.Batch] = {}  # the arguments of some steps of a generation
         if side.get("cache") and not job.generate:
@@ -137,6 +139,7 @@ class Passes:
                     draw_key=str(step) if job.share_draws else None,
                 )
                 capture.sealed = sealed
+                capture.most_calls = self._most_calls
                 stack.callback(capture.close)
                 for name in self._with_accumulation_hooks:
                     capture.skip(
@@ -175,6 +178,18 @@ class Passes:
                 _from_upstream(source, outcome, leaves, kept)
         outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
         return outcome
+
+    def first_run(
+        self, step: int, sink: Sink, source: Guide, placement: Placement, **options: Any
+    ) -> Outcome:
+        """As `run`, but a model with too many calls is refused at once."""
+        if not self._is_counted:
+            with suppress(counting.ManyCalls), patched(self, "_most_calls", counting.COUNTED_FROM):
+                return self.run(step, sink, source, placement, **options)
+            unwatched = partial(self.run, step, None, source, placement, backward=False)
+            counting.require_few_enough(self._layers, unwatched)
+            self._is_counted = True
+        return self.run(step, sink, source, placement, **options)
 
     def generate(self, prompt: Guide, placement: Placement, asked: Prompting) -> Generation:
         side, model = self._side, self._subject.model

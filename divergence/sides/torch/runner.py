@@ -24,11 +24,12 @@ from divergence.sides.torch import batches, environment, settings, switches, ten
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.language import library
 from divergence.sides.torch.passes import Outcome, Passes
+from divergence.sides.torch.placing import Placer
 from divergence.sides.torch.replay.graph_recorder import GraphRecorder
 from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
-from divergence.sides.torch.subject import Placement, Subject, cast, convert, fingerprints, onto, with_values
+from divergence.sides.torch.subject import Placement, Subject, convert, fingerprints, with_values
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import CallKey, Phase, Slot
@@ -53,6 +54,7 @@ class TorchRunner:
     ) -> None:
         self._subject, self._side, self._job, self._store = subject, side, job, store
         self._passes = Passes(subject, side, job)
+        self._placer = Placer(subject, side, job, not (self._passes.compiled or self._passes.quantised))
         self._loaded = subject.state() if state is None else state
         self._kept: dict[int, tuple[Stage, Outcome]] = {}  # this step's passes, by number
         self._count = 0
@@ -61,16 +63,8 @@ class TorchRunner:
 
     @cached_property
     def _placement(self) -> Placement:
-        private = self._job.training is not None  # an optimizer is about to write to it
-        wide, kept = (
-            self._side.changed("dtype", "float32"),
-            self._kept_wide(self._loaded, self._side.get("dtype")),
-        )
-        with self._passes.explained():
-            placement = convert(
-                self._loaded,
-                lambda t: onto(t.clone() if private else t, wide if id(t) in kept else self._side),
-            )
+        with self._passes.explained():  # an optimizer is about to write to it
+            placement = self._placer.onto_side(self._loaded, is_private=self._job.training is not None)
         parameters = [t for t in placement.values() if isinstance(t, nn.Parameter) and tensors.is_float(t)]
         if (
             self._job.backward
@@ -80,11 +74,6 @@ class TorchRunner:
             for parameter in parameters:  # saved frozen; its backward pass is still wanted
                 parameter.requires_grad_()
         return placement
-
-    def _kept_wide(self, placement: Placement, dtype: str | None) -> set[int]:
-        """The tensors, by id, that a cast to `dtype` leaves in float32."""
-        names = library.kept_in_float32(self._subject.layers, dtype)
-        return {id(tensor) for cell, tensor in placement.items() if cell.name in names}
 
     def _leaves(self) -> Placement:
         """The same values as new leaves, so that a pass leaves the placement's gradients alone."""
@@ -179,7 +168,9 @@ class TorchRunner:
                 t.size * (10_000 if format_of(t.dtype) else weights // 25) for t in batch
             )
         guide = Guide(source, self._store)
-        capture = self._passes.run(0, Recorder(None, guide), guide, self._leaves(), backward=False).capture
+        capture = self._passes.first_run(
+            0, Recorder(None, guide), guide, self._leaves(), backward=False
+        ).capture
         assert capture is not None
         made = [entry.tensor for entry in capture.recording.entries if entry.alias_of is None]
         activations = sum(t.size * storage_of(t.dtype).itemsize for t in made)
@@ -202,7 +193,7 @@ class TorchRunner:
         self._kept.clear()
         guide, training = Guide(source, self._store), self._job.training is not None
         sink = Recorder(self._store, guide)
-        outcome = self._passes.run(
+        outcome = self._passes.first_run(
             step, sink, guide, self._placement, backward=self._job.backward, keep=training
         )
         assert outcome.capture is not None
@@ -237,9 +228,9 @@ class TorchRunner:
         )
         if training:
             self._kept.clear()
-        placement = self._placement if training else convert(self._placement, torch.clone)
-        for tensor in {id(t): t for t in placement.values()}.values():
-            noise.jitter(tensor)
+            for tensor in {id(t): t for t in self._placement.values()}.values():
+                noise.jitter(tensor)
+        placement = self._placement if training else self._placer.jittered(self._placement, noise, dtype)
         sink = Measurer(guide, everywhere)
         try:
             outcome = self._passes.run(
@@ -264,10 +255,7 @@ class TorchRunner:
         if weights:
             placement = with_values(self._placement, weights, self._store)
         else:  # new leaves either way, so that the gradients of a recorded training step survive
-            kept = self._kept_wide(self._placement, through)
-            placement = convert(
-                self._placement, lambda t: t if id(t) in kept else cast(t, through).to(t.dtype)
-            )
+            placement = self._placer.rounded_through(self._placement, through)
         backward = self._job.backward and leader.backward
         outcome = self._passes.run(
             step, Follower(guide, tolerance), guide, placement, backward=backward, whole=_pieces(leader)

@@ -12,6 +12,7 @@ import torch
 
 from divergence.numerics.formats import DTYPES, RAW, Array
 from divergence.sides.torch import internals
+from divergence.sides.torch.on_demand import made_real
 from divergence.terms import Role
 from divergence.trace.schema import Store, Stored
 
@@ -59,7 +60,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """The tensor's values. They may share its memory."""
-    plain = tensor.detach()
+    plain = made_real(tensor).detach()
     if not is_dense(plain):
         plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
     plain = plain.cpu().resolve_conj().resolve_neg().contiguous()

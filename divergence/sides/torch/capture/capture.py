@@ -19,7 +19,7 @@ from divergence.sides.layers import plain_arguments
 from divergence.sides.sinks import Sink
 from divergence.sides.torch import internals, pieces, quantised, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
-from divergence.sides.torch.capture import attention_masks, sources, values
+from divergence.sides.torch.capture import attention_masks, counting, sources, values
 from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
@@ -88,6 +88,7 @@ class Capture:
         self.written_parameters: list[tuple[torch.Tensor, torch.Tensor]] = []  # with their values, now undone
         self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
         self.sealed: dict[str, pieces.Run] = {}  # layers that run as one piece, unwatched
+        self.most_calls = counting.MOST_CALLS
         self.survives_failure = self.has_failed = False
         self.gradients = Gradients(
             self.recording.calls, self._emit_gradient, keep_parameter_grads, self.own_work
@@ -193,6 +194,8 @@ class Capture:
 
     def _enter(self, name: str, layer: nn.Module, batch: Batch, skeleton: Batch, inputs: Leaves) -> int:
         position, parent = len(self.plans), self.stack[-1] if self.stack else -1
+        if position >= self.most_calls:
+            raise counting.too_many() if position >= counting.MOST_CALLS else counting.ManyCalls()
         if parent < 0:
             self.modes = {id(module): module.training for module in layer.modules()}
         kind = self._device.type

@@ -16,6 +16,7 @@ from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure, same_bits
 from divergence.sides.torch import attributes, internals, tensors
+from divergence.sides.torch.on_demand import origin
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.trace.schema import state_name
 
@@ -23,7 +24,7 @@ _FEW_ELEMENTS = 1 << 16
 
 
 def storage(tensor: torch.Tensor) -> int:
-    return internals.storage_id(tensor) if tensors.is_dense(tensor) else id(tensor)
+    return internals.storage_id(origin(tensor)) if tensors.is_dense(tensor) else id(tensor)
 
 
 class Writes:
@@ -31,6 +32,7 @@ class Writes:
         self._subject = subject
         self._counts: Counter[int] = Counter()  # in-place writes, by storage
         self._known: dict[str, tuple[Any, object]] = {}  # by name: the value, and what shows a change in it
+        self._glances: dict[str, list[int] | None] = {}
         self._parameters = [(t, t.data) for t in state.values() if isinstance(t, nn.Parameter)]
         self._unsaved: dict[int, list[torch.Tensor]] = {}
         for _, data in self._parameters:
@@ -72,6 +74,9 @@ class Writes:
         """These layers' new or changed state, by name. Python's numbers count only with `numbers`."""
         changed = []
         for layer in layers:
+            if (glance := self._glance(layer)) and glance == self._glances.get(layer):
+                continue
+            self._glances[layer] = glance
             for name, value in self._held(layer):
                 old, old_mark = self._known.get(name, (None, None))
                 self._known[name] = value, (mark := self._mark(layer, value))
@@ -79,6 +84,17 @@ class Writes:
                 if mark != old_mark and counts and not _only_moved(old, value):
                     changed.append((name, value))
         return changed
+
+    def _glance(self, layer: str) -> list[int] | None:
+        """A quick stand-in for all the marks of one of torch's own layers, if it keeps nothing nested."""
+        module = self._subject.layers[layer]
+        held = (
+            attributes.flat_values(module) if type(module).__module__.startswith("torch.nn.modules") else None
+        )
+        if held is None:
+            return None
+        places = [storage(value) for value in held if isinstance(value, torch.Tensor)]
+        return [*map(id, held), *places, *(self._counts[place] for place in places)]
 
     def _mark(self, layer: str, value: Any) -> object:
         """Something that changes whenever the value does."""
@@ -101,6 +117,7 @@ class Writes:
 
     def forget(self) -> None:
         self._known, self._saved, self._parameters, self._unsaved = {}, {}, [], {}
+        self._glances.clear()
 
     def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Put the parameters back. Gives each one that was written, with the values that the pass left."""
@@ -113,6 +130,7 @@ class Writes:
             if before is not None:
                 tensors.overwrite(data, before)
         self._known.clear()
+        self._glances.clear()
         return written
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -16,9 +17,16 @@ from divergence.numerics import sketch
 from divergence.numerics.formats import MASK, Array
 from divergence.sides.torch import internals, tensors, trees
 from divergence.sides.torch.language.library import quiet
+from divergence.sides.torch.trees import Batch
 from divergence.trace.generation import Choice, Generation
 
 _BEST = 8
+_OPTIONS = (
+    "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id",
+    "forced_eos_token_id", "min_length", "min_new_tokens", "guidance_scale", "eos_token_id", "use_cache",
+)  # fmt: skip
 
 
 class Chooser:
@@ -53,9 +61,10 @@ class Chooser:
                 row.fill_(-torch.inf)[tokens[step]] = 0
         return scores
 
-    def generation(self, model: Any, prompt: Any, sequences: torch.Tensor | None = None) -> Generation:
-        """`sequences` are the result, if the tokens may have been sampled."""
-        rows, ends = [list(row) for row in zip(*self._steps)], _end_tokens(model)
+    def generation(self, model: Any, prompt: Batch, sequences: torch.Tensor | None = None) -> Generation:
+        """`prompt` has the arguments of `generate`. `sequences` are its result, if it may have sampled."""
+        asked = prompt[1]
+        rows, ends = [list(row) for row in zip(*self._steps)], _end_tokens(model, asked)
         if sequences is not None:
             taken = sequences[:, self._prompt_length :].tolist()
             rows = [[replace(c, token=t) for c, t in zip(row, tokens)] for row, tokens in zip(rows, taken)]
@@ -65,7 +74,8 @@ class Chooser:
         given = [tensors.to_array(t) for _, t in trees.split(prompt)[1] if tensors.is_readable(t)]
         checksum = " ".join(sorted(sketch.checksum(a) for a in given if "int" in a.dtype))
         words = _words(getattr(model, "name_or_path", ""), {choice.token for row in rows for choice in row})
-        return Generation(rows, checksum, words=words)
+        options = {name: value for name in _OPTIONS if (value := option(model, asked, name)) is not None}
+        return Generation(rows, checksum, options={n: _short(v) for n, v in options.items()}, words=words)
 
 
 def _choice(scores: torch.Tensor) -> Choice:
@@ -79,8 +89,24 @@ def _choice(scores: torch.Tensor) -> Choice:
     )
 
 
-def _end_tokens(model: Any) -> Collection[int]:
-    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+def option(model: Any, asked: dict[str, Any], name: str) -> Any:
+    """An option of `generate`: from its arguments, their configuration, or the model's."""
+    configs = asked.get("generation_config"), getattr(model, "generation_config", None)
+    given = (asked.get(name), *(getattr(config, name, None) for config in configs))
+    return next((value for value in given if value is not None), None)
+
+
+def _short(value: Any) -> str:
+    """A list of tokens may be the user's own words, so only a digest of it is kept."""
+    if isinstance(value, bool):
+        return str(value)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return f"{value:g}" if isinstance(value, int | float) else f"list {zlib.crc32(repr(value).encode()):08x}"
+
+
+def _end_tokens(model: Any, asked: dict[str, Any]) -> Collection[int]:
+    ends = option(model, asked, "eos_token_id")
     return [] if ends is None else torch.as_tensor(ends).reshape(-1).tolist()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,14 +12,22 @@ from torch import nn
 
 from divergence.errors import DivergenceError
 from divergence.sides.base import Prompting
+from divergence.sides.patching import patched
 from divergence.sides.torch import tensors, trees
 from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.language.choices import Chooser
-from divergence.sides.torch.language.library import is_model, quiet, uses_cache
+from divergence.sides.torch.language.library import generator_of, quiet, uses_cache
 from divergence.sides.torch.trees import Batch
 from divergence.spec import SideSpec
 from divergence.trace.generation import Generation
 
+# With these, a step is no longer one call of the model on one new token and a cache that grows.
+_FOR_SPEED = (
+    "cache_implementation",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+)
 _ONLY_THE_LAST = ("logits_to_keep", "num_logits_to_keep")
 
 
@@ -33,17 +42,26 @@ def generate(
             kept[chooser.step] = trees.map_batch(batch, lambda _, tensor: tensor.clone())
         return run(*batch[0], **batch[1])
 
-    with torch.no_grad(), intercepted({"": model}, keep, lambda _: None):
-        if is_model(model):
-            prompt = (), _by_the_library(model, prompt, side, most, chooser)
+    generator = generator_of(model)
+    options = getattr(generator, "generation_config", None)
+    left_out = [name for name in _FOR_SPEED if getattr(options, name, None) not in (None, "dynamic")]
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(intercepted({"": generator or model}, keep, lambda _: None))
+        for name in left_out:
+            stack.enter_context(patched(options, name, None))
+        if generator:
+            prompt = (), _by_the_library(generator, prompt, side, most, chooser)
         else:
             _by_calling_it(model, prompt, side, most, chooser)
-    if is_model(model):
+    if generator:
         whole = asked.whole or (side.get("cache") or uses_cache(model)) == "off"
         kept = {
             step: _from_the_prompt(b, prompt, whole) if whole or not step else b for step, b in kept.items()
         }
-    generation = chooser.generation(model, prompt)
+    generation = chooser.generation(generator or model, prompt)
+    generation.left_out = left_out
+    generation.options.pop("use_cache", None)  # here, that is the side's
     generation.arguments = [path for path, _ in trees.split(prompt, trees.map_batch)[1]]
     return generation, kept
 
@@ -66,9 +84,13 @@ def _by_the_library(model: Any, prompt: Batch, side: SideSpec, most: int, choose
 def _by_calling_it(model: nn.Module, prompt: Batch, side: SideSpec, most: int, chooser: Chooser) -> None:
     """For a plain module from ids to logits. It has no cache, so each step reads all the tokens."""
     path, ids = next(iter(trees.split(prompt, trees.map_batch)[1]), ("", None))
-    if ids is None or ids.dim() != 2 or tensors.is_float(ids) or side.get("cache") == "on":
+    if ids is None or ids.dim() != 2 or tensors.is_float(ids):
         raise DivergenceError(
-            "--generate needs a Hugging Face model, or one with no cache that takes rows of token ids."
+            "--generate needs a Hugging Face model, or one that takes rows of token ids first."
+        )
+    if side.get("cache"):
+        raise DivergenceError(
+            "Only a Hugging Face model generates with a cache here. Name that model itself, or drop cache=."
         )
     for _ in range(most):
         args, kwargs = prompt

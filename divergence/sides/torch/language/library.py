@@ -77,10 +77,17 @@ def attention_of(layers: Mapping[str, nn.Module]) -> str | None:
     return next(filter(None, found), None)
 
 
+def generator_of(model: Any) -> Any:
+    """The Hugging Face model whose `generate` this one has: itself, or the one that peft has wrapped."""
+    if type(model).__module__.startswith("peft.") and not model.active_peft_config.is_prompt_learning:
+        model = model.get_base_model()
+    return model if is_model(model) else None
+
+
 def uses_cache(model: Any) -> str:
     """`on` or `off`, as its `generate` would by default."""
-    options = getattr(model, "generation_config", None)
-    return "on" if is_model(model) and getattr(options, "use_cache", None) is not False else "off"
+    options = getattr(generator := generator_of(model), "generation_config", None)
+    return "on" if generator and getattr(options, "use_cache", None) is not False else "off"
 
 
 class Attention:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from divergence.errors import DivergenceError, summary
 from divergence.sides.loading.formats import listed
 from divergence.sides.torch import internals
-from divergence.sides.torch.tensors import dtype_name, is_wrapper
+from divergence.sides.torch.placing import LARGE_MODEL
+from divergence.sides.torch.tensors import dtype_name, is_dense, is_wrapper
 
 _WRAPPERS = ("module", "_orig_mod")
 _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "params")
@@ -65,6 +66,18 @@ def _matched(state: State, wanted: list[str]) -> tuple[int, dict[str, str]]:
         readings.append({key: real.get(name, name) for key, name in moved.items()})
     names = set(wanted)
     return max(((len(names & set(r.values())), r) for r in readings), key=lambda pair: pair[0])
+
+
+def _use_the_files_memory(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """A safetensors file is mapped, so the system can drop its pages. The model's own copy is freed."""
+    for saved, held in pairs:
+        is_alike = (
+            is_dense(saved)
+            and is_dense(held)
+            and (saved.dtype, saved.stride()) == (held.dtype, held.stride())
+        )
+        if is_alike and isinstance(held, nn.Parameter) and held.is_cpu and torch.equal(saved, held):
+            held.data = saved
 
 
 def load_into(model: nn.Module, content: Any, file: str, code: str) -> list[str]:
@@ -120,6 +133,8 @@ def load_into(model: nn.Module, content: Any, file: str, code: str) -> list[str]
             f"{file} does not fit {code}.\n{lines}"
             "Name the class that was trained, and give its constructor's arguments with --arg NAME=VALUE."
         )
+    if sum(saved.numel() * saved.element_size() for saved, _ in pairs.values()) >= LARGE_MODEL:
+        _use_the_files_memory(pairs.values())
     if counters := [key for key in own if key not in given and key.endswith("num_batches_tracked")]:
         notes.append(f"The file lacks {listed(counters, 1)}; the model keeps its own count.")
     casts = {(saved.dtype, held.dtype) for saved, held in pairs.values() if saved.dtype != held.dtype}

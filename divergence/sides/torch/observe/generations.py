@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from divergence.sides.patching import patched
-from divergence.sides.torch.language.choices import Chooser
+from divergence.sides.torch.language.choices import Chooser, option
 from divergence.trace.generation import Generation
 
 if TYPE_CHECKING:
@@ -45,11 +45,7 @@ class Generations:
         self, model: Any, chooser: Chooser, given: Any, sequences: Any, calls: list[tuple[int, int] | None]
     ) -> None:
         """A beam search or an assisted one has no one choice at each step, so only its calls are recorded."""
-        options = (given[1].get("generation_config"), model.generation_config)
-        beams = given[1].get("num_beams") or next(
-            (n for o in options if (n := getattr(o, "num_beams", 0))), 1
-        )
-        if chooser.is_in_step and chooser.step and beams == 1:
+        if chooser.is_in_step and chooser.step and (option(model, given[1], "num_beams") or 1) == 1:
             generation = chooser.generation(model, given, sequences)
             generation.calls = [call for call in calls if call]
             self._room -= sum(map(len, generation.rows))
