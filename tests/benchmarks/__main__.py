@@ -54,6 +54,7 @@ def general_round(devices):
         "The same, extra memory in MB": metrics["extra"],
         "`--help`, over `import torch`": child_seconds("-m", "divergence", "--help") / torch,
         "`report`, over `import torch`": child_seconds("-m", "divergence", "report", RESULT) / torch,
+        "500 blocks of a Conv1d and a LayerNorm, over two plain passes": scaling["blocks"],
         "5,000 calls, over 500": scaling["layers"],
         "Ten times the batch": scaling["batch"],
     }

@@ -56,18 +56,15 @@ def main(names):
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             size, report = save_llama(name, Path(folder, "llama")), Path(folder, "report.json")
-            words = (
-                "compare llama --shape 1,16 --devices cpu,cpu+dtype=float32 --no-backward --json report.json"
-            )
-            command = [sys.executable, "-m", "divergence", *words.split()]
+            words = "compare llama --shape 1,16 --devices cpu,cpu+dtype=float32 --no-backward"
+            command = [sys.executable, "-m", "divergence", *words.split(), "--json", report]
             process, peak = subprocess.Popen(command, cwd=folder, stdout=sys.stderr), 0
             while process.poll() is None:
                 peak = max(peak, private_bytes(process.pid))
                 time.sleep(0.01)
             verdict = json.loads(report.read_text())["verdict"]
-            print(
-                f"| {name} | {size / 2**30:.2f} GiB | {peak / 2**30:.2f} GiB | {peak / size:.2f} | {verdict} |"
-            )
+            cells = " | ".join(f"{amount / 2**30:.2f} GiB" for amount in (size, peak))
+            print(f"| {name} | {cells} | {peak / size:.2f} | {verdict} |")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def on_a_model(task, name, devices, folder):
     }
 
 
-def metrics():
+def metrics(_):
     """ULP percentiles, relative error and the worst element of 50 million pairs, against one memory copy."""
     generator = np.random.default_rng(0)
     a = generator.standard_normal(50_000_000, np.float32)
@@ -75,22 +75,36 @@ def metrics():
     return {"copies": seconds / copy, "extra": tracemalloc.get_traced_memory()[1] / 1e6}
 
 
-def scaling(devices):
+def deep_stack(calls):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(m for _ in range(calls // 2) for m in (nn.Conv1d(16, 16, 3, padding=1), nn.LayerNorm(64)))
+    )
+    with torch.no_grad():  # near the identity, so that a deep stack does not amplify rounding
+        for convolution in model[::2]:
+            convolution.weight.mul_(0.01)[:, :, 1] += torch.eye(16)
+            convolution.bias.zero_()
+    return model
+
+
+def scaling(devices, folder):
     def seconds(calls, batch):
-        torch.manual_seed(0)
-        model = nn.Sequential(
-            *(m for _ in range(calls // 2) for m in (nn.Conv1d(16, 16, 3, padding=1), nn.LayerNorm(64)))
-        )
-        with torch.no_grad():  # near the identity, so that a deep stack does not amplify rounding
-            for convolution in model[::2]:
-                convolution.weight.mul_(0.01)[:, :, 1] += torch.eye(16)
-                convolution.bias.zero_()
-        taken, result = timed(lambda: divergence.compare(model, torch.randn(batch, 16, 64), devices=devices))
+        model, x = deep_stack(calls), torch.randn(batch, 16, 64)
+        taken, result = timed(lambda: divergence.compare(model, x, devices=devices, output=folder / "r.h5"))
         assert result.verdict == "rounding", result.findings
         return taken
 
+    def plain_seconds(calls):
+        model, x, sides = deep_stack(calls), torch.randn(4, 16, 64), parse_pair(devices)
+        return min(timed(lambda: [peers.plain(model, x, str(side)) for side in sides])[0] for _ in range(3))
+
     seconds(10, 4)
-    return {"layers": seconds(5000, 4) / seconds(500, 4), "batch": seconds(50, 640) / seconds(50, 64)}
+    blocks = seconds(1000, 4)
+    return {
+        "blocks": blocks / plain_seconds(1000),
+        "layers": seconds(5000, 4) / seconds(500, 4),
+        "batch": seconds(50, 640) / seconds(50, 64),
+    }
 
 
 def generation(folder):
@@ -114,8 +128,10 @@ def generation(folder):
 
 def main(task, *words):
     with tempfile.TemporaryDirectory() as folder:
-        special = {"metrics": metrics, "scaling": scaling, "generation": lambda: generation(Path(folder))}
-        figures = special[task](*words) if task in special else on_a_model(task, *words, Path(folder))
+        special = {"metrics": metrics, "scaling": scaling, "generation": generation}
+        figures = (
+            special[task](*words, Path(folder)) if task in special else on_a_model(task, *words, Path(folder))
+        )
     print(json.dumps({**figures, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 
 

@@ -24,6 +24,7 @@ from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
 from divergence.sides.torch.capture.writes import Writes
+from divergence.sides.torch.on_demand import OnDemand
 from divergence.sides.torch.ops import map_values
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.sides.torch.trees import Batch, Leaves
@@ -341,6 +342,7 @@ class Capture:
             given is not None
             and given.shape == tuple(tensor.shape)
             and (tensors.is_dense(tensor) or tensor.is_quantized)
+            and not isinstance(tensor, OnDemand)  # a weight that a layer is handed
         )
         return entry, given if fits else None
 
