@@ -1,5 +1,7 @@
 """Large models, long loops and light results, with the thresholds turned down."""
 
+import gc
+
 import pytest
 import safetensors.torch
 import torch
@@ -9,6 +11,7 @@ import divergence
 from divergence.diagnosis import precedents
 from divergence.sides.torch import loaders, on_demand, placing
 from divergence.sides.torch.capture import counting
+from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.loaders import weights
 from divergence.spec import Source
 from tests.support import faults, zoo
@@ -86,3 +89,13 @@ def test_a_light_result_says_the_same_and_gives_a_reproducer(here, verdict, shel
     assert all(reports["full"][key] == reports["light"][key] for key in ("findings", "layers", "outputs"))
     assert (here / "light.h5").stat().st_size < (here / "full.h5").stat().st_size / 3
     assert shell("repro", "light.h5").returncode == 0
+
+
+def test_a_comparison_leaves_none_of_its_passes_in_memory():
+    def captures():
+        gc.collect()
+        return sum(type(each) is Capture for each in gc.get_objects())
+
+    before = captures()
+    divergence.compare(*loop(3), devices="cpu,cpu+dtype=float64")
+    assert captures() <= before

@@ -70,6 +70,6 @@ def _definition_line(code: CodeType) -> str:
     return _line(code.co_filename, next(lines, numbers[0]))
 
 
-@cache
 def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else ()
+    code: CodeType | None = getattr(inspect.unwrap(forward), "__code__", None)
+    return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
