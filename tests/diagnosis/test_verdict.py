@@ -160,7 +160,7 @@ def test_the_fused_encoder_path_stays_on_while_watched():
         )
     assert answers(result) == [("enc", "forward", "kernel", "_transformer_encoder_layer_fwd")]
     assert [e.switch for e in result.findings[0].experiments if e.fixed] == ["fastpath=off"]
-    assert any("fused kernel" in item.reason for item in result.unchecked)
+    assert any("fuses" in item.reason for item in result.unchecked)
 
 
 def test_a_weight_that_overflows_in_the_cast_is_a_setup_finding():

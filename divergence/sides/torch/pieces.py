@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, ModuleType
@@ -76,7 +77,7 @@ def calls_compiled_function(layer: nn.Module) -> bool:
 
 def _called_by(layer: nn.Module) -> list[Any]:
     """The compiled functions that a layer's `forward` names, in its own module or in one that it imports."""
-    forward = type(layer).forward
+    forward = inspect.unwrap(inspect.getattr_static(type(layer), "forward"))
     if not isinstance(forward, FunctionType) or forward.__module__.startswith("torch."):
         return []
     names = forward.__code__.co_names
@@ -111,10 +112,24 @@ def compiled_on(side: SideSpec, model: nn.Module, arrived: Mapping[str, Compiled
     return {"": compiled}
 
 
-def uncompiled(is_wanted: bool = True) -> AbstractContextManager[Any]:
+def plain_cond() -> AbstractContextManager[None]:
+    """`torch.cond` as the `if` that it means. Its own form starts the compiler, which cannot be watched."""
+
+    def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+        return true_fn(*operands) if pred else false_fn(*operands)
+
+    return patched(torch, "cond", cond)
+
+
+@contextmanager
+def uncompiled(is_wanted: bool = True) -> Iterator[None]:
     """Compiled code runs eagerly. If it met our modes, the compiler would give it up for good."""
-    is_needed = is_wanted and "torch._dynamo" in sys.modules  # it takes a second to import
-    return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
+    with ExitStack() as stack:
+        if is_wanted:
+            stack.enter_context(plain_cond())
+        if is_wanted and "torch._dynamo" in sys.modules:  # it takes a second to import
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def is_inside(name: str, outer: Iterable[str]) -> bool:

@@ -14,15 +14,11 @@ from torch import nn
 
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
+from divergence.sides.torch.pieces import plain_cond
 from divergence.sides.torch.trees import Batch
 
 # Called as around(name, layer, run, batch); `run(*args, **kwargs)` runs the layer itself.
 Around = Callable[[str, nn.Module, Callable[..., Any], Batch], Any]
-
-
-def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
-    """What `torch.cond` means. Its own form would start the compiler, which cannot be watched."""
-    return true_fn(*operands) if pred else false_fn(*operands)
 
 
 @contextmanager
@@ -58,7 +54,7 @@ def intercepted(
 
     def patch() -> None:
         stack.enter_context(internals.wrapped_module_call(lambda call: wrap(call, False)))
-        stack.enter_context(patched(torch, "cond", _cond))
+        stack.enter_context(plain_cond())
         for kind in {type(layer) for layer in layers.values()}:
             if isinstance(forward := vars(kind).get("forward"), types.FunctionType):
                 stack.enter_context(patched(kind, "forward", wrap(forward, True)))

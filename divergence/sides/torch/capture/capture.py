@@ -215,7 +215,7 @@ class Capture:
             source=sources.definition(layer) or sources.caller(),
         )
         self.recording.padding = self.recording.padding or attention_masks.padding_of(layer, batch)
-        call.signature = sources.parameter_names(type(layer).forward) if parent < 0 else ()
+        call.signature = sources.parameter_names(layer) if parent < 0 else ()
         self.counts[name] += 1
         self.recording.calls.append(call)
         self.children.append(0)

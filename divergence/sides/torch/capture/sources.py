@@ -6,10 +6,8 @@ import inspect
 import linecache
 import os
 import re
-from collections.abc import Callable
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
 
 import torch
 
@@ -70,6 +68,7 @@ def _definition_line(code: CodeType) -> str:
     return _line(code.co_filename, next(lines, numbers[0]))
 
 
-def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    code: CodeType | None = getattr(inspect.unwrap(forward), "__code__", None)
+def parameter_names(layer: torch.nn.Module) -> tuple[str, ...]:
+    forward = inspect.unwrap(inspect.getattr_static(type(layer), "forward"))
+    code: CodeType | None = getattr(forward, "__code__", None)
     return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
