@@ -99,7 +99,8 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
         if finding := tie(pair, slot):
             return [finding]
     limit, index = output_limit(pair.coarsest_precision), pair.sides[1]
-    apart = [e.slot for e in index.recording.outputs() if (d := pair.difference(e.slot)) and d.rel > limit]
+    answers = [entry.slot for entry in index.recording.outputs() if not entry.slot.is_carried]
+    apart = [slot for slot in answers if (d := pair.difference(slot)) and d.rel > limit]
     if not apart:
         return []
     if len(ledger.selected) < len(pair.shared):
@@ -133,7 +134,8 @@ def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
             )
         return []
     # Its operands hardly differ, and it agrees once both sides have the narrow side's state.
-    same_operands = pair.inherited(call.key, "forward", slot) < limit / 4
+    operands = (pair.difference(e.slot, rows=True) for e in index.operands(call.key, "forward", slot))
+    same_operands = all(max(d.rel, d.row) < limit / 4 for d in operands if d)
     if (
         same_operands
         and call.uses
