@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from divergence import cleanup
 from divergence.errors import DivergenceError
 from divergence.repro import compiled, script, search
 from divergence.repro.case import Case, choose, of_finding, unfit
@@ -51,7 +51,7 @@ def write(
         f"Finding {position} of {len(result.findings)}: aten.{case.name} in layer {chosen.layer!r}, "
         f"{'backward' if case.op.phase == 'backward' else 'forward'}, on {case.side.device}."
     )
-    with tempfile.TemporaryDirectory() as scratch, closing(Trials(Path(scratch))) as trials:
+    with cleanup.temporary_folder() as scratch, closing(Trials(scratch)) as trials:
         outcome = _attempt(trials, case, folder, with_data, progress)
     return Outcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
 
@@ -107,11 +107,11 @@ def _attempt_compiled(
     case: compiled.Reproducer, folder: Path, with_data: bool, progress: Callable[[str], None]
 ) -> Outcome:
     progress("Running the script in a fresh process")
-    with tempfile.TemporaryDirectory() as scratch:
-        status, said = run_fresh(_write(Path(scratch), case.script(seed=0), None))
+    with cleanup.temporary_folder() as scratch:
+        status, said = run_fresh(_write(scratch, case.script(seed=0), None))
         is_real = False
         if status == 0 and with_data:
-            status, said = run_fresh(_write(Path(scratch), case.script(seed=None), case.data()))
+            status, said = run_fresh(_write(scratch, case.script(seed=None), case.data()))
             is_real = status == 1
     path = _write(folder, case.script(None if is_real else 0), case.data() if is_real else None)
     lines = [f"{('Not reproduced', 'Reproduced', 'Could not be run')[status]} in a fresh process: {said}"]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
+from divergence import cleanup
 from divergence.errors import DivergenceError
 
 # Answers each path with what that script's check() gives. The real stdout is kept from the kernels.
@@ -60,20 +61,20 @@ class Trials:
 
     def __init__(self, folder: Path) -> None:
         self.script = folder / "trial.py"
-        self._child: subprocess.Popen[str] | None = None
+        self._child: Popen[str] | None = None
+        self._running = ExitStack()
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            with suppress(OSError), child:
-                child.kill()
+        self._child = None
+        self._running.close()
 
     def check(self, source: str) -> Any:
-        self.script.write_text(source)
-        child = self._child = self._child or subprocess.Popen(
-            [sys.executable, "-c", _DRIVER],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True,
-        )  # fmt: skip
+        self.script.write_text(source, "utf-8")
+        child = self._child = self._child or self._running.enter_context(
+            cleanup.child_process(
+                [sys.executable, "-c", _DRIVER], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True
+            )
+        )
         assert child.stdin and child.stdout
         with suppress(OSError):  # the missing answer reports it
             print(json.dumps(str(self.script)), file=child.stdin, flush=True)
@@ -97,7 +98,9 @@ class Trials:
 
 def run_fresh(script: Path) -> tuple[int, str]:
     """The script's exit status, and the line that says why."""
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if done.returncode in (0, 1) and done.stdout.endswith(("OK\n", "FAIL\n")):
-        return done.returncode, done.stdout.splitlines()[-2]
-    return 2, (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    command = [sys.executable, str(script)]
+    with cleanup.child_process(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, text=True) as child:
+        printed, errors = child.communicate()
+    if child.returncode in (0, 1) and printed.endswith(("OK\n", "FAIL\n")):
+        return child.returncode, printed.splitlines()[-2]
+    return 2, (errors.strip().splitlines() or [f"exit status {child.returncode}"])[-1]

@@ -7,13 +7,13 @@ import inspect
 import json
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from divergence import cleanup
 from divergence.errors import DivergenceError, summary
 from divergence.sides.keras import backend_choice, keras2, keras2_safety
 from divergence.sides.loading import code
@@ -150,7 +150,7 @@ def _with_keras_2(
     own = _custom_objects(reference, trust)
     if not trust:
         keras2_safety.check(path, config, keras, own)
-    with _loading(path, kind, keras.__name__), tempfile.TemporaryDirectory() as folder:
+    with _loading(path, kind, keras.__name__), cleanup.temporary_folder() as folder:
         # A copy, because it goes by the suffix and opens an archive for writing.
         named = shutil.copyfile(path, Path(folder, "model.keras" if kind is Format.KERAS else "model.h5"))
         return keras.models.load_model(str(named), own, compile=False, safe_mode=not trust)
