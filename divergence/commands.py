@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from divergence import cleanup
 from divergence.errors import DivergenceError
 from divergence.sides import observed
 from divergence.sides.loading.formats import Format, identify
@@ -42,7 +42,7 @@ class Request:
         if unknown := set(self.allow) - set(CAUSES):
             raise DivergenceError(f"There is no cause {min(unknown)!r} to allow. Use: {', '.join(CAUSES)}.")
         with ExitStack() as stack:
-            path = self.output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "result.h5")
+            path = self.output or stack.enter_context(cleanup.temporary_folder()) / "result.h5"
             if not (self.default_name and path.exists()):
                 check_writable(path, inputs)
             writer = stack.enter_context(Writer(path, self.default_name, self.light or not self.output))

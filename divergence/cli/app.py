@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from divergence import __version__
-from divergence.cli import options, output, supervisor
+from divergence.cli import options, output, streams
 from divergence.cli.options import (
     JobOptions,
     ModelOptions,
@@ -67,7 +67,6 @@ def _request(
 ) -> "Request":
     from divergence.commands import Request
 
-    supervisor.writes_in((path or Path(default)).parent)
     allow = tuple(cause for given in verdict.allow or () for cause in given.split(","))
     return Request(
         path or Path(default),
@@ -218,13 +217,13 @@ def run(
     request = _request(context, path, "trace.h5", lambda _: None, VerdictOptions())
     status, collector = commands.run_script(request, script, as_module, wanted, light)
     if collector.obstacle:
-        output.fail(f"Nothing was recorded of {collector.obstacle}.")
+        streams.fail(f"Nothing was recorded of {collector.obstacle}.")
         raise Finished(status or 2)
     if (result := collector.result) is None:
         what = (
             f"a module named {module}" if module else "a torch module that has parameters, or a Keras model,"
         )
-        output.fail(
+        streams.fail(
             f"Nothing was recorded: the script did not call {what} in step {step} or later. "
             "Check --module and --step. "
             "For several processes, use: torchrun --nproc-per-node N -m divergence run -o a.h5 script.py"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from divergence import commands
-from divergence.cli import output, supervisor
+from divergence.cli import output, streams
 from divergence.errors import DivergenceError
 from divergence.sides.opening import devices as present
 from divergence.spec import Job, Source, parse_pair
@@ -19,13 +19,12 @@ def diagnose() -> None:
     """Compare the two sides, show the answer, and write the result and its HTML report."""
     device = "cuda" if any(side.spec.startswith("cuda") for side in present()) else "cpu"
     devices = f"cpu,{device}+dtype=float16"
-    output.say(
+    streams.say(
         f"Comparing a small built-in transformer in float32 on cpu and in float16 on {device}.\n"
         "Its layers all differ by rounding. One of them also ruins the output, with no NaN."
     )
     reports = output.Reports(html=str(unused_name(_STEM, ".html")))
     reports.check()
-    supervisor.writes_in(Path())
     command = f"divergence compare {MODEL} --devices {devices}"
     with output.working() as progress:
         request = commands.Request(Path(f"{_STEM}.h5"), True, command, progress=progress)

@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from divergence.cli.streams import printable, say
 from divergence.errors import DivergenceError
 from divergence.trace.files import check_writable, replacing
 
@@ -20,18 +21,6 @@ if TYPE_CHECKING:
 
 _FOLDERS = re.compile(r"(^|=)(?:[A-Za-z]:|~|\.\.)?[/\\](?:[^=]*[/\\])?")
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
-def say(message: str) -> None:
-    print(_printable(message), file=sys.stderr, flush=True)
-
-
-def fail(message: str) -> None:
-    say(f"error: {message}")
 
 
 def command_line(arguments: list[str]) -> str:
@@ -50,7 +39,7 @@ def working() -> Iterator[Callable[[str], None]]:
     def progress(message: str) -> None:
         stage = message.partition(", step")[0].rstrip("0123456789")
         if live:
-            print(f"\r\x1b[K{_printable(message)[:78]}", end="", file=sys.stderr, flush=True)
+            print(f"\r\x1b[K{printable(message)[:78]}", end="", file=sys.stderr, flush=True)
         elif stage not in said:
             say(message)
         said.add(stage)

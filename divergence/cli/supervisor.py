@@ -1,73 +1,79 @@
-"""Outlives a model that kills its own process, so that even then the answer is a message and exit 2."""
+"""Outlives a model that kills its own process, so that even then the answer is a message and exit 2.
+
+The command runs in a second interpreter and not in a fork: Windows has none, and Metal fails in one.
+"""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
-from divergence.trace.files import remove_partials
+from divergence import cleanup
+from divergence.cli.streams import fail, say
+from divergence.errors import ending
 
-_folders: list[Path] = []
-_pipes: list[int] = []  # in a supervised process, its line to the supervisor
+if sys.platform == "win32":
+    import msvcrt
 
-
-def writes_in(folder: Path) -> None:
-    """Name a folder where a sudden death would leave an unfinished file."""
-    _folders.append(folder.resolve())
-    for pipe in _pipes:
-        os.write(pipe, os.fsencode(_folders[-1]) + b"\0")
-
-
-def _end_with(lifeline: int) -> None:
-    os.read(lifeline, 1)  # returns only when the supervisor is gone
-    for folder in _folders:
-        remove_partials(folder, os.getpid())
-    os._exit(2)
+_VARIABLE = "DIVERGENCE_SUPERVISOR"
+_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def supervised(command: Callable[[], int]) -> int:
-    """Run `command` in a forked process, before torch is loaded. Off Linux, just run it."""
-    if sys.platform != "linux":  # Windows cannot fork, and Metal does not work in a forked process
-        return command()
-    (news, announce), (lifeline, held) = os.pipe(), os.pipe()
-    child = os.fork()
-    if child == 0:
-        os.close(held)
-        _pipes.append(announce)
-        threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
-        status = command()
-        os.write(announce, str(status).encode())
-        return status
+    """Start this program again, and run `command` there."""
+    if inherited := os.environ.pop(_VARIABLE, None):
+        return _work(command, int(inherited))
+    return _supervise()
+
+
+def _work(command: Callable[[], int], inherited: int) -> int:
+    """The pipe to the supervisor carries the cleaner's list, then the exit status."""
+    if sys.platform == "win32":
+        inherited = msvcrt.open_osfhandle(inherited, os.O_WRONLY)
+    os.set_inheritable(inherited, False)
+    cleanup.share_cleaner(os.fdopen(inherited, "wb", buffering=0))
+    status = command()
+    cleanup.send(b"%d\n" % status)
+    return status
+
+
+def _supervise() -> int:
+    reading, writing = os.pipe()
+    os.set_inheritable(writing, True)
+    inherited = writing
+    if sys.platform == "win32":
+        inherited = msvcrt.get_osfhandle(writing)
+    command, environment = [sys.executable, *sys.orig_argv[1:]], {**os.environ, _VARIABLE: str(inherited)}
     stopped: list[int] = []
+    reported = None
+    with cleanup.child_process(command, env=environment, close_fds=False) as worker:
+        os.close(writing)
 
-    def forward(number: int, _: object) -> None:
-        stopped.append(number)
-        with suppress(ProcessLookupError):
-            os.kill(child, signal.SIGKILL)
+        def stop(number: int, _: object) -> None:
+            stopped.append(number)
+            worker.kill()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, forward)
-    ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.write(announce, b" ")
-    *folders, reported = os.read(news, 1 << 16).split(b"\0")
-    if reported.strip():
-        return int(reported)
-    for folder in folders:
-        remove_partials(Path(os.fsdecode(folder)), child)
+        for number in _STOPS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, stop)
+        with open(reading, "rb") as lines:
+            for line in lines:
+                if line.strip().isdigit():
+                    reported = int(line)
+                else:
+                    cleanup.send(line)
+        status = worker.wait()
+    cleanup.finish()
+    if reported is not None:
+        return reported
     if stopped:
-        print("\nInterrupted. Earlier results are untouched.", file=sys.stderr)
+        say("\nInterrupted. Earlier results are untouched.")
         return 128 + stopped[0]
-    how = f"was killed by {signal.Signals(-ending).name}" if ending < 0 else f"exited with status {ending}"
-    remedy = (
-        "It probably ran out of memory: use a smaller batch or --no-backward."
-        if ending == -signal.SIGKILL
-        else ("Run the model alone on each side to see which one fails.")
-    )
-    print(f"\nerror: The process that ran the model {how}. {remedy}", file=sys.stderr)
+    remedy = "Run the model alone on each side to see which one fails."
+    if "SIGKILL" in ending(status):
+        remedy = "It probably ran out of memory: use a smaller batch or --no-backward."
+    say("")
+    fail(f"The process that ran the model {ending(status)}. {remedy}")
     return 2

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import pickle
 import secrets
-import signal
-import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from divergence.errors import DivergenceError, summary
+from divergence import cleanup
+from divergence.errors import DivergenceError, ending, summary
 
 if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it may configure it
     from divergence.numerics.formats import Array
@@ -46,6 +45,20 @@ def _send(connection: Connection, message: object) -> None:
     connection.send_bytes(pickle.dumps(message, protocol=5))
 
 
+@contextmanager
+def _listening(key: bytes) -> Iterator[Listener]:
+    """A named pipe on Windows. Elsewhere a socket, whose folder goes as soon as the child has connected."""
+    with cleanup.temporary_folder() as folder:
+        try:
+            listener = Listener(None if sys.platform == "win32" else str(folder / "socket"), authkey=key)
+        except OSError as error:
+            raise DivergenceError(
+                f"Could not make a socket in {folder.parent} ({error}). Set TMPDIR to a short, local path."
+            ) from None
+        with listener:
+            yield listener
+
+
 class Child:
     """The parent's end. `module` is the one whose `main()` the child runs."""
 
@@ -59,12 +72,15 @@ class Child:
     ) -> None:
         self._store, key = store, secrets.token_bytes(32)
         self._connection: Connection | None = None
-        with Listener(authkey=key) as listener:
+        self._running = ExitStack()
+        with _listening(key) as listener:
             environment = {**os.environ, **(variables or {}), _VARIABLE: f"{key.hex()} {listener.address}"}
             command = [python or sys.executable, "-c", _BOOTSTRAP, str(_PACKAGE / "__init__.py")]
             command += [str(sys.modules["numpy"].__file__), str(sys.implementation.cache_tag), module]
             try:
-                self.process = subprocess.Popen(command, env=environment, stdout=stdout)
+                self.process = self._running.enter_context(
+                    cleanup.child_process(command, env=environment, stdout=stdout)
+                )
             except OSError as error:
                 raise DivergenceError(
                     f"Could not start {command[0]}: {error.strerror}. "
@@ -95,19 +111,13 @@ class Child:
                     raise EOFError
                 kind, *content = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
-                raise ChildGone(self.ending()) from None
+                raise ChildGone(ending(self.process.wait())) from None
             if kind not in ("put", "get"):
                 return kind, *content
             try:
                 self.send(getattr(self._store, kind)(*content))
             except DivergenceError as error:  # such as a full disk; the child decides what that means
                 self.send(error)
-
-    def ending(self) -> str:
-        status = self.process.wait()
-        return (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the object that the child serves."""
@@ -118,8 +128,7 @@ class Child:
         return answer
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self._running.close()
         if self._connection:
             self._connection.close()
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
-import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from divergence import cleanup
 from divergence.errors import DivergenceError
 
 
@@ -41,20 +41,22 @@ def unused_name(stem: str, suffix: str) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def write_failure(path: Path, error: Exception) -> DivergenceError:
+def write_failure(path: Path | str, error: Exception) -> DivergenceError:
     code = getattr(error, "errno", None)
     reason = os.strerror(code) if code else str(error).splitlines()[0][:200]
-    return DivergenceError(f"Could not write {path}: {reason}. Free some space, or write elsewhere.")
+    remedy = "Free some space, or write elsewhere."
+    if isinstance(error, PermissionError):  # as Windows says of a file that is open
+        remedy = "Close any program that has it open, or write elsewhere."
+    elif isinstance(error, BrokenPipeError):
+        remedy = "The program that was reading it has ended."
+    return DivergenceError(f"Could not write {path}: {reason}. {remedy}")
 
 
 def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.{os.getpid()}-{secrets.token_hex(4)}.partial")
-
-
-def remove_partials(folder: Path, process: int) -> None:
-    """Delete the unfinished files of a process that died."""
-    for partial in folder.glob(f".*.{process}-{'[0-9a-f]' * 8}.partial"):
-        partial.unlink(missing_ok=True)
+    """A hidden name beside `path`. A file that still has it when this process ends is deleted."""
+    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}-{os.urandom(4).hex()}.partial")
+    cleanup.remove_at_end(partial)
+    return partial
 
 
 @contextmanager
