@@ -343,6 +343,9 @@ class SavedScript:
 # Settings
 
 plugin_device_name = private("torch._C._get_privateuse1_backend_name")
+precision = private("torch._C._get_fp32_precision_getter")  # of a back end and an op
+set_precision = private("torch._C._set_fp32_precision_setter")
+flags_unfrozen = private("torch.backends.__allow_nonbracketed_mutation")  # torch's test helpers freeze them
 
 
 def set_deterministic(mode: int) -> None:

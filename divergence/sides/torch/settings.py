@@ -22,36 +22,47 @@ def _attribute(holder: Any, name: str) -> _Flag:
     return lambda: getattr(holder, name), lambda value: setattr(holder, name, value)
 
 
+def _precision(backend: str, op: str) -> _Flag:
+    def write(value: str) -> None:
+        # torch reads out the inherited value, so one that can be inherited is left to follow its parent.
+        internals.set_precision(backend, op, "none")
+        if internals.precision(backend, op) != value:
+            internals.set_precision(backend, op, value)
+
+    return lambda: internals.precision(backend, op), write
+
+
 def _attention(name: str) -> _Flag:
     return getattr(_backends.cuda, f"{name}_sdp_enabled"), getattr(_backends.cuda, f"enable_{name}_sdp")
 
 
 _SDPA = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
 _PRECISIONS = {
-    "cudnn.conv": _backends.cudnn.conv,
-    "cudnn.rnn": _backends.cudnn.rnn,
-    "cuda.matmul": _backends.cuda.matmul,
-    "mkldnn.conv": _backends.mkldnn.conv,
-    "mkldnn.rnn": _backends.mkldnn.rnn,
-    "mkldnn.matmul": _backends.mkldnn.matmul,
-}
-# In the order of writing: each old-style TF32 flag also writes the per-op values that follow it.
+    "cudnn.conv": ("cuda", "conv"), "cudnn.rnn": ("cuda", "rnn"), "cuda.matmul": ("cuda", "matmul"),
+    **{f"mkldnn.{op}": ("mkldnn", op) for op in ("conv", "rnn", "matmul")},
+}  # fmt: skip
+_REDUCTIONS = [
+    f"allow_{name}"
+    for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation")
+]
+# In the order of writing: the per-op precisions inherit from a back end's, and old-style flags write them.
 _FLAGS: dict[str, _Flag] = {
+    **{f"{backend} precision": _precision(backend, "all") for backend in ("generic", "cuda", "mkldnn")},
     "cudnn.allow_tf32": _attribute(_backends.cudnn, "allow_tf32"),
     "float32_matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    **{
-        f"{name}.fp32_precision": _attribute(holder, "fp32_precision") for name, holder in _PRECISIONS.items()
-    },
+    **{f"{name}.fp32_precision": _precision(*place) for name, place in _PRECISIONS.items()},
+    **{f"cuda.matmul.{name}": _attribute(_backends.cuda.matmul, name) for name in _REDUCTIONS},
     "cudnn.enabled": _attribute(_backends.cudnn, "enabled"),
     "cudnn.benchmark": _attribute(_backends.cudnn, "benchmark"),
     "cudnn.deterministic": _attribute(_backends.cudnn, "deterministic"),
     "mkldnn.enabled": _attribute(_backends.mkldnn, "enabled"),
+    "mkldnn.deterministic": _attribute(_backends.mkldnn, "deterministic"),
+    "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "deterministic": (torch.get_deterministic_debug_mode, internals.set_deterministic),
     "fastpath": (_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     **{f"sdpa.{name}": _attention(kernel) for name, kernel in _SDPA.items()},
 }
-_LEGACY = ("cudnn.allow_tf32", "float32_matmul_precision")
 _SWITCHES = {
     "cudnn": "cudnn.enabled", "benchmark": "cudnn.benchmark", "cudnn_deterministic": "cudnn.deterministic",
     "onednn": "mkldnn.enabled", "fastpath": "fastpath",
@@ -66,7 +77,7 @@ def read_flags() -> dict[str, Any]:
     return flags
 
 
-def write_flags(flags: dict[str, Any]) -> None:
+def _write_flags(flags: dict[str, Any]) -> None:
     for name, (read, write) in _FLAGS.items():
         if name in flags:
             with suppress(RuntimeError):
@@ -99,11 +110,12 @@ def _wanted(side: SideSpec) -> dict[str, Any]:
 def applied(side: SideSpec, base: dict[str, Any] | None = None) -> Iterator[None]:
     """Run with the side's flags on top of `base`. What the model itself sets is undone too."""
     before = read_flags()
-    try:
-        write_flags({**(base or {}), **_wanted(side)})
-        yield
-    finally:
-        write_flags(before)
+    with internals.flags_unfrozen():
+        try:
+            _write_flags({**(base or {}), **_wanted(side)})
+            yield
+        finally:
+            _write_flags(before)
 
 
 def _card_has_tf32(device: str) -> bool:
@@ -116,13 +128,11 @@ def effective(side: SideSpec) -> dict[str, str]:
     """The settings in force right now, in a side's own words, then the raw precision flags."""
     flags = read_flags()
     family = "cud" if side.device_type == "cuda" else "mkldnn"
-    reduced = any(
-        v in ("tf32", "bf16") for k, v in flags.items() if k.startswith(family) and k not in _LEGACY
-    )
+    precisions = {name: value for name, value in flags.items() if name.endswith("fp32_precision")}
+    reduced = any(value in ("tf32", "bf16") for name, value in precisions.items() if name.startswith(family))
     reduced &= side.device_type != "cuda" or _card_has_tf32(side.device)
     kernels = [kernel for kernel in _SDPA if flags[f"sdpa.{kernel}"]]
-    matmul = _backends.cuda.matmul
-    settings = {
+    return {
         "tf32": "emulate" if side.get("tf32") == "emulate" else "on" if reduced else "off",
         **{name: "on" if flags[flag] else "off" for name, flag in _SWITCHES.items()},
         "deterministic": ("off", "warn", "on")[flags["deterministic"]],
@@ -131,11 +141,9 @@ def effective(side: SideSpec) -> dict[str, str]:
         **{name: side.get(name) or "as given" for name in ("dtype", "layout")},
         "autocast": side.get("autocast") or "off",
         "isa": _backends.cpu.get_cpu_capability().lower(),
-        **{name: str(value) for name, value in flags.items() if name.endswith("fp32_precision")},
+        **precisions,
+        **{f"cuda.matmul.{name}": str(flags[f"cuda.matmul.{name}"]) for name in _REDUCTIONS},
     }
-    for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation"):
-        settings[f"cuda.matmul.allow_{name}"] = str(getattr(matmul, f"allow_{name}", "unknown"))
-    return settings
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
