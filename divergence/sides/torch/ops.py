@@ -18,6 +18,7 @@ PRODUCTS = {
     "convolution": (0, 1), "_convolution": (0, 1), "convolution_backward": (0, 1, 2),
     "mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "addmm_": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2),
     "_addmm_activation": (1, 2),
+    "linear": (0, 1), "linear_backward": (0, 1, 2),  # kernels of their own on MPS
 }  # fmt: skip
 MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros", "zeros_like", "ones_like")
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}

@@ -10,8 +10,9 @@ import pytest
 from tests.conftest import ROOT
 
 MODELS = ["cnn", "transformer", "tied_weights", "in_place_on_views", "noisy", "stateful", "nested_outputs"]
+MODELS += ["spectral", "checkpointed_reentrant"]
 SCRIPT = f"""
-import json, divergence
+import json, threading, torch, divergence
 from divergence import cli
 from tests.support import sim
 from tests.support.cases import answers
@@ -21,6 +22,19 @@ for name in {MODELS}:
     result = divergence.compare(*getattr(sim, name)(), devices="cpu,sim", train=True)
     found[name] = [result.verdict, result.coverage, result.notes]
 found["steps"] = divergence.compare(*sim.cnn(), devices="sim,cpu", train=True, steps=3).verdict
+found["own thread"] = sim.THREADS[sim.aten.linear_backward.default] is not threading.main_thread()
+try:
+    divergence.compare(*sim.cnn(), devices="cpu,sim+dtype=float64")
+except divergence.DivergenceError as error:
+    found["float64"] = str(error)
+linear = torch.nn.Sequential(torch.nn.Linear(64, 48)), torch.randn(32, 64)
+for devices in ("cpu,cpu+tf32=emulate", "cpu,sim+tf32=emulate", "cpu+tf32=emulate,sim+tf32=emulate"):
+    result = divergence.compare(*linear, devices=devices)
+    found[devices] = [result.verdict, answers(result)]
+sim.FAULTS[sim.aten.linear_backward.default] = lambda found, _: (found[0], found[1] * 1.01, found[2])
+finding = divergence.compare(*linear, devices="cpu,sim").findings[0]
+found["linear_backward"] = [finding.cause, finding.op.name, finding.op.error and finding.op.error.rel]
+sim.FAULTS.clear()
 for devices in ("cpu,sim", "sim,cpu"):
     result = divergence.compare(*sim.faulty_cnn(), devices=devices)
     found[devices] = [answers(result), [finding.side for finding in result.findings]]
@@ -51,6 +65,20 @@ def test_healthy_models_agree_with_shared_dropout(found, name):
 
 def test_training_steps_agree(found):
     assert found["steps"] in ("identical", "rounding")
+
+
+def test_the_device_has_a_backward_thread_and_no_float64(found):
+    assert found["own thread"] and "Choose another dtype" in found["float64"]
+
+
+def test_tf32_is_emulated_in_a_linear_kernel_as_in_addmm(found):
+    for devices, op in (("cpu,cpu+tf32=emulate", "addmm"), ("cpu,sim+tf32=emulate", "linear")):
+        assert found[devices][1][0] == ["0", "forward", "precision", op]
+    assert found["cpu+tf32=emulate,sim+tf32=emulate"] in (["identical", []], ["rounding", []])
+
+
+def test_a_backward_kernel_that_the_cpu_lacks_is_judged_in_float64(found):
+    assert found["linear_backward"] == ["kernel", "linear_backward", pytest.approx(0.01, rel=0.05)]
 
 
 def test_faults_are_placed_whichever_side_the_device_is(found):

@@ -35,11 +35,29 @@ class EmulateTf32(internals.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = PRODUCTS.get(facts(func).name, ())
-        args = [
+        rounded = [
             shorten(a, 10) if i in operands and a.dtype == torch.float32 and tensors.is_dense(a) else a
             for i, a in enumerate(args)
         ]
-        return func(*args, **(kwargs or {}))
+        result = func(*rounded, **(kwargs or {}))
+        if facts(func).name == "linear_backward" and args[3][2] and tensors.is_dense(args[1]):
+            return *result[:2], _rows(args[1]).sum(0)  # beside addmm too, the bias's gradient is a plain sum
+        return result
+
+
+class CpuKernels(internals.Mode):
+    """Supplies `linear_backward`, which MPS has and the CPU lacks, so that float64 can judge it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if facts(func).name != "linear_backward" or not args[0].is_cpu:
+            return func(*args, **(kwargs or {}))
+        x, gradient, weight, wanted = args
+        results = gradient @ weight, _rows(gradient).T @ _rows(x), _rows(gradient).sum(0)
+        return tuple(result if needed else None for result, needed in zip(results, wanted))
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def widen(value: Any) -> Any:

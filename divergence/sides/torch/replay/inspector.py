@@ -16,6 +16,7 @@ from divergence.sides.torch.capture import sources
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import MOVES, Facts, facts, map_tensors, map_values, tensors_in
+from divergence.sides.torch.replay.arithmetic import CpuKernels
 from divergence.sides.torch.replay.op_checks import (
     OpCheck,
     copied,
@@ -80,7 +81,8 @@ class Inspector(internals.Mode):
             if self._rerun:
                 found = _varying(found, results, again)
             elif operands:
-                found = OpCheck(func, given, results).judge(found, self._thorough)
+                with CpuKernels():
+                    found = OpCheck(func, given, results).judge(found, self._thorough)
             found = replace(found, merged=self._merged_dtype(operands))
             if phase == "forward" and not self._rerun and merges_values(op, given, result):
                 self._merged.append(result)
