@@ -21,8 +21,14 @@ def check_writable(path: Path, inputs: Iterable[str | Path | None] = ()) -> None
         raise DivergenceError(f"{path} is not a regular file. Name a file to write.")
     if not os.path.isdir(path.parent):
         raise DivergenceError(f"The folder {path.parent} does not exist. Create it, or write elsewhere.")
-    if not os.access(path.parent, os.W_OK):
-        raise DivergenceError(f"The folder {path.parent} is not writable. Write elsewhere.")
+    probe = partial_name(path)  # on Windows, os.access calls every folder writable
+    try:
+        probe.touch()
+        probe.unlink()
+    except PermissionError:
+        raise DivergenceError(f"The folder {path.parent} is not writable. Write elsewhere.") from None
+    except OSError as error:
+        raise write_failure(path, error) from None
 
 
 def _is_part_of(path: Path, source: str | Path) -> bool:
