@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shlex
+import sys
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -201,6 +203,8 @@ def _quote(path: str) -> str:
     if Path(path).is_relative_to(here) and len(here.parts) > 2:
         relative = str(Path(path).relative_to(here))
         return _quote(f"./{relative}" if relative.startswith("-") else relative)
+    if sys.platform == "win32":
+        return _quote_for_windows(path)
     if Path(path).is_relative_to(home) and len(home.parts) > 1:
         return f"~/{_quote(str(Path(path).relative_to(home)))}"
     if path.isprintable():
@@ -210,6 +214,12 @@ def _quote(path: str) -> str:
         for b in path.encode(errors="replace")
     )
     return f"$'{''.join(spelled)}'"
+
+
+def _quote_for_windows(word: str) -> str:
+    """For both cmd and PowerShell. What either would act on inside double quotes is shown as `?`."""
+    word = "".join(c if c.isprintable() and c not in '"$%!`\u201c\u201d\u201e' else "?" for c in word)
+    return word if re.fullmatch(r"[\w.:/\\=+-]+", word) else f'"{word}"'
 
 
 def _closing(result: Result, encoding: str) -> list[Line]:

@@ -10,6 +10,7 @@ from divergence.report import privacy
 @pytest.fixture(autouse=True)
 def someone(monkeypatch):
     monkeypatch.setenv("HOME", "/srv/people/alice")
+    monkeypatch.setenv("USERPROFILE", "/srv/people/alice")
     monkeypatch.setenv("USER", "alice")
     monkeypatch.setattr("platform.node", lambda: "gpu-node-17")
 

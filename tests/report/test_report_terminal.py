@@ -1,5 +1,6 @@
 import io
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -133,6 +134,20 @@ def test_colour_adds_no_words():
     assert "\x1b[1;31m" in shown(made, force_terminal=True, color_system="standard", no_color=False)
 
 
+@pytest.mark.parametrize(
+    ("path", "word"),
+    [
+        (r"out\a.h5", r"out\a.h5"),
+        (r"D:\my runs\a.h5", r'"D:\my runs\a.h5"'),
+        ('a"&$(b)%c%.h5', '"a?&?(b)?c?.h5"'),
+    ],
+)
+def test_the_next_command_suits_a_windows_shell(path, word, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert f"divergence report {word} --html" in terminal.plain(result(path=path))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 @pytest.mark.parametrize("name", ["a b.h5", "it's $(true).h5", "new\nline.h5", "-o.h5"])
 def test_the_next_command_names_the_file_to_a_shell(name, tmp_path, monkeypatch):
     home, here = tmp_path / "alice", tmp_path / "project"
