@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: setup frameworks demo test test-gpu test-install lint check bench published
+.PHONY: setup frameworks demo test test-gpu test-install test-windows lint check bench published
 
 setup: $(VENV)/ready  ## Make a virtual environment with everything that development needs
 
@@ -27,6 +27,9 @@ test-gpu:  ## The tests that need CUDA
 
 test-install: setup  ## Install from a wheel and from a git URL, and run outside the checkout
 	.ci/installs $(BIN)/python
+
+test-windows: setup  ## The core tests, and a trace there and back, on Windows builds under Wine; ARGS=tests/cli
+	.ci/windows $(BIN)/python $(ARGS)
 
 lint: setup  ## Style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import pytest
 from divergence import cli, errors
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
-linux = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 DIVERGENCE = [sys.executable, "-m", "divergence"]
 MODELS = """
 import atexit, ctypes, os, pathlib, torch

@@ -1,5 +1,6 @@
 """`divergence run` and the `record` block: code that drives the model by itself."""
 
+import os
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_the_script_behaves_bit_for_bit_as_it_would_alone(script, shell, target)
         assert "secret" not in trace.header.command_line
 
 
-@pytest.mark.parametrize(("how", "status"), [("raise", 1), ("die", 137)])
+@pytest.mark.parametrize(("how", "status"), [("raise", 1), ("die", 9 if os.name == "nt" else 137)])
 def test_a_crash_leaves_what_was_recorded(script, shell, how, status):
     done = shell("run", "-o", "a.h5", "train.py", how)
     assert done.returncode == status and ("own bug" in done.stderr) == (how == "raise")
@@ -96,6 +97,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface as Linux does")
 def test_each_rank_writes_a_trace_and_diff_compares_them_rank_by_rank(here, shell):
     (here / "ddp.py").write_text(DISTRIBUTED)
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")

@@ -16,7 +16,7 @@ from torch import nn
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 EARLIER = b"an earlier result"
 MODELS = """
-import os, pathlib, resource, signal, time, torch
+import os, pathlib, signal, time, torch
 from torch import nn
 
 class Does(nn.Module):
@@ -36,6 +36,7 @@ def wait(_):
     time.sleep(60)
 
 def full_disk():
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     return nn.Linear(300, 300), torch.randn(300, 300)
 
