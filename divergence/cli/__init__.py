@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -37,6 +38,8 @@ def _status_of(command: Callable[[], int]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     from divergence.cli.app import Finished, app
 
+    if sys.platform == "win32" and arguments[:1] != ["run"]:  # its shells leave ~ to the program
+        arguments = [os.path.expanduser(word) if word[:2] in ("~/", "~\\") else word for word in arguments]
     try:
         app(arguments, prog_name="divergence", obj=arguments)
     except Finished as finished:

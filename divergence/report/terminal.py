@@ -203,9 +203,10 @@ def _quote(path: str) -> str:
     if Path(path).is_relative_to(here) and len(here.parts) > 2:
         relative = str(Path(path).relative_to(here))
         return _quote(f"./{relative}" if relative.startswith("-") else relative)
+    in_home = Path(path).is_relative_to(home) and len(home.parts) > 1
     if sys.platform == "win32":
-        return _quote_for_windows(path)
-    if Path(path).is_relative_to(home) and len(home.parts) > 1:
+        return _quote_for_windows(f"~/{Path(path).relative_to(home)}" if in_home else path)
+    if in_home:
         return f"~/{_quote(str(Path(path).relative_to(home)))}"
     if path.isprintable():
         return shlex.quote(path)
@@ -219,7 +220,7 @@ def _quote(path: str) -> str:
 def _quote_for_windows(word: str) -> str:
     """For both cmd and PowerShell. What either would act on inside double quotes is shown as `?`."""
     word = "".join(c if c.isprintable() and c not in '"$%!`\u201c\u201d\u201e' else "?" for c in word)
-    return word if re.fullmatch(r"[\w.:/\\=+-]+", word) else f'"{word}"'
+    return word if re.fullmatch(r"[\w.:/\\=+~-]+", word) else f'"{word}"'
 
 
 def _closing(result: Result, encoding: str) -> list[Line]:

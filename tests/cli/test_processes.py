@@ -151,6 +151,13 @@ def test_a_failure_that_is_no_exception_is_exit_2(monkeypatch, capsys):
     assert cli.run(["devices"]) == 2 and "a panic" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(os.name != "nt", reason="elsewhere the shell does it")
+def test_a_tilde_is_the_home_folder(left, here, monkeypatch):
+    monkeypatch.setenv("USERPROFILE", str(here / "out"))
+    assert cli.run(["record", "models.py:plain", "-o", "~/\u6a21\u578b a.h5"]) == 0
+    assert left() == ["\u6a21\u578b a.h5"] and cli.run(["report", "~\\\u6a21\u578b a.h5"]) == 0
+
+
 def test_every_ending_has_words():
     assert errors.ending(-15) == "was killed by SIGTERM" and errors.ending(-40) == "was killed by signal 40"
     assert errors.ending(0xC0000005) == "crashed with status 0xC0000005"

@@ -130,7 +130,7 @@ def test_a_layer_named_by_a_number_is_no_count(kind, name):
 
 def test_colour_adds_no_words():
     made = result(tf32(), fault())
-    assert shown(made).rstrip("\n") == terminal.plain(made)
+    assert shown(made).splitlines() == terminal.plain(made).splitlines()
     assert "\x1b[1;31m" in shown(made, force_terminal=True, color_system="standard", no_color=False)
 
 

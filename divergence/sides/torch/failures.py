@@ -26,7 +26,7 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
     elif capture and capture.recording.backward:
         last = capture.recording.entries[-1]
         where = f"The backward pass, on reaching layer {last.layer!r},"
-    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text, re.I):
+    if isinstance(error, MemoryError) or re.search("(out of|can't allocate|not enough) memory", text, re.I):
         remedy = "Use a smaller batch or --no-backward."
     elif (inner := getattr(error, "inner_exception", None)) is not None:
         text = f"its compiler raised {summary(inner)}"

@@ -73,7 +73,8 @@ def folder(here):
 )
 def test_a_wrong_file(project, here, refused, content, words):
     (here / "wrong.pt").write_bytes(content)
-    assert words in refused("wrong.pt") and words in refused("train.py:Net", "--input", "wrong.pt")
+    assert words.lower() in refused("wrong.pt").lower()
+    assert words in refused("train.py:Net", "--input", "wrong.pt")
 
 
 @pytest.mark.parametrize("kept", [0.05, 0.5, 0.98])
@@ -90,7 +91,7 @@ def test_a_truncated_file(project, here, refused, kept):
 
 
 def test_a_missing_file_a_folder_and_a_result(project, here, refused, verdict):
-    assert "There is no file models/absent.pt" in refused("models/absent.pt")
+    assert f"There is no file models{os.sep}absent.pt" in refused("models/absent.pt")
     assert "no config.json" in refused(".")
     verdict("record", "train.py:Net", "-o", "trace.h5")
     assert "--against" in refused("trace.h5")
@@ -112,9 +113,11 @@ def test_a_model_that_fails(folder, refused, name, words):
 
 def test_an_output_that_cannot_or_must_not_be_written(project, here, refused):
     torch.save(nn.Conv2d(3, 2, 1), "model.pt")
-    (here / "link.h5").symlink_to("model.pt")
+    links = ["link.h5"] if os.name == "posix" else []  # Windows lets few users make one
+    for link in links:
+        (here / link).symlink_to("model.pt")
     before = (here / "model.pt").read_bytes()
-    for output in ("model.pt", "./x.pt", "link.h5"):
+    for output in ("model.pt", "./x.pt", *links):
         assert "is also an input" in refused("model.pt", "--input", "x.pt", "-o", output)
     assert "is also an input" in refused("train.py:Net", "--html", "train.py")
     assert "does not exist" in refused("model.pt", "-o", "absent/result.h5")
