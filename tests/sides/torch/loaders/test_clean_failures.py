@@ -67,14 +67,18 @@ def folder(here):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "web page"),
         (gzip.compress(b"model", mtime=0), "Unpack it"),
-        (b"\x08\x09\x12\x07pytorch", "ONNX"),
         (b"1,2,3\n", "no known format"),
     ],
 )
 def test_a_wrong_file(project, here, refused, content, words):
     (here / "wrong.pt").write_bytes(content)
-    assert words.lower() in refused("wrong.pt").lower()
-    assert words in refused("train.py:Net", "--input", "wrong.pt")
+    assert words in refused("wrong.pt") and words in refused("train.py:Net", "--input", "wrong.pt")
+
+
+def test_an_onnx_file_under_another_name(project, here, refused):
+    (here / "wrong.pt").write_bytes(b"\x08\x09\x12\x07pytorch")
+    assert "onnx" in refused("wrong.pt").lower()  # damaged, or in need of the extra
+    assert "is a model, not data" in refused("train.py:Net", "--input", "wrong.pt")
 
 
 @pytest.mark.parametrize("kept", [0.05, 0.5, 0.98])
