@@ -154,7 +154,7 @@ def test_a_failure_that_is_no_exception_is_exit_2(monkeypatch, capsys):
 @pytest.mark.skipif(os.name != "nt", reason="elsewhere the shell does it")
 def test_a_tilde_is_the_home_folder(left, here, monkeypatch):
     monkeypatch.setenv("USERPROFILE", str(here / "out"))
-    assert cli.run(["record", "models.py:plain", "-o", "~/\u6a21\u578b a.h5"]) == 0
+    assert cli.run(["compare", "models.py:plain", "--devices", "cpu,cpu", "-o", "~/\u6a21\u578b a.h5"]) == 0
     assert left() == ["\u6a21\u578b a.h5"] and cli.run(["report", "~\\\u6a21\u578b a.h5"]) == 0
 
 
