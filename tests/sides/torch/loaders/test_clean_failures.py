@@ -16,7 +16,7 @@ from torch import nn
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 EARLIER = b"an earlier result"
 MODELS = """
-import os, pathlib, resource, signal, time, torch
+import os, pathlib, signal, time, torch
 from torch import nn
 
 class Does(nn.Module):
@@ -36,6 +36,7 @@ def wait(_):
     time.sleep(60)
 
 def full_disk():
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     return nn.Linear(300, 300), torch.randn(300, 300)
 
@@ -66,13 +67,18 @@ def folder(here):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "web page"),
         (gzip.compress(b"model", mtime=0), "Unpack it"),
-        (b"\x08\x09\x12\x07pytorch", "ONNX"),
         (b"1,2,3\n", "no known format"),
     ],
 )
 def test_a_wrong_file(project, here, refused, content, words):
     (here / "wrong.pt").write_bytes(content)
     assert words in refused("wrong.pt") and words in refused("train.py:Net", "--input", "wrong.pt")
+
+
+def test_an_onnx_file_under_another_name(project, here, refused):
+    (here / "wrong.pt").write_bytes(b"\x08\x09\x12\x07pytorch")
+    assert "onnx" in refused("wrong.pt").lower()  # damaged, or in need of the extra
+    assert "is a model, not data" in refused("train.py:Net", "--input", "wrong.pt")
 
 
 @pytest.mark.parametrize("kept", [0.05, 0.5, 0.98])
@@ -89,7 +95,7 @@ def test_a_truncated_file(project, here, refused, kept):
 
 
 def test_a_missing_file_a_folder_and_a_result(project, here, refused, verdict):
-    assert "There is no file models/absent.pt" in refused("models/absent.pt")
+    assert f"There is no file models{os.sep}absent.pt" in refused("models/absent.pt")
     assert "no config.json" in refused(".")
     verdict("record", "train.py:Net", "-o", "trace.h5")
     assert "--against" in refused("trace.h5")
@@ -111,9 +117,11 @@ def test_a_model_that_fails(folder, refused, name, words):
 
 def test_an_output_that_cannot_or_must_not_be_written(project, here, refused):
     torch.save(nn.Conv2d(3, 2, 1), "model.pt")
-    (here / "link.h5").symlink_to("model.pt")
+    links = ["link.h5"] if os.name == "posix" else []  # Windows lets few users make one
+    for link in links:
+        (here / link).symlink_to("model.pt")
     before = (here / "model.pt").read_bytes()
-    for output in ("model.pt", "./x.pt", "link.h5"):
+    for output in ("model.pt", "./x.pt", *links):
         assert "is also an input" in refused("model.pt", "--input", "x.pt", "-o", output)
     assert "is also an input" in refused("train.py:Net", "--html", "train.py")
     assert "does not exist" in refused("model.pt", "-o", "absent/result.h5")
