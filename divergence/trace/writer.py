@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,7 @@ _BORROWED = "borrowed:"
 def _read(file: IO[bytes], offset: int, stored: Stored) -> Array:
     """Map a tensor rather than copy it: fresh memory costs more than the comparison does."""
     size = stored.size * storage_of(stored.dtype).itemsize
-    if size < 1 << 16:
+    if size < 1 << 16 or sys.platform == "win32":  # there, a file that is mapped cannot be renamed
         file.seek(offset)
         return Array.from_buffer(stored.dtype, stored.shape, bytearray(file.read(size)))
     skip = offset % mmap.ALLOCATIONGRANULARITY
