@@ -6,7 +6,6 @@ import re
 
 import torch
 from torch import nn
-from torch.ao.nn.quantized import DeQuantize
 
 from divergence.sides.torch import tensors
 from divergence.trace.schema import Quantisation
@@ -26,7 +25,7 @@ def has_subclass_weights(layer: nn.Module) -> bool:
 
 
 def quantisation_of(layer: nn.Module) -> Quantisation | None:
-    if is_packed(layer) and not isinstance(layer, nn.Sequential | DeQuantize):
+    if is_packed(layer) and not isinstance(layer, nn.Sequential) and type(layer).__name__ != "DeQuantize":
         packed = getattr(layer, "_packed_params", None)
         name, bits = _format(str(getattr(packed, "dtype", getattr(layer, "dtype", "int8"))))
         if ".dynamic" in type(layer).__module__:
