@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from divergence.trace.result import Result
 
 app = typer.Typer(
-    help="Find the first layer where a model differs between two devices, machines or runs.\n\n"
+    help="Find the first layer where a model differs between two devices, machines or runs, "
+    "or from its compiled, exported, quantised or ported form.\n\n"
     "Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.",
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False,
 )  # fmt: skip
