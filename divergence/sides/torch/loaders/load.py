@@ -168,9 +168,9 @@ def read_value(text: str, trust: bool) -> tuple[Any, str, bool]:
     kind = identify(path)
     value = models.read_data(path, kind, trust) if kind in _DATA else nn.Module()
     if isinstance(value, nn.Module):
-        what = "a model" if kind in _DATA else kind.value
+        what = "" if kind in _DATA else f": {kind.value}"
         raise DivergenceError(
-            f"{path} is {what}, not data. Name a .pt, .npy, .npz or safetensors file of tensors."
+            f"{path} is a model, not data{what}. Name a .pt, .npy, .npz or safetensors file of tensors."
         )
     return value, path.name, True
 
