@@ -138,8 +138,7 @@ class GuidedJudge:
 
     def _given(self, key: CallKey, phase: Phase) -> list[Entry]:
         """The first entries of the tensors that a call worked on. Those hold the measurements."""
-        entries, operands = self._guided.recording.entries, self._guided.operands(key, phase)
-        return [entry if entry.alias_of is None else entries[entry.alias_of] for entry in operands]
+        return [self._guided.recording.first_of(entry) for entry in self._guided.operands(key, phase)]
 
     def _replay_on_leaders(self, key: CallKey, phase: Phase, entries: list[Entry]) -> bool:
         """Guiding cannot hand over a tensor of another shape. A replay can, so its results stand in."""

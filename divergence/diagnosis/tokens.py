@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 
 from divergence.diagnosis.verdict import Summary
@@ -70,19 +71,21 @@ class TokenJudge:
         steps += [len(self.errors) - 1, *flips] * with_last
         return sorted([step for step in dict.fromkeys(steps) if step < len(self.errors)][:MOST_JUDGED])
 
-    def _shifts(self) -> list[float]:
-        """How much the lead of side 0's best token over its second differs between the sides."""
+    @cached_property
+    def _usual_shift(self) -> float:
+        """How much the lead of side 0's best token over its second differs between the sides, on average."""
         pairs = ((a, b) for row in self._rows for a, b in row if len(a.best) > 1)
         leads = ((_margin(a, *a.best[:2]), _margin(b, *a.best[:2])) for a, b in pairs)
-        return [abs(x - y) for x, y in leads if x is not None and y is not None and math.isfinite(x - y)]
+        shifts = [abs(x - y) for x, y in leads if x is not None and y is not None and math.isfinite(x - y)]
+        return fmean(shifts or [0.0])
 
     def _swing(self, step: int) -> float:
         """How far the candidates of the rows that part at a step move against each other, in usual shifts."""
-        usual, unit, swings = fmean(self._shifts() or [0.0]), FORMATS[self._dtype].unit, [0.0]
+        unit, swings = FORMATS[self._dtype].unit, [0.0]
         for row in (row for row, at in enumerate(self.partings) if at == step and not self._is_sampled(row)):
             a, b = self._rows[row][step]
             mine, theirs = _margin(a, a.token, b.token), _margin(b, b.token, a.token)
-            scale = max(usual, unit * abs(a.scores[0])) or 1.0
+            scale = max(self._usual_shift, unit * abs(a.scores[0])) or 1.0
             swings.append(math.inf if mine is None or theirs is None else (mine + theirs) / scale)
         return max(swings)
 
@@ -200,7 +203,7 @@ class TokenJudge:
         """
         leads = [a.scores[0] - a.scores[1] for row in self._rows for a, _ in row if len(a.scores) > 1]
         leads = [lead for lead in leads if math.isfinite(lead)]
-        rate = fmean(self._shifts() or [0.0]) / 2 / (fmean(leads or [0.0]) or math.inf)
+        rate = self._usual_shift / 2 / (fmean(leads or [0.0]) or math.inf)
         if not rate:
             return ""
         return f"; expect that for about one token in {max(2, int(float(f'{1 / rate:.1g}'))):,}"

@@ -83,7 +83,7 @@ def _controlled(runner: Runner, done: Pass, step: int, everywhere: bool) -> tupl
 def _note_control(recording: Recording, noisy: Recording) -> None:
     moved: dict[Slot, Difference | None] = {}
     for entry in noisy.entries:
-        first = entry if entry.alias_of is None else noisy.entries[entry.alias_of]
+        first = noisy.first_of(entry)
         moved[entry.slot] = entry.own_error or first.own_error
     recording.control_loss = noisy.loss
     for entry in recording.entries:

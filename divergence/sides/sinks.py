@@ -52,7 +52,7 @@ class Guide:
     def complete(self, guided: Recording) -> None:
         """Take in what a pass that followed this guide had of its own, so that its calls can be replayed."""
         for entry in filter(self.lacks, guided.role("input", "output")):
-            first = entry if entry.alias_of is None else guided.entries[entry.alias_of]
+            first = guided.first_of(entry)
             known = self.entries.get(first.slot) if first is not entry else entry
             if known and known.tensor.ref:
                 self.entries[entry.slot] = replace(entry, tensor=known.tensor)

@@ -103,7 +103,7 @@ def as_leader(whole: Pass, part: Recording, window: Window, store: Store) -> Pas
 
 def _is_by_token(entry: Entry, other: Entry, part: Recording) -> bool:
     """A cache holds keys that are turned by their positions, and an index may count across the rows."""
-    first = entry if entry.alias_of is None else part.entries[entry.alias_of]
+    first = part.first_of(entry)
     if entry.role in ("index", "picked"):
         return len(entry.tensor.shape) > 1 and entry.tensor.shape[-1:] == other.tensor.shape[-1:]
     return not (entry.slot.is_written_state or (first.role == "output" and first.slot.is_carried))

@@ -303,6 +303,10 @@ class Recording:
     def slots(self) -> dict[Slot, Entry]:
         return {entry.slot: entry for entry in self.entries}
 
+    def first_of(self, entry: Entry) -> Entry:
+        """The entry that first held this tensor. That one has the measurements."""
+        return entry if entry.alias_of is None else self.entries[entry.alias_of]
+
     def role(self, *roles: Role) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
 

@@ -31,8 +31,7 @@ def head_of(recording: Recording) -> Call:
     logits = next((entry for entry in recording.outputs() if len(entry.tensor.shape) > 1), None)
     if logits is None:
         return recording.calls[0]
-    first = logits if logits.alias_of is None else recording.entries[logits.alias_of]
-    call = recording.calls[max(first.owner, 0)]
+    call = recording.calls[max(recording.first_of(logits).owner, 0)]
     return replace(call, layer=recording.named(call.layer))
 
 

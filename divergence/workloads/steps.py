@@ -47,7 +47,7 @@ def _with_suspects_only(guided: Recording) -> Recording:
     """What only the guided side has was stored for its replays, and its free pass shows the like."""
 
     def is_suspect(entry: Entry) -> bool:
-        return (entry if entry.alias_of is None else guided.entries[entry.alias_of]).own_error is not None
+        return guided.first_of(entry).own_error is not None
 
     entries = [e if is_suspect(e) else replace(e, tensor=replace(e.tensor, ref=None)) for e in guided.entries]
     return replace(guided, entries=entries)
