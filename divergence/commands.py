@@ -10,6 +10,7 @@ from pathlib import Path
 from divergence import cleanup
 from divergence.errors import DivergenceError
 from divergence.sides import observed
+from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.formats import Format, identify
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
@@ -163,7 +164,7 @@ def _with_shared_code(first: Source | Live, second: Source | Live) -> Source | L
 
 
 def _of_this_rank(request: Request) -> Request:
-    rank, size = observe.rank_and_size()
+    rank, size = rank_and_size()
     return (
         replace(request, output=rank_name(request.output, rank)) if request.output and size > 1 else request
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 Phase = Literal["setup", "forward", "backward", "optimizer"]
@@ -52,6 +53,7 @@ _CARRIED = frozenset(
 OUTSIDE = "/"
 # Starts the path of the targets of a loss that came after a script's last recorded call.
 LATER_LOSS = "@later."
+SCRIPT_END = "the end of the script"  # what a trace lacks if its process died, or if a rank's script failed
 
 
 class CallKey(NamedTuple):
@@ -86,6 +88,16 @@ class Slot(NamedTuple):
 
     def with_role(self, role: Role) -> Slot:
         return Slot(self.layer, self.call, role, self.path)
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """Ranks in words: "rank 1", "ranks 0 and 1", "ranks 0 to 511"."""
+    ordered = sorted(set(ranks))
+    if len(ordered) > 2 and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"ranks {ordered[0]} to {ordered[-1]}"
+    words = [str(rank) for rank in ordered]
+    *first, last = words if len(words) <= 6 else [*words[:5], f"{len(words) - 5} more"]
+    return f"ranks {', '.join(first)} and {last}" if first else f"rank {last}"
 
 
 def picking_op(slot: Slot) -> str:

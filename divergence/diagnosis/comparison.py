@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -34,7 +34,10 @@ def _model(pair: Pair) -> tuple[str, str]:
 
 
 class Comparison:
-    """One rank of two sides. `lead` guides the other where it can. `scripts` ran their own loops."""
+    """One rank of two sides. `lead` guides the other where it can. `scripts` ran their own loops.
+
+    With `joined`, the parameter gradients that it is given are those of all ranks together.
+    """
 
     def __init__(
         self,
@@ -45,11 +48,12 @@ class Comparison:
         lead: int = 0,
         scripts: bool = False,
         rank: int = 0,
+        joined: bool = False,
     ) -> None:
         self._summary, self._sides, self._store, self._progress = summary, sides, store, progress
         self._lead, self._rank, self._header = lead, rank, summary.result.header
         self._infos = [side.info for side in sides]
-        self._scripts = scripts
+        self._scripts, self._has_all_gradients = scripts, joined or self._header.world_size == 1
         self._loops: dict[tuple[str, str], ScriptLoops] = defaultdict(ScriptLoops)  # by model and prefix
         self._unguided: dict[tuple[str, str], UnguidedJudge] = defaultdict(lambda: UnguidedJudge(self._infos))
         self._part, self._has_trained = 0, False
@@ -62,13 +66,21 @@ class Comparison:
 
     def aligned(self, a: Recording, b: Recording) -> Recording:
         """`a` under `b`'s names."""
+        return align.renamed(a, self.renames(a, b))
+
+    def renames(self, a: Recording, b: Recording) -> dict[str, str]:
         names = align.renames(a, b)
         if moved := [f"{old} as {new}" for old, new in names.items() if not new.endswith("(other)")]:
             self._summary.note(f"Side 1 knows {listed(moved)}; findings use side 1's names.")
-        return align.renamed(a, names)
+        return names
 
-    def judge_layers(self, step: int, part: int, passes: list[Pass]) -> Ledger:
-        """The set-up and each layer's own code. Call it before the optimizers move the weights."""
+    def judge_layers(
+        self, step: int, part: int, passes: list[Pass], unread: Collection[CallKey] = ()
+    ) -> Ledger:
+        """The set-up and each layer's own code. Call it before the optimizers move the weights.
+
+        Two traces may lack some tensors of the `unread` calls, so those are not blamed.
+        """
         self._part = part
         for done, other in (passes, passes[::-1]):
             done.recording = as_one_piece.completed(done.recording, other.recording, self._store)
@@ -91,7 +103,7 @@ class Comparison:
             if free.first_difference or free.structure.extra or one_sided.has_tensors(free):
                 self._guide(free, passes, ledger)
         else:
-            self._without_guide(free, passes, ledger, drifted)
+            self._without_guide(free, passes, ledger, drifted, unread)
         ledger.add(optimisation_faults([done.recording for done in passes]))
         # A call that is wrong going forward accounts for its own backward pass.
         blamed = {(finding.layer, finding.call) for finding in ledger.findings if finding.phase != "backward"}
@@ -163,7 +175,9 @@ class Comparison:
             ledger.add(wrong_totals(pair, lead, own_loss))
         evidence.add(ledger.findings, free, pair, guided, lead, self._progress)
 
-    def _without_guide(self, free: Pair, passes: list[Pass], ledger: Ledger, drifted: bool) -> None:
+    def _without_guide(
+        self, free: Pair, passes: list[Pass], ledger: Ledger, drifted: bool, unread: Collection[CallKey]
+    ) -> None:
         """Go by each side's own float64 checks, and by how the error grows from layer to layer."""
         if any(call.checked for done in passes for call in done.recording.calls):
             for side, done in zip(self._sides, passes):
@@ -171,7 +185,7 @@ class Comparison:
                     self._progress("Checking each layer against float64")
                     SelfCheck(done, self._store).run(skip_root=bool(self._header.layers))
                     side.add_control(free.step, done, everywhere=True)
-        excused = self._set_up(free, free.structure, passes, ledger)
+        excused = self._set_up(free, free.structure, passes, ledger) | set(unread)
         self._unguided[_model(free)].run(free, ledger, excused, drifted, after_finding=bool(self._findings))
         if self._scripts and not ledger.findings and not self._findings:
             ledger.add(self._outside_the_layers(free, drifted))
@@ -181,7 +195,7 @@ class Comparison:
         loops, found = self._loops[_model(free)], []
         if not training.other_loop_settings(free):
             found = loops.losses(free, drifted) or computed(free, self._carried)
-        if self._header.world_size == 1:  # otherwise other ranks move the weights too
+        if self._has_all_gradients:  # otherwise other ranks move the weights too
             found += loops.moves(free)
         if self._updates_apart is not None and not found:
             found = loops.untrained(free, self._updates_apart)

@@ -98,7 +98,7 @@ def missing_backward(pair: Pair, ledger: Ledger, backward: bool) -> None:
     recordings = [side.recording for side in pair.sides]
     if any(item.what == _BACKWARD for recording in recordings for item in recording.unchecked):
         return  # the recording says why
-    ran = [bool(recording.role("grad")) for recording in recordings]
+    ran = [bool(recording.role("grad", "output_grad", "param_grad")) for recording in recordings]
     if not backward:
         ledger.gaps.append(Unchecked(_BACKWARD, "it was not run"))
     elif not all(ran):

@@ -77,7 +77,7 @@ class Summary:
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
         ):
             training.extend_curves(self.curves, pair)
-        self._take_gaps(pair, ledger, has_findings=bool(seen or new))
+        self._take_gaps(pair, ledger, has_findings=bool(result.findings or ledger.is_explained))
         return new
 
     def _take_gaps(self, pair: Pair, ledger: Ledger, has_findings: bool) -> None:
@@ -145,11 +145,13 @@ def _blind_spots(pair: Pair, ledger: Ledger, has_opaque_side: bool) -> list[str]
     return notes
 
 
+def when(finding: Finding) -> tuple[float, ...]:
+    is_last = finding.phase == "optimizer"
+    return finding.step, is_last, finding.part, PHASES.index(finding.phase), finding.order
+
+
 def in_order(findings: list[Finding]) -> list[Finding]:
-    return sorted(
-        findings,
-        key=lambda f: (f.step, f.phase == "optimizer", f.part, PHASES.index(f.phase), f.order, f.rank),
-    )
+    return sorted(findings, key=lambda finding: (when(finding), finding.rank))
 
 
 def fold(findings: list[Finding]) -> list[Finding]:

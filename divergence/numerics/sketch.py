@@ -18,9 +18,9 @@ import numpy as np
 from divergence.numerics.formats import FORMATS, MASK, Array, decode, format_of
 from divergence.numerics.measure import Difference
 
-_WIDTH, _LEFT, _RIGHT, _BLOCK = 256, 6, 6, 256
-SIZE = _LEFT * _RIGHT
-_LOWEST = -1e30  # stands for -inf in a mask
+WIDTH, LEFT, RIGHT, BLOCK = 256, 6, 6, 256
+SIZE = LEFT * RIGHT
+LOWEST = -1e30  # stands for -inf in a mask
 _GAP = 4  # octaves without a value, which set sentinels apart from the rest
 
 
@@ -51,13 +51,13 @@ def _signs(source: np.random.PCG64, rows: int, columns: int) -> np.ndarray:
 
 
 @lru_cache(1)
-def _right() -> np.ndarray:
-    return _signs(stream("sketch columns"), _WIDTH, _RIGHT) / math.sqrt(SIZE)
+def column_signs() -> np.ndarray:
+    return _signs(stream("sketch columns"), WIDTH, RIGHT) / math.sqrt(SIZE)
 
 
 @lru_cache(1024)
-def _left(block: int) -> np.ndarray:
-    return _signs(stream(f"sketch rows {block}"), _LEFT, _BLOCK)
+def row_signs(block: int) -> np.ndarray:
+    return _signs(stream(f"sketch rows {block}"), LEFT, BLOCK)
 
 
 def sketch(array: Array, ceiling: float = math.inf) -> str:
@@ -65,24 +65,33 @@ def sketch(array: Array, ceiling: float = math.inf) -> str:
 
     It leaves out, and counts, inf, NaN and the lowest floats, and any magnitude from `ceiling` up.
     """
-    total, squares, skipped = np.zeros((_LEFT, _WIDTH)), 0.0, 0
-    size, step = array.flat().size, _BLOCK * _WIDTH
+    total, squares, skipped = np.zeros((LEFT, WIDTH)), 0.0, 0
+    size, step = array.flat().size, BLOCK * WIDTH
     x = np.zeros(0)
     with np.errstate(all="ignore"):
         for block, start in enumerate(range(0, size, step)):
             x = array.numbers(start, start + step, np.float64)
             part = float(np.einsum("i,i", x, x))
-            if not part < min(-_LOWEST, ceiling) ** 2:
-                keep = (np.abs(x) < ceiling) & (x > _LOWEST)
+            if not part < min(-LOWEST, ceiling) ** 2:
+                keep = (np.abs(x) < ceiling) & (x > LOWEST)
                 x, skipped = np.where(keep, x, 0.0), skipped + int((~keep).sum())
                 part = float(np.einsum("i,i", x, x))
             squares += part
-            rows = (np.pad(x, (0, -x.size % _WIDTH)) if x.size % _WIDTH else x).reshape(-1, _WIDTH)
-            total += _left(block)[:, : len(rows)] @ rows
-        body = x if size <= SIZE else (total @ _right()).reshape(-1)  # a small tensor is its own sketch
-        numbers = np.array([*body, math.sqrt(squares), skipped])
-        packed = numbers.astype(_packing(array.dtype))
-    return base64.b64encode(packed.tobytes()).decode()
+            rows = (np.pad(x, (0, -x.size % WIDTH)) if x.size % WIDTH else x).reshape(-1, WIDTH)
+            total += row_signs(block)[:, : len(rows)] @ rows
+        body = x if size <= SIZE else (total @ column_signs()).reshape(-1)  # a small tensor is its own sketch
+    return pack(array.dtype, Sketch(body, math.sqrt(squares), skipped))
+
+
+def pack(dtype: str, numbers: Sketch) -> str:
+    with np.errstate(all="ignore"):
+        data = np.array([*numbers.projections, numbers.norm, numbers.skipped]).astype(_packing(dtype))
+    return base64.b64encode(data.tobytes()).decode()
+
+
+def resolution(dtype: str) -> float:
+    """The relative distance below which stored sketches of this dtype tell nothing apart."""
+    return 4 * float(np.finfo(_packing(dtype)).eps)
 
 
 def _packing(dtype: str) -> str:
@@ -101,8 +110,8 @@ def sketches(array: Array) -> tuple[str, str | None]:
     if not unpack(array.dtype, whole).norm >= MASK:
         return whole, None
     octaves: set[int] = set()
-    for start in range(0, array.flat().size, _BLOCK * _WIDTH):
-        x = array.numbers(start, start + _BLOCK * _WIDTH, np.float64)
+    for start in range(0, array.flat().size, BLOCK * WIDTH):
+        x = array.numbers(start, start + BLOCK * WIDTH, np.float64)
         octaves.update(np.unique(np.frexp(x[np.isfinite(x) & (x != 0)])[1]).tolist())
     gaps = (2.0 ** (high - 1) for low, high in pairwise(sorted(octaves)) if high - low > _GAP)
     ceiling = next((edge for edge in gaps if 2 * edge > MASK), None)

@@ -49,6 +49,25 @@ _DEPENDENT: dict[str | None, str] = {
     "padding": "Give this layer the mask, or positions that count from each row's first token.",
     "cache": "Check how this layer uses the cache and the positions. Until then, pass use_cache=False.",
 }
+_OF_RANKS: dict[str | None, str] = {
+    "ranks:unreduced": "Reduce it over these ranks before it is used: with output_layouts=Replicate() in a "
+    "row-wise layer, or with an all-reduce, which the backward pass of a column-wise layer needs too.",
+    "ranks:unreduced-gradient": "Reduce these gradients before the optimizer steps. Call the wrapper and "
+    "not its .module, leave no_sync() before the last backward pass, and look for weights that it ignores.",
+    "ranks:scaled": "Reduce it exactly once, and as a sum if the ranks hold terms of it.",
+    "ranks:scaled-gradient": "Reduce these gradients exactly once. DDP and FSDP average them, which suits "
+    "a loss that is a mean over each rank's rows.",
+    "ranks:gradient": "Look at what touches these gradients on their way to the optimizer: a communication "
+    "hook, accumulation, or clipping by hand.",
+    "ranks:narrow": "Reduce in float32, with reduce_dtype or without the compression hook, or accept the "
+    "loss with --allow precision.",
+    "ranks:replicas": "Give all replicas the same seed, checkpoint and optimizer, or broadcast from one.",
+    "ranks:statistics": "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(model), or a norm without batch "
+    "statistics.",
+    "ranks:loss": "Divide each rank's summed loss by the count of all ranks, and multiply it by their number.",
+    "ranks:clipping": "Clip by the norm of all shards, as clip_grad_norm_ does when it is given DTensors.",
+    "ranks:batch": "Give the ranks their shares of the same whole batch. The model is not at fault.",
+}
 _DRAWS_IN_EVAL = "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."
 _FOR_KERAS = {
     _BY_CAUSE["weights"]: "Load the same checkpoint on both sides, with skip_mismatch=False.",
@@ -77,6 +96,8 @@ def _advice(result: Result, finding: Finding) -> str:
 
 
 def _in_torchs_words(finding: Finding) -> str:
+    if finding.setting in _OF_RANKS:
+        return _OF_RANKS[finding.setting]
     if finding.phase == "optimizer" and finding.cause != "tolerance":
         return _OPTIMIZER_CODE if finding.cause == "code" else _OPTIMIZER
     if finding.setting == "script":

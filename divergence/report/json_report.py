@@ -100,6 +100,7 @@ def _finding(result: Result, position: int) -> _Object:
         **_figures(finding.difference),
         "layers": finding.layers or [finding.layer],
         "rank": finding.rank,
+        "ranks": finding.ranks or [finding.rank],
         "part": finding.part,
         "model": finding.model or None,
         "confirmed": finding.confirmed,

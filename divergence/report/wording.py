@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from divergence.numerics.measure import Difference
 from divergence.report import advice, sides
 from divergence.report.text import count, listed, number, percent, whole
+from divergence.terms import rank_list
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Op, Stored
 
@@ -90,7 +91,7 @@ def _place(result: Result, finding: Finding) -> str:
     words += [f"step {finding.step}"] if finding.step or result.curves or result.header.training else []
     words += [f"the script's call {finding.part}"] if finding.part and finding.phase != "optimizer" else []
     words += [f"of {finding.model}"] if finding.model and finding.model != result.header.model else []
-    words += [f"rank {finding.rank}"] if finding.rank or result.header.world_size > 1 else []
+    words += [rank_list(finding.ranks or [finding.rank])] if result.header.world_size > 1 else []
     return ", ".join(words)
 
 

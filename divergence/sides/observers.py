@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from divergence.sides.launch import rank_and_size
+from divergence.terms import SCRIPT_END
+
 if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it may configure it
     from divergence.sides.base import Receiver, Runner
     from divergence.sides.torch.observe.observer import Observer as TorchObserver
@@ -60,9 +63,19 @@ class Observers:
         try:
             with self._stack:
                 yield
+        except BaseException:
+            self.note_failure()
+            raise
         finally:
             models, calls_left, gaps, resumed = self.ending
             self.receiver.end(models, calls_left, gaps + self.gaps, resumed)
+
+    def note_failure(self) -> None:
+        """The user's code has failed. On a rank, that may be why the others stopped, or what they waited for."""
+        from divergence.trace.schema import Unchecked
+
+        if rank_and_size()[1] > 1:
+            self.gaps.append(Unchecked(SCRIPT_END, "it failed", essential=True))
 
     def runners(self) -> Mapping[Key, Runner]:
         return self._observers[self.owner].runners() if self.owner else {}
@@ -97,7 +110,7 @@ class _Gate:
         observers = self._observers
         if observers.owner == self._package:
             observers.ending = models, calls_left, gaps, resumed
-        elif models:
+        elif models and observers.owner:
             reason = f"a trace holds one framework's models; record this one with --module {models[0]}"
             observers.gaps.append(Unchecked(f"the {self._package} model {models[0]}", reason, essential=True))
         else:

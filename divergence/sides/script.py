@@ -85,7 +85,8 @@ def main() -> None:
     observers = Observers(wanted, parent, cast(Any, _Sender(parent)))
     with observers.running():
         sys.meta_path.insert(0, _AfterImport(PACKAGES, observers.add))
-        status = _run(words, as_module)
+        if status := _run(words, as_module):
+            observers.note_failure()
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
         threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]  # or a compiler could not be imported
     sys.stdout.flush()

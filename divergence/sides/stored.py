@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from pathlib import Path
-
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
-from divergence.trace.files import rank_name
 from divergence.trace.generation import Generation
 from divergence.trace.reader import Trace
 from divergence.trace.schema import Key, Recording
 from divergence.trace.writer import Writer
-
-MOST_RANKS = 1 << 16
 
 
 class StoredSide:
@@ -75,21 +69,3 @@ class StoredSide:
 
     def end_step(self, step: int, done: Pass) -> None:
         """A trace holds its optimizer's steps."""
-
-
-def open_ranks(stack: ExitStack, path: Path, writer: Writer) -> list[StoredSide | None]:
-    """The trace at `path`, or those of the ranks that were told to write there, with None for any missing."""
-
-    def side(file: Path) -> StoredSide:
-        return StoredSide(stack.enter_context(Trace(file)), writer)
-
-    if not rank_name(path, 0).exists():
-        return [side(path)]
-    if path.exists():
-        raise DivergenceError(
-            f"Both {path} and {rank_name(path, 0)} exist, and they are from different runs. "
-            "Move the older one away."
-        )
-    first = side(rank_name(path, 0))
-    others = (rank_name(path, rank) for rank in range(1, min(first.trace.header.world_size, MOST_RANKS)))
-    return [first, *(side(file) if file.exists() else None for file in others)]

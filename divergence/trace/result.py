@@ -33,6 +33,7 @@ class Finding:
     cause: Cause
     step: int = 0
     rank: int = 0
+    ranks: list[int] = field(default_factory=list)  # all that it shows on, where shards were put together
     part: int = 0  # which of a script's calls in that step
     model: str = ""  # which of a script's models
     side: int | None = None

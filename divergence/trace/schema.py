@@ -13,6 +13,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.padding import Padding
 from divergence.numerics.pattern import Pattern
+from divergence.numerics.shards import Shard
 from divergence.terms import OUTSIDE, OWN_WORK, PHASE_OF, CallKey, Phase, Role, Slot
 from divergence.trace.codec import stored_as
 from divergence.trace.generation import Generation
@@ -60,6 +61,10 @@ class Stored:
     unpadded: str | None = None  # one with zeros at the padded positions
     sha256: str | None = None
     fits: str | None = None  # a narrower format that holds every value
+    shard: Shard | None = None  # for one rank's piece of a DTensor, which all the other fields describe
+    placed: tuple[
+        tuple[str, str], ...
+    ] = ()  # by each place that it may have, its share of the whole's sketch
 
     @property
     def size(self) -> int:
@@ -264,6 +269,17 @@ class Clipping:
     by: str  # "norm" or "value"
     threshold: float
     reached: bool
+    norm: float | None = None  # of all the gradients, as the script worked it out
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A rank's place among those that share out the batch, and among those that share out the model."""
+
+    data_size: int = 1
+    data_place: int = 0
+    model_size: int = 1
+    model_place: int = 0
 
 
 @dataclass
@@ -293,6 +309,10 @@ class Recording:
     unwatched: float = 0.0  # how far its results are from those of the same pass with nothing attached
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
+    grid: Grid | None = None  # on a rank of a distributed run
+    # In a script: each parameter's `.grad`, after any accumulation and reduction, and before any clipping.
+    step_gradients: list[Entry] = field(default_factory=list)
+    gradients_are_final: bool = False  # otherwise the script may have gone on to reduce them
 
     def named(self, layer: str) -> str:
         """A layer's name in the whole model."""
@@ -341,6 +361,7 @@ class SideInfo:
     settings: dict[str, str] = field(default_factory=dict)  # numeric settings in effect
     dtype: str | None = None  # the coarsest that the side computes in
     forward_only: str | None = None  # what it is, if that has no backward pass
+    launch: str | None = None  # a random word that the ranks of one launch share
 
     @property
     def backend(self) -> str | None:
@@ -378,6 +399,7 @@ class Header:
     depth: int | None = None
     rank: int = 0
     world_size: int = 1
+    job: str | None = None  # a digest of the launcher's id and port
     method: str | None = None
     no_dropout: bool = False
     generate: int | None = None

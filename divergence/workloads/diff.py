@@ -1,55 +1,69 @@
-"""`diff`: two traces, or two sets of them rank by rank, with neither the model nor torch."""
+"""`diff`: two traces, or those of two launches' ranks, with neither the model nor torch."""
 
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 
 from divergence.diagnosis.index import listed
+from divergence.diagnosis.ranks.faults import is_of_ranks
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
-from divergence.sides.stored import StoredSide, open_ranks
+from divergence.sides.stored import StoredSide
+from divergence.sides.stored_ranks import Launch, open_launch
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Unchecked
-from divergence.workloads import generate, two_models
+from divergence.workloads import generate, joined_ranks, two_models
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
 
 def diff(context: Context, paths: tuple[Path, Path]) -> Result:
     with ExitStack() as stack:
-        ranks = list(zip_longest(*(open_ranks(stack, path, context.writer) for path in paths)))
-        traces = [side.trace for side in ranks[0] if side]
-        summary = Summary(
-            _joint_header(context, traces[0].header, traces[1].header), context.allow, context.tolerance
-        )
-        scripts = any(trace.header.command == "run" for trace in traces)
-        for rank, (a, b) in enumerate(ranks):
-            if a is None or b is None:
-                summary.skip(Unchecked(f"rank {rank}", "a side has no trace of it", essential=True))
-                continue
-            if two_models.are_meant(context, a, b.trace.header.model, b.recording(*min(b.calls))):
-                two_models.compare_passes(context, summary, [a, b])
-                if len(a.calls) + len(b.calls) > 2:
-                    summary.skip(
-                        Unchecked("the scripts' later calls", "two models are compared on one batch")
-                    )
-                continue
-            if scripts and not _line_up(summary, a, b):
-                continue
-            texts = generate.OfTraces(summary, a, b)
-            calls = [call for call in sorted(a.calls.keys() & b.calls.keys()) if texts.is_alike_at(call)]
-            compare_steps(context, summary, [a, b], calls, 0, scripts, rank)
-            texts.settle(calls)
-            lone = [] if texts.have_parted or summary.result.header.generate else _lone_calls(a, b)
-            summary.skip(*a.trace.header.gaps, *b.trace.header.gaps, *lone)
+        a, b = (open_launch(stack, path, context.writer) for path in paths)
+        header = _joint_header(context, a.first.trace.header, b.first.trace.header)
+        summary = Summary(replace(header, world_size=max(a.size, b.size)), context.allow, context.tolerance)
+        if joined_ranks.are_needed(context, a, b):
+            _joined(context, summary, a, b)
+        else:
+            for rank in sorted(a.ranks.keys() & b.ranks.keys()):
+                _one_rank(context, summary, a.ranks[rank], b.ranks[rank], rank)
+        summary.skip(*a.gaps(0), *b.gaps(1))
         result = summary.finish()
-        suggest_next(summary, traces[0], has_model=False)
+        suggest_next(summary, a.first.trace, has_model=False)
         return context.publish(result)
+
+
+def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, rank: int) -> None:
+    if two_models.are_meant(context, a, b.trace.header.model, b.recording(*min(b.calls))):
+        two_models.compare_passes(context, summary, [a, b])
+        if len(a.calls) + len(b.calls) > 2:
+            summary.skip(Unchecked("the scripts' later calls", "two models are compared on one batch"))
+        return
+    scripts = any(side.trace.header.command == "run" for side in (a, b))
+    if scripts and not _line_up(summary, a, b):
+        return
+    texts = generate.OfTraces(summary, a, b)
+    calls = [call for call in sorted(a.calls.keys() & b.calls.keys()) if texts.is_alike_at(call)]
+    compare_steps(context, summary, [a, b], calls, 0, scripts, rank)
+    texts.settle(calls)
+    if not (texts.have_parted or summary.result.header.generate):
+        summary.skip(*_lone_calls(a, b, a.calls.keys() ^ b.calls.keys()))
+
+
+def _joined(context: Context, summary: Summary, a: Launch, b: Launch) -> None:
+    starts = [launch.first.steps[0] for launch in (a, b)]
+    if not (a.is_complete and b.is_complete and _line_up(summary, a.first, b.first)):
+        return
+    for launch, start in zip((a, b), starts):
+        for rank in range(1, launch.size):
+            launch.ranks[rank].shift(launch.first.steps[0] - start)
+    lone = joined_ranks.compare(context, summary, (a, b))
+    summary.skip(*_lone_calls(a.first, b.first, lone))
 
 
 def _line_up(summary: Summary, a: StoredSide, b: StoredSide) -> bool:
@@ -86,13 +100,12 @@ def _again(trace: Trace, option: str, step: int) -> str:
     return shlex.join([*words[:2], option, str(step), *words[2:]])
 
 
-def _lone_calls(a: StoredSide, b: StoredSide) -> list[Unchecked]:
+def _lone_calls(a: StoredSide, b: StoredSide, lone: Iterable[tuple[int, int]]) -> list[Unchecked]:
     """What only one trace has. That is expected before a resumed run starts, or without --steps."""
-    lone = sorted(a.calls.keys() ^ b.calls.keys())
     first, last = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
     open_ended = a.steps[0] != b.steps[0] or a.trace.header.follows or b.trace.header.follows
     groups: dict[bool, list[str]] = {}
-    for step, part in lone:
+    for step, part in sorted(lone):
         expected = open_ended and (step < first or step >= last) and a.trace.header.command == "run"
         groups.setdefault(not expected, []).append(f"call {part} of step {step}" if part else f"step {step}")
     return [
@@ -125,7 +138,7 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
 
 def _is_in_doubt(finding: Finding) -> bool:
     """Whether a closer look at the layers could say more. It cannot of a script's own code."""
-    return not finding.confirmed and finding.setting != "script"
+    return not finding.confirmed and finding.setting != "script" and not is_of_ranks(finding)
 
 
 def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:

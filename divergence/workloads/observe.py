@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 
 from divergence.diagnosis.self_check import SelfCheck
 from divergence.diagnosis.single_trace import TraceSummary
 from divergence.errors import summary
 from divergence.sides.base import Pass, Runner
+from divergence.sides.launch import job_digest, rank_and_size
 from divergence.sides.live import add_control
 from divergence.spec import Watchlist
+from divergence.terms import SCRIPT_END
 from divergence.trace.generation import Generation
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Key, Recording, SideInfo, Unchecked
 from divergence.workloads.context import Context
 from divergence.workloads.record import store_step
-
-
-def rank_and_size() -> tuple[int, int]:
-    """This process's place under torchrun."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(size)) if rank.isdigit() and size.isdigit() else (0, 1)
 
 
 class Collector:
@@ -40,6 +35,7 @@ class Collector:
             depth=wanted.depth,
             rank=rank,
             world_size=size,
+            job=job_digest() if size > 1 else None,
             follows=wanted.steps is None,
         )
         self._summary = TraceSummary(self._header)
@@ -103,7 +99,7 @@ class Collector:
         if steps < (self._wanted.steps or 0):
             self._header.notes.append(f"The code stopped after {steps} of {self._wanted.steps} steps.")
         if not self._has_ended:
-            self._header.gaps.append(Unchecked("the end of the script", "its process died", essential=True))
+            self._header.gaps.append(Unchecked(SCRIPT_END, "its process died", essential=True))
         self._summary.result.unchecked += self._header.gaps
         self.result = self._summary.finish(self._context.writer.publish(self._header))
 

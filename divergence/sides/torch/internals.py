@@ -136,7 +136,58 @@ def wrapper_like(kind: type[Wrapper], like: torch.Tensor, dtype: torch.dtype) ->
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return (tensor.elem if is_awaited(tensor) else tensor).untyped_storage()._cdata  # type: ignore[attr-defined]
+
+
+# Distributed runs. These names are looked up on use, so that other runs never import them.
+
+# The attributes in which wrappers hold the module that they wrap.
+WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def is_awaited(tensor: torch.Tensor) -> bool:
+    """Whether it stands for the result of a collective that is under way."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor. Waiting for a collective that the script has started adds none."""
+    return member(tensor, "trigger_wait")() if is_awaited(tensor) else tensor
+
+
+def local_piece(dtensor: torch.Tensor) -> torch.Tensor:
+    return member(dtensor, "_local_tensor")
+
+
+def is_plain_partial(placement: Any) -> bool:
+    """Its subclasses reduce in ways of their own."""
+    return type(placement).__name__ == "Partial"
+
+
+def default_store() -> Any:
+    return private("torch.distributed.distributed_c10d._get_default_store")()
+
+
+def fsdp_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """If `fully_shard` was applied to this module: each layer, parameter name and shard that it manages."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    state = member(module, "_get_fsdp_state")()
+    groups = getattr(state, "_fsdp_param_groups", None) or [member(state, "_fsdp_param_group")]
+    for parameter in (each for group in groups if group for each in group.fsdp_params):
+        info = member(parameter, "_module_info")
+        for layer, name in [
+            (info.module, info.param_name),
+            *zip(info.shared_modules, info.shared_param_names),
+        ]:
+            yield layer, name, parameter.sharded_param
+
+
+def own_class(module: nn.Module) -> type:
+    """Its class, less the subclass that `fully_shard` or `replicate` made of it."""
+    kind = type(module)
+    is_made = len(kind.__bases__) == 2 and kind.__bases__[0].__module__.startswith("torch.distributed")
+    return kind.__bases__[1] if is_made and kind.__name__.endswith(kind.__bases__[1].__name__) else kind
 
 
 # Autograd
@@ -207,11 +258,11 @@ def is_in_state_dict(module: nn.Module, name: str) -> bool:
 
 
 def class_name(module: nn.Module) -> str:
-    """The class that the user wrote, also once it is compiled or scripted."""
+    """The class that the user wrote, also once it is compiled, scripted or sharded."""
     original = compiled_original(module)
     if original is not None:
         return class_name(original)
-    return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+    return module.original_name if isinstance(module, torch.jit.ScriptModule) else own_class(module).__name__
 
 
 def is_compiled(function: FunctionType) -> bool:

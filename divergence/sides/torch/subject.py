@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from divergence.numerics import sketch
+from divergence.sides.placed import as_declared
 from divergence.sides.state import fingerprint
 from divergence.sides.torch import attributes, internals
 from divergence.sides.torch.attributes import Snapshot
@@ -23,6 +24,7 @@ from divergence.sides.torch.tensors import (
     laid_out,
     layout_of,
     to_array,
+    with_layout,
 )
 from divergence.sides.torch.trees import Batch
 from divergence.spec import SideSpec
@@ -156,8 +158,8 @@ def fingerprints(
     for tensor in {id(t): t for t in placement.values()}.values():
         array = to_array(tensor)
         now, before = replace(layout_of(tensor), checksum=sketch.checksum(array)), done.get(id(tensor))
-        if before is None or replace(before, sketch=None, sha256=None, fits=None) != now:
-            done[id(tensor)] = replace(fingerprint(array), strides=now.strides, offset=now.offset)
+        if before is None or replace(before, sketch=None, sha256=None, fits=None, placed=()) != now:
+            done[id(tensor)] = as_declared(with_layout(fingerprint(array), tensor), array)
     return [
         Entry(
             cell.layer,

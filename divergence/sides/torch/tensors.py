@@ -12,6 +12,7 @@ import torch
 
 from divergence.numerics.formats import DTYPES, RAW, Array
 from divergence.sides.torch import internals
+from divergence.sides.torch.distributed import is_dtensor, local, shard_of
 from divergence.sides.torch.on_demand import made_real
 from divergence.terms import Role
 from divergence.trace.schema import Store, Stored
@@ -34,20 +35,27 @@ def is_float(tensor: torch.Tensor) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is a subclass that holds other tensors, as torchao's weights do, and not a device's own."""
+    """Whether it is a subclass that holds other tensors, as torchao's weights do, and not a device's own.
+
+    A rank's piece of a distributed tensor is none: it is read as a plain tensor is.
+    """
     return (
         hasattr(tensor, "__tensor_flatten__")
         and not tensor.is_nested
         and tensor.device.type != internals.plugin_device_name()
+        and not internals.is_awaited(tensor)
+        and (not is_dtensor(tensor) or is_wrapper(internals.local_piece(tensor)))
     )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether we may compute with it as with any tensor. With a DTensor, that could start a collective."""
     return (
         tensor.layout == torch.strided
         and not tensor.is_quantized
         and not tensor.is_nested
         and not is_wrapper(tensor)
+        and not is_dtensor(tensor)
     )
 
 
@@ -59,8 +67,8 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """The tensor's values. They may share its memory."""
-    plain = made_real(tensor).detach()
+    """The tensor's values, or this rank's piece of them. They may share its memory."""
+    plain = made_real(local(tensor)).detach()
     if not is_dense(plain):
         plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
     plain = plain.cpu().resolve_conj().resolve_neg().contiguous()
@@ -78,7 +86,7 @@ def from_array(array: Array) -> torch.Tensor:
 
 def with_layout(stored: Stored, tensor: torch.Tensor) -> Stored:
     if not is_dense(tensor):
-        return stored
+        return replace(stored, shard=shard_of(tensor))
     strides = None if tensor.stride() == _contiguous_strides(stored.shape) else tuple(tensor.stride())
     return replace(stored, strides=strides, offset=int(tensor.storage_offset()))
 
@@ -93,7 +101,7 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 def layout_of(tensor: torch.Tensor) -> Stored:
     """A tensor's description, without its values."""
     name = "float32" if tensor.is_quantized else dtype_name(tensor.dtype)
-    return with_layout(Stored(name, tuple(tensor.shape)), tensor)
+    return with_layout(Stored(name, tuple(local(tensor).shape)), tensor)
 
 
 def save(store: Store, tensor: torch.Tensor, role: Role) -> Stored:

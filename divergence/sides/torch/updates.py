@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from divergence.sides.placed import as_declared
 from divergence.sides.state import check_update
 from divergence.sides.torch import internals, tensors
+from divergence.sides.torch.distributed import local, shard_of
 from divergence.sides.torch.ops import map_tensors
 from divergence.sides.torch.replay.arithmetic import widen
 from divergence.sides.torch.subject import Placement
 from divergence.trace.schema import IMPLEMENTATION, Entry, Store
+
+_WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "Muon")
 
 
 def options(optimizer: torch.optim.Optimizer) -> dict[str, str]:
@@ -28,7 +33,7 @@ def options(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return local(tensor).detach().to("cpu", copy=True)
 
 
 class Update:
@@ -55,15 +60,20 @@ class Update:
             optimizer, torch.optim.LBFGS
         )
         self.checkable = check and own and getattr(optimizer, "grad_scale", None) is None
+        # A shard's step can be made alone if it goes element by element, with the gradient of that shard.
+        by_element = type(optimizer).__name__ not in _WHOLE_TENSOR_OPTIMIZERS
+        shards = ((shard_of(p), shard_of(p.grad)) for _, p, *_ in self._before)
+        self.checkable &= all(own is None or (by_element and own == gradient) for own, gradient in shards)
 
     def entries(self, store: Store) -> list[Entry]:
         entries = []
         while self._before:
             cell, parameter, group, old, gradient, state = self._before.pop(0)
-            update = widen(parameter.detach()) - widen(old)
-            stored = store.put(tensors.to_array(update), "update")
+            update = widen(local(parameter).detach()) - widen(old)
+            array = tensors.to_array(update)
+            stored = as_declared(replace(store.put(array, "update"), shard=shard_of(parameter)), array)
             entries.append(Entry(cell.layer, 0, "update", cell.path, stored))
-            if self.checkable and parameter.is_floating_point():
+            if self.checkable and parameter.is_floating_point() and old.numel():
                 expected = self._in_float64(group, old, gradient, state)
                 decays = bool(group.get("weight_decay"))
                 entries[-1].check = check_update(

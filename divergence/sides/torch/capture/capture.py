@@ -210,7 +210,7 @@ class Capture:
             len(self.recording.entries),
             len(self.recording.entries),
             training=layer.training,
-            builtin=type(layer).__module__.startswith("torch.nn.modules"),
+            builtin=internals.own_class(layer).__module__.startswith("torch.nn.modules"),
             arguments=plain_arguments(vars(layer), *batch),
             source=sources.definition(layer) or sources.caller(),
         )

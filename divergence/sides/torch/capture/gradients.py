@@ -17,12 +17,14 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from divergence.sides.torch import internals
+from divergence.sides.torch.distributed import added, is_dtensor
 from divergence.sides.torch.tensors import is_dense
 from divergence.terms import Slot
 from divergence.trace.schema import Call
 
 # Whether `.to()` or `.contiguous()` makes a copy depends on the side, so copies are looked through.
-_COPIES = ("CloneBackward0", "ToCopyBackward0")
+# So is the node through which FSDP passes a layer's inputs unchanged.
+_COPIES = ("CloneBackward0", "ToCopyBackward0", "RegisterPostBackwardFunctionBackward")
 _NO_EDGE = GradientEdge(None, 0)  # type: ignore[arg-type]
 _Edge = tuple[Any, int]
 _Geometry = tuple[torch.Size, tuple[int, ...]]
@@ -32,7 +34,7 @@ Emit = Callable[[Slot, torch.Tensor, int, int, int | None], tuple[int, torch.Ten
 
 def _origin(node: Any, output: int) -> _Edge:
     while node is not None and node.name() in _COPIES:
-        node, output = node.next_functions[0]
+        node, output = node.next_functions[output]
     return node, output
 
 
@@ -88,7 +90,9 @@ class Gradients:
         return self._owners[position - 1] if position and node.next_functions else -1
 
     def mark(self, tensor: torch.Tensor, slot: Slot, names: dict[int, str]) -> int | None:
-        if not tensor.requires_grad or not is_dense(tensor) or torch.is_inference_mode_enabled():
+        if not tensor.requires_grad or torch.is_inference_mode_enabled():
+            return None
+        if not (is_dense(tensor) or (is_dtensor(tensor) and slot.role != "param_grad")):
             return None
         edge = get_gradient_edge(tensor)
         origin = _origin(edge.node, edge.output_nr)
@@ -96,7 +100,7 @@ class Gradients:
         if point is None:
             point = self._points[origin] = Point(len(self._points), edge, tensor.dtype, tensor.device)
             point.producer = self.owner(origin[0])
-            base = internals.view_base(tensor)
+            base = internals.view_base(tensor) if is_dense(tensor) else None
             if (
                 base is not None
                 and base.grad_fn
@@ -152,7 +156,7 @@ class Gradients:
                     if (gradient := gradients[position]) is not None:
                         so_far = point.sums.get(owner)
                         point.sums[owner] = (
-                            gradient if so_far is None else so_far + gradient.to(so_far.device)
+                            gradient if so_far is None else added(so_far, gradient.to(so_far.device))
                         )
                     point.waiting[owner] -= 1
                     if not point.waiting[owner] and owner != point.producer:
@@ -211,7 +215,7 @@ class Gradients:
         )
         inner = None if inner is None else self._as_marked(point, inner.to(total))
         whole = self._as_marked(point, total)
-        outer = whole if inner is None else whole - inner
+        outer = whole if inner is None else added(whole, inner, -1)
         new = None
         for slot in point.slots:
             position, replacement = self._emit(slot, outer, point.producer, point.number, same)

@@ -12,23 +12,26 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from divergence.numerics.formats import coarsest
+from divergence.numerics.sketch import narrowest
 from divergence.sides.layers import select
-from divergence.sides.sinks import Guide, Recorder
+from divergence.sides.placed import PlacingSink, as_declared
+from divergence.sides.sinks import Guide, Recorder, Sink
 from divergence.sides.state import Sketcher
-from divergence.sides.torch import environment, pieces, settings, tensors, trees, updates
+from divergence.sides.torch import distributed, environment, pieces, settings, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
+from divergence.sides.torch.observe import rank
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
 from divergence.sides.torch.observe.optimizers import parameter_ids
 from divergence.sides.torch.runner import TorchRunner
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
 from divergence.spec import Job, SideSpec, Watchlist
-from divergence.terms import OUTSIDE
+from divergence.terms import OUTSIDE, Role, Slot
 from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
 
 
 def number(value: Any) -> float | None:
     is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and tensors.is_readable(value)
-    return float(value.detach().real) if is_number else None
+    return float(distributed.local(value).detach().real) if is_number else None
 
 
 class Episode:
@@ -45,15 +48,17 @@ class Episode:
     ) -> None:
         self.key, self.found, self.is_full = key, found, store is not None
         self._wanted, self._store = wanted, store or Sketcher()
-        self._subject = subject = Subject(found.module, anatomy=ObservedAnatomy())
+        self._subject = subject = Subject(found.module, anatomy=ObservedAnatomy(found.owner))
         self._own = {cell: t for cell, t in subject.state().items() if not nn.parameter.is_lazy(t)}
         self._marks = fingerprints(self._own, subject, known)
         self.state = {**self._own, **self._outside_state(known)}
         held = [*self._own.values(), *(tensor for _, tensor in trees.split(given)[1])]
         self._side = SideSpec(str(held[0].device) if held else "cpu")
-        sink = Recorder(self._store, Guide(Recording(), self._store))
+        self._guesser = guesser = rank.guesser_for(found.owner, given)
+        self._is_sharded = any(map(distributed.is_dtensor, held))  # then no layer can run again by itself
+        sink: Sink = Recorder(self._store, Guide(Recording(), self._store))
         self._capture = capture = Capture(
-            sink,
+            PlacingSink(sink, guesser) if guesser else sink,
             subject,
             self._own,
             torch.device(self._side.device),
@@ -68,6 +73,7 @@ class Episode:
         self._layers = pieces.outside(layers, capture.sealed)
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
+        self.recording.grid = guesser.grid if guesser else None
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()
         self._losses = 0
@@ -77,7 +83,7 @@ class Episode:
         """The tensors of the modules around this one, whose code between their layers we do not see."""
         if not self.found.prefix:
             return {}
-        owner = Subject(self.found.owner, anatomy=ObservedAnatomy())
+        owner = Subject(self.found.owner, anatomy=ObservedAnatomy(self.found.owner))
         around = {
             cell: t
             for cell, t in owner.state().items()
@@ -96,12 +102,14 @@ class Episode:
             info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
         if compiled := self._subject.anatomy.compiled():
             info.settings["compile"] = next(iter(compiled.values())).backend
+        if self._guesser:
+            info = rank.described(info, self.found.owner, self._guesser)
         return replace(info, dtype=coarsest([info.dtype, info.settings["autocast"]]))
 
     def keep_weights(self, copies: dict[str, torch.Tensor]) -> None:
         """For the checks, which wait until the user's code is done. Equal `copies` are shared."""
         made: dict[int, torch.Tensor] = {}
-        for (cell, tensor), mark in zip(self._own.items(), self._marks):
+        for (cell, tensor), mark in () if self._is_sharded else zip(self._own.items(), self._marks):
             if id(tensor) not in made:
                 name = f"{mark.tensor.sha256} {mark.tensor.dtype} {mark.tensor.shape} {mark.tensor.strides}"
                 if name not in copies:
@@ -121,12 +129,14 @@ class Episode:
         finally:
             with capture.own_work():
                 self._describe_batch()
+                rank.note_sharded_uses(self.recording, self._own)
         with capture.own_work():
-            outputs = [t for _, t in trees.split(result)[1] if t.requires_grad and tensors.is_dense(t)]
+            outputs = [t for _, t in trees.split(result)[1] if t.requires_grad]
+            outputs = [t for t in outputs if tensors.is_dense(t) or distributed.is_dtensor(t)]
             self.awaits_backward = bool(outputs) and torch.is_grad_enabled()
             capture.gradients.attach([get_gradient_edge(t) for t in outputs if self.awaits_backward])
-        capture.let_go(keep_plans=self.is_full)
-        self.is_replayable = self.is_full and not capture.has_failed
+        self.is_replayable = self.is_full and not (capture.has_failed or self._is_sharded)
+        capture.let_go(keep_plans=self.is_replayable)
         return result
 
     def _describe_batch(self) -> None:
@@ -151,19 +161,37 @@ class Episode:
     def add_targets(self, loss: str, given: dict[str, Any]) -> None:
         for name, value in given.items():
             if isinstance(value, torch.Tensor) and not value.requires_grad and tensors.is_readable(value):
-                stored = tensors.save(self._store, value, "target")
+                stored = self._save(self._store, value, "target")
                 self.recording.entries.append(Entry("", 0, "target", f"{loss}.{name}", stored))
 
     def add_computed(self, name: str, value: Any) -> None:
         """Keep a sketch of something that the script made of this call's outputs."""
         for path, tensor in trees.split(value)[1]:
             if tensors.is_readable(tensor):
-                stored = tensors.save(Sketcher(), tensor, "output")
+                stored = self._save(Sketcher(), tensor, "output")
                 self.recording.computed[f"{name} ({path})" if path else name] = stored
+
+    def _save(self, store: Store, tensor: torch.Tensor, role: Role) -> Stored:
+        stored = tensors.save(store, tensor, role)
+        return self._guesser.placed(stored, tensors.to_array(tensor)) if self._guesser else stored
+
+    def add_step_gradients(self, are_final: bool, only: set[int] | None = None) -> None:
+        """Sketch `.grad`, of the parameters with the ids in `only` if that is given. Final ones stand."""
+        recording = self.recording
+        kept = {e.slot: e for e in recording.step_gradients if recording.gradients_are_final}
+        for cell, tensor in self.state.items():
+            slot = Slot(cell.layer, 0, "param_grad", cell.path)
+            is_due = slot not in kept and (only is None or id(tensor) in only)
+            if is_due and tensor.is_leaf and tensor.grad is not None:
+                array = tensors.to_array(tensor.grad)
+                stored = tensors.with_layout(Sketcher().put(array, "param_grad"), tensor.grad)
+                kept[slot] = Entry(*slot, replace(as_declared(stored, array), fits=narrowest(array)))
+        if kept:
+            recording.step_gradients, recording.gradients_are_final = list(kept.values()), are_final
 
     def end_backward(self) -> bool:
         """Whether a backward pass that has just ended went through this call. Only the first counts."""
-        if self.awaits_backward and self.recording.role("grad"):
+        if self.awaits_backward and self.recording.role("grad", "output_grad"):
             self._capture.gradients.close()
             self.awaits_backward, self.recording.backward = False, True
             return True

@@ -6,19 +6,20 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from divergence.sides.torch import internals, tensors, trees
+from divergence.sides.torch import distributed, internals, tensors, trees
 from divergence.sides.torch.pieces import Compiled, calls_compiled_function, compiler_among, outside
 from divergence.sides.torch.quantised import has_subclass_weights, is_packed
 from divergence.sides.torch.subject import Anatomy, Cell
 
 T = TypeVar("T")
-PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def alive(kind: type[T]) -> list[T]:
@@ -36,9 +37,18 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(_inner(module).named_children())
 
 
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside one that only distributes or checkpoints it, and then calls it."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module
+    children = vars(module).get(internals.CHILDREN)
+    return next((children[n] for n in internals.WRAPPED if type(children) is dict and n in children), None)
+
+
 def _inner(module: nn.Module) -> nn.Module:
     """A module without its wrappers, which do not count in names."""
-    inner = module.module if isinstance(module, PARALLEL) else internals.compiled_original(module)
+    inner = wrapped_by(module)
+    inner = internals.compiled_original(module) if inner is None else inner
     return module if inner is None else _inner(inner)
 
 
@@ -46,7 +56,8 @@ def _named(
     module: nn.Module, name: str = "", seen: set[int] | None = None
 ) -> Iterator[tuple[str, nn.Module]]:
     seen = set() if seen is None else seen
-    module = module.module if isinstance(module, PARALLEL) else module
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
     if id(module) not in seen:
         seen.add(id(module))
         yield name, module
@@ -57,9 +68,14 @@ def _named(
 
 
 class ObservedAnatomy(Anatomy):
-    """A model as its script runs it. Packed and quantised weights are read, and never written."""
+    """A model as its script runs it. Packed, quantised and sharded weights are read, and never written.
 
-    def __init__(self) -> None:
+    `owner` is the largest module that holds it, which may be the one that shards its weights.
+    """
+
+    def __init__(self, owner: nn.Module) -> None:
+        self.fsdp_shards = distributed.fsdp_shards(owner.modules())
+        self._is_a_rank = distributed.world()[1] > 1
         self._layers: dict[str, nn.Module] = {}
         self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
 
@@ -73,12 +89,20 @@ class ObservedAnatomy(Anatomy):
 
     def cells(self, name: str, layer: nn.Module) -> Iterator[Cell]:
         layer = _inner(layer)
+        if shards := self.fsdp_shards.get(id(layer)):  # never the whole weights that take their place
+            others = (cell for cell in super().cells(name, layer) if cell.path not in shards)
+            return chain((Cell(name, path, shards, path) for path in shards), others)
         if not (isinstance(layer, torch.jit.ScriptModule) or is_packed(layer) or has_subclass_weights(layer)):
             return super().cells(name, layer)
         if id(layer) not in self._unpacked:
             self._unpacked[id(layer)] = dict(_unpacked(layer))
         held = self._unpacked[id(layer)]
         return (Cell(name, path, held, path) for path in held)
+
+    def scope(self, device: torch.device) -> AbstractContextManager[Any]:
+        """A replay must not call on other ranks. Compiled code would run uncompiled under that mode."""
+        is_guarded = self._is_a_rank and not self.compiled()
+        return distributed.WithoutCollectives() if is_guarded else nullcontext()
 
     def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
         return id(_inner(layer)) in self._unpacked or super().is_saved(_inner(layer), cell)

@@ -14,13 +14,14 @@ from torch import nn
 
 from divergence.errors import DivergenceError, summary
 from divergence.sides.base import Receiver
+from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.numbering import Numbering
-from divergence.sides.torch import internals, trees, updates
+from divergence.sides.torch import distributed, internals, trees, updates
 from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import Episode, number
 from divergence.sides.torch.observe.generations import Generations
-from divergence.sides.torch.observe.optimizers import Optimizers, steps_taken
+from divergence.sides.torch.observe.optimizers import Optimizers, parameter_ids, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
 from divergence.sides.torch.runner import TorchRunner
@@ -46,8 +47,9 @@ class Observer:
         self._optimizers, self._returns = Optimizers(), ReturnWatch()
         self._loss_modes: set[bool] = set()  # whether a loss was recorded with gradients, and without
         self._gaps: list[Unchecked] = []
-        self._is_described = self._is_resumed = self._has_ended = False
+        self._is_described = self._is_resumed = self._has_stepped = self._has_ended = False
         self._backward_was_recorded = self._last_call_was_recorded = False
+        self._launched_as = rank_and_size()
         self._scale: float | None = None
         self.generations = Generations(self, receiver.generated)
         self.last_call: tuple[int, int] | None = None  # its step and part, if it was recorded
@@ -111,7 +113,7 @@ class Observer:
             self._chosen = models.named_in(module, self._wanted.module)
         if self._wanted.module or self._chosen is not None:
             return module is self._chosen
-        return not isinstance(module, models.PARALLEL) and models.has_weights(module)
+        return models.wrapped_by(module) is None and models.has_weights(module)
 
     def _called(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._returns.stop()
@@ -157,6 +159,9 @@ class Observer:
         if not self._is_described:
             self._is_described = True
             self._receiver.describe(episode.describe())
+            if distributed.world()[1] > 1 and distributed.world() != self._launched_as:
+                reason = "RANK and WORLD_SIZE did not say which one this is; start them with torchrun"
+                self._gaps.append(Unchecked("the other ranks", reason, essential=True))
         self._open.append(episode)
         return episode
 
@@ -188,6 +193,9 @@ class Observer:
 
     def _end(self) -> None:
         self._has_ended = True
+        with self.own_work():
+            for episode in (each for each in self._trained() if not each.recording.gradients_are_final):
+                episode.add_step_gradients(are_final=not self._has_stepped)
         with self.own_work():
             self._close(lambda _: True)
         self._receiver.end(self._models.names, self._numbering.left, self._gaps, self._is_resumed)
@@ -241,7 +249,14 @@ class Observer:
         self._backward_was_recorded |= self._numbering.step >= self._numbering.first
         for episode in reached:
             episode.recording.loss_scale = self._scale
+            if not self._numbering.trains:  # no optimizer will ask for them
+                episode.add_step_gradients(are_final=False)
             self._send_early(episode)
+
+    def gradients_are_used(self, only: set[int] | None = None) -> None:
+        """Those of the parameters with these ids are about to be clipped or applied. By default, all are."""
+        for episode in self._trained():
+            episode.add_step_gradients(are_final=True, only=only)
 
     def clipped(self, clipping: Clipping) -> None:
         for episode in self._trained():
@@ -258,9 +273,11 @@ class Observer:
         self._optimizers.add(optimizer)  # a copy of one is made without its constructor
         for episode in self._open:
             episode.add_options(optimizer)
+        self.gradients_are_used(parameter_ids(optimizer))
         self._updates = [(episode, updates.Update(optimizer, episode.state)) for episode in self._trained()]
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._has_stepped = True
         if self._numbering.trains:
             self._numbering.optimizer_stepped()
         while self._updates:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
+from divergence.sides.torch.observe.rank import own_number
 from divergence.trace.schema import Clipping
 
 _LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
@@ -31,6 +32,8 @@ class Listener(Protocol):
     def backward(self, loss: Any) -> None: ...
 
     def scaled(self, scale: float) -> None: ...
+
+    def gradients_are_used(self) -> None: ...
 
     def clipped(self, clipping: Clipping) -> None: ...
 
@@ -95,6 +98,9 @@ class TrainingCalls:
         def run(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or kind in self._running or not self._listener.is_listening():
                 return real(*args, **kwargs)
+            if kind == "clip":
+                with self._listener.own_work():
+                    self._listener.gradients_are_used()
             self._running.add(kind)
             try:
                 result = real(*args, **kwargs)
@@ -112,8 +118,8 @@ class TrainingCalls:
         self._listener.loss(function, dict(rest), result)
 
     def _clipped_by_norm(self, given: dict[str, Any], _: Any) -> None:
-        threshold = float(given["max_norm"])
-        self._listener.clipped(Clipping("norm", threshold, reached=float(given["total_norm"]) > threshold))
+        threshold, norm = float(given["max_norm"]), own_number(torch.as_tensor(given["total_norm"]))
+        self._listener.clipped(Clipping("norm", threshold, norm is None or norm > threshold, norm))
 
     def _clipped_by_value(self, given: dict[str, Any], _: Any) -> None:
         self._listener.clipped(Clipping("value", float(given["clip_value"]), reached=True))

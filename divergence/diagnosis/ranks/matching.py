@@ -1,0 +1,114 @@
+"""Finds the reading of each side's pieces under which the sides are closest.
+
+A DTensor says how it lies. For a plain tensor, shapes rule out most ways, and sketches choose among the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from divergence.diagnosis.ranks.readings import Copy, How, Piece, Reading, Sketches, read, whole_shape
+from divergence.numerics import sketch
+from divergence.numerics.formats import format_of
+from divergence.numerics.measure import Difference
+from divergence.numerics.shards import Split
+from divergence.sides.placed import WHOLE, Guess, is_of_a_weight
+from divergence.terms import PHASE_OF, Slot
+
+SUM, MEAN = Split("sum"), Split("mean")
+WEIGHT_ROLES = ("state", "param_grad", "update")  # equal on all replicas, once the gradients are reduced
+Pieces = tuple[Sequence[Piece], Sequence[Piece]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How one side's ranks share the batch of one call."""
+
+    in_turns: int = 1  # if each has every nth row, how many it has
+    order: tuple[int, ...] | None = None  # any other order, as in `How.rows`
+    gradient_factor: float = 1.0  # a mean over each rank's own rows makes its gradients n times too large
+
+
+@dataclass
+class Match:
+    """Two readings of one tensor. Where replicas differ, `copies` are the two that are furthest apart."""
+
+    readings: tuple[Reading, Reading]
+    copies: tuple[Copy, Copy]
+    difference: Difference
+
+    def is_unreduced(self, side: int) -> bool:
+        """Whether that side's plain tensors are only terms of a sum, with nothing to say so."""
+        return self.readings[side].how.guess.model == SUM
+
+
+def apart(a: Copy, b: Copy) -> Difference | None:
+    if a.sketch is None or b.sketch is None:
+        return None
+    if a.shape != b.shape:
+        return Difference(mismatched=True)
+    bits = [[(piece.tensor.checksum, piece.tensor.shape) for piece in copy.pieces] for copy in (a, b)]
+    estimate = sketch.estimate(a.sketch, b.sketch)
+    is_same = bits[0] == bits[1] and not estimate.distance
+    return replace(estimate, identical=True) if is_same else estimate
+
+
+def matched(a: Reading, b: Reading) -> Match | None:
+    """Where both sides' replicas differ in the same places, as buffers may, each is held to its like."""
+    alike = [copy.ranks for copy in a.copies] == [copy.ranks for copy in b.copies]
+    pairs = list(zip(a.copies, b.copies) if alike else product(a.copies, b.copies))
+    found = [Match((a, b), both, difference) for both in pairs if (difference := apart(*both))]
+    return max(found, key=lambda match: match.difference.gap) if len(found) == len(pairs) else None
+
+
+def closest(slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches) -> Match | None:
+    """None if no two readings have one shape, or the traces lack the sketches for them."""
+    ways = [
+        [
+            (how, shape)
+            for how in _ways(slot, own, sharing)
+            if (shape := whole_shape(own, how.guess)) is not None
+        ]
+        for own, sharing in zip(pieces, rows)
+    ]
+    shapes = {shape for _, shape in ways[0]} & {shape for _, shape in ways[1]}
+    a, b = (
+        [reading for how, shape in hows if shape in shapes and (reading := read(own, how, sketches))]
+        for own, hows in zip(pieces, ways)
+    )
+    found = [match for x, y in product(a, b) if x.shape == y.shape and (match := matched(x, y))]
+    least = min((match.difference.gap for match in found), default=math.inf)
+    slack = sketch.resolution(pieces[0][0].tensor.dtype)
+    # The plainer readings come first, and another must be clearly closer to win.
+    return next((match for match in found if match.difference.gap <= 2 * least + slack), None)
+
+
+def plainest(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
+    """For a tensor whose shapes differ under every reading."""
+    a, b = (
+        next(filter(None, (read(own, how, sketches) for how in _ways(slot, own, Rows()))), None)
+        for own in pieces
+    )
+    return matched(a, b) if a and b else None
+
+
+def _ways(slot: Slot, pieces: Sequence[Piece], rows: Rows) -> Iterator[How]:
+    grid, tensor = pieces[0].grid, pieces[0].tensor
+    if slot.role in WEIGHT_ROLES:
+        yield How()
+        return
+    is_gradient, is_float = PHASE_OF[slot.role] == "backward", format_of(tensor.dtype) is not None
+    is_given = slot.role in ("batch", "target", "draw") or tensor.dtype == "bool"
+    dims = () if is_of_a_weight(slot) else range(len(tensor.shape))
+    data, model = [WHOLE], [WHOLE]
+    if grid.data_size > 1:
+        reduced = [] if is_given else [SUM] if is_gradient or not is_float else [MEAN, SUM]
+        data = [*(Split("shard", dim, rows.in_turns) for dim in dims), WHOLE, *reduced]
+    if grid.model_size > 1 and tensor.shard is None:
+        model += [*(Split("shard", dim) for dim in dims), *([] if is_given or not is_float else [SUM])]
+    for by_model, by_data in product(model, data):
+        order = rows.order if by_data.kind == "shard" else None
+        yield How(Guess(by_data, by_model), rows.gradient_factor if is_gradient else 1.0, order)

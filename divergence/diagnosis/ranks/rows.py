@@ -1,0 +1,90 @@
+"""Finds which rows of the whole batch each data-parallel rank has, and how its loss weighs them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from divergence.diagnosis.ranks.matching import Match, Pieces, Rows, closest
+from divergence.diagnosis.ranks.readings import Piece, Sketches
+from divergence.numerics import sketch
+from divergence.terms import Slot
+
+Both = tuple[Rows, Rows]
+_MOST_TRIED = 4  # tensors of the batch, or gradients
+
+
+def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
+    """One answer for the whole call, so that targets in another order than the inputs do not pass."""
+    batch = {slot: both for slot, both in pieces.items() if slot.role == "batch"}
+    any_pieces = next(iter(pieces.values()))
+    sizes = [own[0].grid.data_size for own in any_pieces]
+    if sizes == [1, 1]:
+        return Rows(), Rows()
+    orders = [_orders([both[side] for both in batch.values()]) for side in (0, 1)]
+    rows = _best(list(product(*orders)), batch, sketches)
+    if _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32"):
+        rows = _best([rows, *_shuffled(batch, sketches, sizes)], batch, sketches)
+    gradients = [
+        slot for slot, both in pieces.items() if slot.role == "output_grad" and both[0][0].tensor.shape
+    ]
+    factors = product(*(dict.fromkeys([1 / size, 1.0]) for size in sizes))
+    weighed = [(replace(rows[0], gradient_factor=a), replace(rows[1], gradient_factor=b)) for a, b in factors]
+    return _best(weighed, {slot: pieces[slot] for slot in gradients[:1]}, sketches)
+
+
+def _orders(batch: Sequence[Sequence[Piece]]) -> list[Rows]:
+    """Blocks of rows, or turns. The number of rows is one of a tensor's first two sizes."""
+    shared = (own[0].tensor.shape[:2] for own in batch[:_MOST_TRIED] if own[0].grid.data_size > 1)
+    return [Rows(in_turns) for in_turns in dict.fromkeys([1, *(n for sizes in shared for n in sizes if n)])]
+
+
+def _distance(rows: Both, pieces: Mapping[Slot, Pieces], sketches: Sketches) -> float:
+    found = (closest(slot, both, rows, sketches) for slot, both in pieces.items())
+    return sum(min(match.difference.gap, 2.0) if match else 2.0 for match in found)
+
+
+def _best(options: list[Both], pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
+    """The first, unless another is clearly closer."""
+    distances = [_distance(rows, pieces, sketches) for rows in options]
+    least = min(distances) + sketch.resolution("float32")
+    return next(rows for rows, distance in zip(options, distances) if distance <= 2 * least)
+
+
+def _shuffled(batch: Mapping[Slot, Pieces], sketches: Sketches, sizes: list[int]) -> list[Both]:
+    """The orders in which a batch that is held in full has the other side's very rows."""
+    side, found = sizes.index(max(sizes)), []
+    for slot, both in list(batch.items())[:_MOST_TRIED]:
+        match = closest(slot, both, (Rows(), Rows()), sketches)
+        if match and (order := _order_of_rows(match, side)):
+            found.append((Rows(order=order), Rows()) if side == 0 else (Rows(), Rows(order=order)))
+    return found
+
+
+def _order_of_rows(match: Match, side: int) -> tuple[int, ...] | None:
+    split = match.readings[side].how.guess.data
+    if split.kind != "shard" or not all(copy.has_values for copy in match.copies):
+        return None
+    own, other = (np.moveaxis(match.copies[n].array().data, split.dim, 0) for n in (side, 1 - side))
+    places: dict[bytes, list[int]] = {}
+    for place, row in enumerate(own):
+        places.setdefault(row.tobytes(), []).append(place)
+    order = tuple(left.pop(0) for row in other if (left := places.get(row.tobytes())))
+    return order if len(order) == len(own) else None
+
+
+def weights_of_ranks(match: Match, side: int) -> list[float] | None:
+    """If each rank's piece is a multiple of its part of the other side's tensor: those multiples."""
+    shares, other = match.copies[side].shares(), match.copies[1 - side].sketch
+    if not shares or not other or not 1 < len(shares) <= len(other.projections) / 2:
+        return None
+    matrix = np.stack([share.projections for share in shares], axis=1)
+    if not (np.isfinite(matrix).all() and math.isfinite(match.difference.gap)):
+        return None
+    weights = np.linalg.lstsq(matrix, other.projections, rcond=None)[0]
+    left = np.linalg.norm(matrix @ weights - other.projections)
+    return weights.tolist() if left < match.difference.distance / 10 and weights.min() >= 0 else None

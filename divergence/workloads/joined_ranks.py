@@ -1,0 +1,142 @@
+"""`diff` of distributed runs: their shards are put together, and then judged as two processes are."""
+
+from __future__ import annotations
+
+from divergence.diagnosis import align
+from divergence.diagnosis.comparison import Comparison
+from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.ranks import obstacles
+from divergence.diagnosis.ranks.calls import ByRank, SharedCall, calls_of_step
+from divergence.diagnosis.ranks.joining import Joiner
+from divergence.diagnosis.ranks.judge import RankJudge, Share, calls_with_gaps
+from divergence.diagnosis.ranks.level import Level
+from divergence.diagnosis.ranks.readings import Sketches
+from divergence.diagnosis.verdict import Summary
+from divergence.numerics.formats import coarsest
+from divergence.sides.base import Pass
+from divergence.sides.stored_ranks import Launch
+from divergence.terms import rank_list
+from divergence.trace.schema import Grid, Key, Unchecked
+from divergence.workloads import generate, two_models
+from divergence.workloads.context import Context
+
+
+def are_needed(context: Context, a: Launch, b: Launch) -> bool:
+    """Launches with one layout can also be compared rank by rank, which is left for what cannot be joined."""
+    if a.size == b.size == 1:
+        return False
+    firsts = [
+        {rank: side.recording(*min(side.calls)) for rank, side in each.ranks.items()} for each in (a, b)
+    ]
+    shared = [[side[rank] for rank in a.ranks if rank in b.ranks] for side in firsts]
+    layouts = [
+        [[entry.tensor.shard for entry in r.role("state") if entry.tensor.shard] for r in side]
+        for side in shared
+    ]
+    if a.size != b.size or layouts[0] != layouts[1]:
+        return True
+    headers = a.first.trace.header, b.first.trace.header
+    return not (
+        any(not launch.is_complete or launch.failed for launch in (a, b))
+        or any(recording.grid is None for side in firsts for recording in side.values())
+        or any(header.generations for header in headers)
+        or obstacles.unreadable(firsts)
+        or two_models.are_meant(context, a.first, headers[1].model, firsts[1][0])
+    )
+
+
+def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch]) -> list[tuple[int, int]]:
+    """Gives the steps and parts that only one side has."""
+    a, b = launches
+    # The step in which a rank ended is incomplete, on that rank and on those that waited for it.
+    ends = [launch.ranks[rank].steps[-1] for launch in launches for rank in launch.failed]
+    steps = sorted({step for launch in launches for side in launch.ranks.values() for step in side.steps})
+    judge, lone, compared = _CallJudge(context, summary, launches), [], []
+    texts = generate.OfTraces(summary, a.first, b.first) if _have_all_rows(launches) else None
+    if texts is None and (a.first.trace.header.generations or b.first.trace.header.generations):
+        summary.skip(Unchecked("the generated tokens", "each rank generates for its own rows"))
+    for step in (step for step in steps if step < min(ends, default=step + 1)):
+        context.progress(f"Putting the ranks together, step {step}")
+        for call in calls_of_step(launches, step):
+            if texts and not texts.is_alike_at((step, call.part)):
+                continue
+            if not all(call.sides):
+                lone.append((step, call.part))
+            elif gap := _with_too_few_ranks(call, launches) or obstacles.unreadable(call.sides):
+                summary.skip(gap)
+            else:
+                judge.run(step, call)
+                compared.append((step, call.part))
+    if texts:
+        texts.settle(compared)
+    for finding in summary.result.findings:
+        finding.rank = min(finding.ranks, default=finding.rank)
+    return [] if texts and texts.have_parted else lone
+
+
+def _have_all_rows(launches: tuple[Launch, Launch]) -> bool:
+    grids = ((launch, launch.first.recording(*min(launch.first.calls)).grid) for launch in launches)
+    return all(launch.size == 1 or (grid and grid.data_size == 1) for launch, grid in grids)
+
+
+def _with_too_few_ranks(call: SharedCall, launches: tuple[Launch, Launch]) -> Unchecked | None:
+    """One rank may make a call alone, as when it validates. Then it stands for a single process."""
+    for side, (ranks, launch) in enumerate(zip(call.sides, launches)):
+        first = ranks[min(ranks)]
+        if len(ranks) == 1 and (launch.size == 1 or not first.backward):
+            first.grid = Grid()
+        elif len(ranks) < launch.size:
+            reason = f"only {rank_list(ranks)} of side {side} made it"
+            return Unchecked(f"a call of {first.model}", reason, essential=True)
+    return None
+
+
+class _CallJudge:
+    def __init__(self, context: Context, summary: Summary, launches: tuple[Launch, Launch]) -> None:
+        self._context, self._summary = context, summary
+        self._firsts = [launch.first for launch in launches]
+        self._comparisons: dict[int, Comparison] = {}
+        self._ranks = RankJudge()
+        self._level: tuple[int, Level] | None = None  # with its step, since gradients add up over its calls
+
+    def _comparison(self, rank: int) -> Comparison:
+        if rank not in self._comparisons:
+            context = self._context
+            self._comparisons[rank] = Comparison(
+                self._summary, self._firsts, context.writer, context.progress, 0, True, rank, joined=True
+            )
+        return self._comparisons[rank]
+
+    def run(self, step: int, call: SharedCall) -> None:
+        writer = self._context.writer
+        names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
+        sides = [{rank: align.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
+        if self._level is None or self._level[0] != step:
+            calls = (each for side in sides for each in side[min(side)].calls)
+            self._level = step, Level(coarsest(each.inner or each.dtype for each in calls))
+        level, shares = self._level[1], {}
+        joiner = Joiner(sides, Sketches(writer), level)
+        with writer.keeping(None):
+            for rank, place in _shares(sides).items():
+                joined = joiner.join(place, call.obstacle)
+                passes = [Pass(whole, first.info) for whole, first in zip(joined.recordings, self._firsts)]
+                ledger = self._comparison(rank).judge_layers(step, call.part, passes, calls_with_gaps(joined))
+                pair = Pair(passes[0].recording, passes[1].recording, writer, step, part=call.part)
+                shares[rank] = Share(joined, pair, ledger), passes
+                self._summary.differs |= joined.is_estimate
+        self._ranks.revise([share for share, _ in shares.values()], sides, level)
+        for rank, (share, passes) in shares.items():
+            findings = self._comparison(rank).close_step(step, passes, share.ledger)
+            self._context.keep_evidence(findings, Key(0, rank, step=step))
+            for finding in findings:
+                finding.ranks = finding.ranks or sorted(max(sides, key=len))
+        writer.clear_scratch()
+
+
+def _shares(sides: list[ByRank]) -> dict[int, int | None]:
+    """Sides that share the batch out alike are compared share by share, each known by its first rank."""
+    grids = [{rank: recording.grid or Grid() for rank, recording in side.items()} for side in sides]
+    sizes = {grid.data_size for side in grids for grid in side.values()}
+    if len(sizes) > 1 or sizes == {1}:
+        return {0: None}
+    return {rank: grid.data_place for rank, grid in grids[1].items() if grid.model_place == 0}
