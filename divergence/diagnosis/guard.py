@@ -113,6 +113,8 @@ def _without_numbers(pair: Pair, ledger: Ledger) -> Unchecked | None:
         return any(pair.finite_count(side.entries[entry.slot].tensor) != 0 for side in pair.sides)
 
     if not any(side.recording.outputs() for side in pair.sides):
+        if any(gap.essential for gap in ledger.gaps):
+            return None  # that says why
         return Unchecked("the model's outputs", "the model returns no value", essential=True)
     outputs = [entry for entry in pair.sides[1].recording.outputs() if entry.slot in pair.sides[0].entries]
     outputs = [entry for entry in outputs if format_of(entry.tensor.dtype) and entry.tensor.shape] or outputs

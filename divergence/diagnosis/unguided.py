@@ -265,6 +265,10 @@ def _slight(pair: Pair, calls: list[Call], slot: Slot, inherited: float, unsure:
 def _gaps(pair: Pair) -> list[Unchecked]:
     """What this method cannot see in two passes that differ."""
     checked = {call.key for call in pair.shared if all(side.calls[call.key].checked for side in pair.sides)}
+    if not checked and any(side.recording.is_sharded for side in pair.sides):
+        return [
+            Unchecked("small faults in the sharded layers", "no rank can rerun them in float64 by itself")
+        ]
     if not checked:
         return [Unchecked("small faults at the light steps", "only a full step has a float64 check")]
     layers = [

@@ -42,6 +42,16 @@ class Shard:
     splits: tuple[Split, ...]
 
     @property
+    def is_possible(self) -> bool:
+        if not len(self.mesh) == len(self.coordinate) == len(self.splits):
+            return False
+        dims = (split.dim for split in self.splits if split.kind == "shard")
+        is_placed = all(0 <= axis.place < axis.size and axis.split.groups > 0 for axis in self.axes)
+        return (
+            is_placed and all(0 <= dim < len(self.shape) for dim in dims) and min(self.shape, default=0) >= 0
+        )
+
+    @property
     def axes(self) -> list[Axis]:
         return [Axis(*each) for each in zip(self.splits, self.mesh, self.coordinate, strict=True)]
 

@@ -64,7 +64,7 @@ _OF_RANKS: dict[str | None, str] = {
     "ranks:replicas": "Give all replicas the same seed, checkpoint and optimizer, or broadcast from one.",
     "ranks:statistics": "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(model), or a norm without batch "
     "statistics.",
-    "ranks:loss": "Divide each rank's summed loss by the count of all ranks, and multiply it by their number.",
+    "ranks:loss": "Divide each rank's summed loss by all ranks' count, and multiply it by their number.",
     "ranks:clipping": "Clip by the norm of all shards, as clip_grad_norm_ does when it is given DTensors.",
     "ranks:batch": "Give the ranks their shares of the same whole batch. The model is not at fault.",
 }

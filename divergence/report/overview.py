@@ -6,11 +6,13 @@ import math
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from divergence.report import advice, sides, tokens, wording
 from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
+from divergence.trace.files import launch_name
 from divergence.trace.result import Curves, Effect, Result, Row
 
 
@@ -286,7 +288,9 @@ def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> s
             return " ".join(map(quote, words))
     if not result.path:
         return None
-    file = quote(f"./{result.path}" if result.path.startswith("-") else result.path)
+    is_a_rank = result.verdict == "recorded" and result.header.world_size > 1
+    path = str(launch_name(Path(result.path), result.header.rank)) if is_a_rank else result.path
+    file = quote(f"./{path}" if path.startswith("-") else path)
     if result.verdict == "recorded":
         if result.header.command == "run":
             return f"divergence diff {file} OTHER.h5"

@@ -71,7 +71,7 @@ class Observers:
             self.receiver.end(models, calls_left, gaps + self.gaps, resumed)
 
     def note_failure(self) -> None:
-        """The user's code has failed. On a rank, that may be why the others stopped, or what they waited for."""
+        """The user's code has failed. On a rank, that leaves the others waiting for it."""
         from divergence.trace.schema import Unchecked
 
         if rank_and_size()[1] > 1:

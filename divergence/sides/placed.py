@@ -34,6 +34,9 @@ class Guess(NamedTuple):
         return ",".join(f"{s.dim}/{s.groups}" if s.kind == "shard" else "" for s in self)
 
 
+AS_DECLARED = Guess()
+
+
 def is_of_a_weight(slot: Slot) -> bool:
     """Whether a tensor has a weight's shape, and so no rows of the batch."""
     return slot.role in ("state", "param_grad", "update") or (slot.role == "grad" and ":" not in slot.path)
@@ -60,7 +63,7 @@ def with_placed_sketches(stored: Stored, array: Array, guesses: Collection[Guess
 
 def as_declared(stored: Stored, array: Array) -> Stored:
     """For a weight, its gradient or its update: these are split only as a DTensor says."""
-    return with_placed_sketches(stored, array, [Guess()], Grid()) if stored.shard else stored
+    return with_placed_sketches(stored, array, [AS_DECLARED], Grid()) if stored.shard else stored
 
 
 def row_splits(shape: tuple[int, ...], dim: int, rows: int) -> list[Split]:
@@ -83,12 +86,7 @@ class Guesser:
                     data += row_splits(shape, dim, rows)
         if self.grid.model_size > 1 and stored.shard is None:
             model += [Split("shard", dim) for dim in range(len(shape))]
-        guesses = {
-            Guess(by_data, by_model): None
-            for by_data, by_model in product(data, model)
-            # With its batch shared out, a rank seldom splits anything over the model that has no rows.
-            if by_model == WHOLE or len(data) == 1 or (by_data != WHOLE and by_data.dim != by_model.dim)
-        }
+        guesses = dict.fromkeys(Guess(by_data, by_model) for by_data, by_model in product(data, model))
         return with_placed_sketches(stored, array, guesses, self.grid)
 
 

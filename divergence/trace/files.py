@@ -82,3 +82,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def rank_name(path: Path, rank: int) -> Path:
     """Where one rank of a distributed run writes: a.h5 becomes a.rank0.h5."""
     return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+
+
+def launch_name(path: Path, rank: int) -> Path:
+    """The name by which all ranks' files are known, from that of one."""
+    return path.with_name("".join(path.name.rsplit(f".rank{rank}", 1)))

@@ -211,7 +211,7 @@ def _validate(recording: Recording) -> None:
             raise ValueError("a call points outside the index")
     if any(not 0 <= position < entries for position in recording.used_indices):
         raise ValueError("an index entry is missing")
-    for position, entry in enumerate(recording.entries):
+    for position, entry in enumerate([*recording.entries, *recording.step_gradients]):
         tensor = entry.tensor
         if tensor.dtype not in DTYPES:
             raise ValueError("an entry has an unknown type")
@@ -220,6 +220,8 @@ def _validate(recording: Recording) -> None:
         strides = tensor.shape if tensor.strides is None else tensor.strides
         if len(strides) != len(tensor.shape) or min((*tensor.shape, *strides, tensor.offset)) < 0:
             raise ValueError("an entry has an impossible shape")
-        for text in (tensor.sketch, tensor.bulk):
+        if tensor.shard and not tensor.shard.is_possible:
+            raise ValueError("an entry has an impossible shard")
+        for text in (tensor.sketch, tensor.bulk, *(text for _, text in tensor.placed)):
             if text is not None:
                 sketch.unpack(tensor.dtype, text)

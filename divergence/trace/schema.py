@@ -310,6 +310,7 @@ class Recording:
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
     grid: Grid | None = None  # on a rank of a distributed run
+    is_sharded: bool = False  # it has DTensors, so no layer of it can run again by itself
     # In a script: each parameter's `.grad`, after any accumulation and reduction, and before any clipping.
     step_gradients: list[Entry] = field(default_factory=list)
     gradients_are_final: bool = False  # otherwise the script may have gone on to reduce them

@@ -14,6 +14,7 @@ from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.sides.stored import StoredSide
 from divergence.sides.stored_ranks import Launch, open_launch
+from divergence.trace.files import launch_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header, Unchecked
@@ -25,6 +26,7 @@ from divergence.workloads.steps import compare_steps
 def diff(context: Context, paths: tuple[Path, Path]) -> Result:
     with ExitStack() as stack:
         a, b = (open_launch(stack, path, context.writer) for path in paths)
+        _require_whole_runs(a, b)
         header = _joint_header(context, a.first.trace.header, b.first.trace.header)
         summary = Summary(replace(header, world_size=max(a.size, b.size)), context.allow, context.tolerance)
         if joined_ranks.are_needed(context, a, b):
@@ -36,6 +38,19 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         result = summary.finish()
         suggest_next(summary, a.first.trace, has_model=False)
         return context.publish(result)
+
+
+def _require_whole_runs(a: Launch, b: Launch) -> None:
+    """One rank's file can be compared only with that of a rank of as many."""
+    for own, other in ((a, b), (b, a)):
+        header = own.first.trace.header
+        if own.size < header.world_size and (
+            other.size > 1 or other.first.trace.header.world_size != header.world_size
+        ):
+            raise DivergenceError(
+                f"{own.path} holds only rank {header.rank} of {header.world_size}. "
+                f"Name the whole launch: {launch_name(own.path, header.rank)}"
+            )
 
 
 def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, rank: int) -> None:

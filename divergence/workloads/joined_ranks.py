@@ -5,8 +5,9 @@ from __future__ import annotations
 from divergence.diagnosis import align
 from divergence.diagnosis.comparison import Comparison
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.ranks import obstacles
-from divergence.diagnosis.ranks.calls import ByRank, SharedCall, calls_of_step
+from divergence.diagnosis.ranks import obstacles, rows
+from divergence.diagnosis.ranks.calls import SharedCall, calls_of_step
+from divergence.diagnosis.ranks.group import Group
 from divergence.diagnosis.ranks.joining import Joiner
 from divergence.diagnosis.ranks.judge import RankJudge, Share, calls_with_gaps
 from divergence.diagnosis.ranks.level import Level
@@ -108,35 +109,28 @@ class _CallJudge:
         return self._comparisons[rank]
 
     def run(self, step: int, call: SharedCall) -> None:
-        writer = self._context.writer
+        writer, sketches = self._context.writer, Sketches(self._context.writer)
         names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
         sides = [{rank: align.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
+        groups = [Group(side) for side in sides]
         if self._level is None or self._level[0] != step:
-            calls = (each for side in sides for each in side[min(side)].calls)
-            self._level = step, Level(coarsest(each.inner or each.dtype for each in calls))
-        level, shares = self._level[1], {}
-        joiner = Joiner(sides, Sketches(writer), level)
+            dtypes = (each.inner or each.dtype for group in groups for each in group.first.calls)
+            self._level = step, Level(coarsest(dtypes))
+        joiner, shares = Joiner(sketches, self._level[1]), {}
+        is_alike = rows.are_shared_alike(groups, sketches)
         with writer.keeping(None):
-            for rank, place in _shares(sides).items():
-                joined = joiner.join(place, call.obstacle)
+            for both in zip(*(group.shares() if is_alike else [group] for group in groups)):
+                joined, rank = joiner.join(both, call.obstacle), min(both[1].recordings) if is_alike else 0
                 passes = [Pass(whole, first.info) for whole, first in zip(joined.recordings, self._firsts)]
                 ledger = self._comparison(rank).judge_layers(step, call.part, passes, calls_with_gaps(joined))
                 pair = Pair(passes[0].recording, passes[1].recording, writer, step, part=call.part)
                 shares[rank] = Share(joined, pair, ledger), passes
-                self._summary.differs |= joined.is_estimate
-        self._ranks.revise([share for share, _ in shares.values()], sides, level)
+        self._ranks.revise([share for share, _ in shares.values()], sides, self._level[1])
         for rank, (share, passes) in shares.items():
             findings = self._comparison(rank).close_step(step, passes, share.ledger)
             self._context.keep_evidence(findings, Key(0, rank, step=step))
-            for finding in findings:
-                finding.ranks = finding.ranks or sorted(max(sides, key=len))
+            for finding in (finding for finding in findings if not finding.ranks):
+                among = sides if finding.cause == "weights" else [g.recordings for g in share.joined.groups]
+                finding.ranks = sorted(among[len(among[1]) >= len(among[0])])
+        self._summary.differs |= joiner.is_estimate
         writer.clear_scratch()
-
-
-def _shares(sides: list[ByRank]) -> dict[int, int | None]:
-    """Sides that share the batch out alike are compared share by share, each known by its first rank."""
-    grids = [{rank: recording.grid or Grid() for rank, recording in side.items()} for side in sides]
-    sizes = {grid.data_size for side in grids for grid in side.values()}
-    if len(sizes) > 1 or sizes == {1}:
-        return {0: None}
-    return {rank: grid.data_place for rank, grid in grids[1].items() if grid.model_place == 0}

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from divergence.diagnosis.ranks.editing import without
+from divergence.diagnosis.ranks.group import ByRank
 from divergence.sides.stored_ranks import Launch
 from divergence.trace.schema import Grid, Recording
 
-ByRank = dict[int, Recording]
 _Kind = tuple[int, str, bool]  # which model, which part of it, and whether a backward pass followed
 
 
@@ -23,7 +22,7 @@ class SharedCall:
     obstacle: str | None = None  # why only its weights and their gradients can be compared
 
 
-def calls_of_step(launches: tuple[Launch, Launch], step: int) -> Iterator[SharedCall]:
+def calls_of_step(launches: tuple[Launch, Launch], step: int) -> list[SharedCall]:
     """By kind and count, not by place: one rank may validate between two calls that all of them make."""
     a, b = (_by_kind(launch, step) for launch in launches)
     found = []
@@ -36,9 +35,10 @@ def calls_of_step(launches: tuple[Launch, Launch], step: int) -> Iterator[Shared
             )
             found.append(SharedCall(theirs[-1][0], (mine[-1][1], theirs[-1][1]), obstacle))
             continue
-        for first, second in zip_longest(mine, theirs, fillvalue=(0, {})):
+        not_made: tuple[int, ByRank] = 0, {}
+        for first, second in zip_longest(mine, theirs, fillvalue=not_made):
             found.append(SharedCall(second[0] if second[1] else first[0], (first[1], second[1])))
-    return iter(sorted(found, key=lambda call: call.part))
+    return sorted(found, key=lambda call: call.part)
 
 
 def _by_kind(launch: Launch, step: int) -> dict[_Kind, list[tuple[int, ByRank]]]:
@@ -66,9 +66,8 @@ def _with_step_gradients(recording: Recording, is_own_total: bool) -> Recording:
     if is_own_total and not recording.step_gradients:  # not a script's trace, or an older one
         return replace(recording, gradients_are_final=True)
     own = {entry.slot: entry for entry in recording.role("param_grad")}
-    gradients = []
-    for entry in recording.step_gradients:
-        before = own.get(entry.slot)
-        gradients.append(replace(entry, control=before and before.control, point=before and before.point))
+    gradients = [
+        replace(own.get(e.slot, e), tensor=e.tensor, alias_of=None) for e in recording.step_gradients
+    ]
     rest = without(recording, own.keys())
     return replace(rest, entries=rest.entries + gradients, step_gradients=[])

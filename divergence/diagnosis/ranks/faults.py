@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from divergence.diagnosis.ranks.matching import Match, apart
 from divergence.numerics import shards, sketch
@@ -23,7 +23,7 @@ class Fault(NamedTuple):
     cause: Cause = "code"
     confirmed: bool = True
 
-    def fields(self) -> dict[str, object]:
+    def fields(self) -> dict[str, Any]:
         """As a finding has them."""
         known = {"detail": self.detail, "side": self.side, "confirmed": self.confirmed}
         return {**known, "setting": _SETTING + self.kind, "ranks": sorted(self.ranks)}

@@ -5,12 +5,13 @@ from __future__ import annotations
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.ranks import faults, rows
 from divergence.diagnosis.ranks.faults import Fault
-from divergence.diagnosis.ranks.joining import Joined, uses_batch_statistics
+from divergence.diagnosis.ranks.joining import Joined
 from divergence.diagnosis.ranks.matching import Match
+from divergence.diagnosis.ranks.unread import uses_batch_statistics
 from divergence.numerics.formats import format_of
 from divergence.numerics.limits import output_limit
 from divergence.sides.placed import is_of_a_weight
-from divergence.terms import PHASE_OF, CallKey, Phase, Slot, rank_list
+from divergence.terms import CallKey, Phase, Slot, rank_list
 from divergence.trace.result import Finding
 from divergence.trace.schema import Entry
 
@@ -19,7 +20,7 @@ _EVEN_WEIGHTS = 1e-4
 
 def first_fault(joined: Joined, pair: Pair) -> Finding | None:
     """All that follows it is its effect, so there is one at most."""
-    jumps = set(joined.jumps)
+    jumps = joined.jumps
     for slot, match in joined.matches.items():
         if is_of_a_weight(slot) or max(len(reading.ranks) for reading in match.readings) == 1:
             continue
@@ -90,7 +91,7 @@ def unreduced(
         if source.owner < 0:
             break
         call = pair.sides[1].recording.calls[source.owner].key
-    return source and _missing_reduction(joined, pair, side, source)
+    return _missing_reduction(joined, pair, side, source) if source else None
 
 
 def _last_terms(
@@ -98,7 +99,8 @@ def _last_terms(
 ) -> Entry | None:
     operands = [e for e in pair.sides[1].operands(call, phase, before) if e.phase == phase]
     terms = [e for e in operands if (match := joined.matches.get(e.slot)) and match.is_unreduced(side)]
-    return _made(pair, terms[-1].slot) if terms else None
+    made = [_made(pair, entry.slot) for entry in terms]
+    return next((entry for entry in reversed(made) if entry.slot in joined.matches), None)
 
 
 def _missing_reduction(joined: Joined, pair: Pair, side: int, entry: Entry) -> Finding:
@@ -132,24 +134,20 @@ def _returned_unreduced(joined: Joined, pair: Pair) -> Finding | None:
 
 
 def _at_a_jump(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
-    match, entry = joined.matches[slot], pair.sides[1].entries[slot]
-    if entry.role == "output_grad" and (fault := _uneven_loss(match)):
+    match, entry = joined.matches[slot], _made(pair, slot)
+    if slot.role == "output_grad" and (fault := _uneven_loss(match)):
         return _of_the_loss(pair, match, fault)
     if not entry.is_own_work:
         return None
     call, what = pair.sides[1].recording.calls[entry.owner], "the result"
-    if uses_batch_statistics(call) and entry.phase == "forward" and any(map(joined.shares_rows, (0, 1))):
+    if uses_batch_statistics(call) and entry.phase == "forward" and any(joined.shares_rows):
         detail = "each rank normalises by the statistics of its own rows, not those of the whole batch"
         fault = Fault("statistics", detail, *faults.ranks_of(match))
     else:
         counts = [copy.pieces[0].grid.model_size for copy in match.copies]
-        is_replicated = all(
-            copy.pieces[0].grid.data_size == 1 or joined.shares_rows(n) for n, copy in enumerate(match.copies)
-        )
         fault = faults.scaled(match, counts, what, "scaled")
-        if fault is None and is_replicated and PHASE_OF[slot.role] != "setup":
-            fault = faults.replicas_apart(match, what, match.difference.distance / 4)
-    return fault and _finding(pair, entry, match, fault)
+        fault = fault or faults.replicas_apart(match, what, match.difference.distance / 4)
+    return _finding(pair, entry, match, fault) if fault else None
 
 
 def _uneven_loss(match: Match) -> Fault | None:

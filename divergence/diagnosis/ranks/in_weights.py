@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.ranks import faults, in_layers
-from divergence.diagnosis.ranks.calls import ByRank
 from divergence.diagnosis.ranks.faults import Fault
+from divergence.diagnosis.ranks.group import ByRank
 from divergence.diagnosis.ranks.joining import Joined
 from divergence.diagnosis.ranks.level import Level
 from divergence.diagnosis.ranks.matching import Match
@@ -46,36 +46,37 @@ class WeightJudge:
     def gradients(self, joined: Joined, pair: Pair, level: Level, is_all_read: bool) -> Iterator[Finding]:
         """For a step whose layers all agree. Unless it `is_all_read`, only exact explanations count."""
         matches = {slot: match for slot, match in joined.matches.items() if slot.role == "param_grad"}
-        largest: dict[str | None, float] = {}  # the norm of each layer's largest gradient, and the model's
+        largest: dict[str, float] = {}  # the norm of each layer's largest gradient
         for slot, match in matches.items():
-            for key in (slot.layer, None):
-                largest[key] = max(largest.get(key, 0.0), match.difference.scale)
-            if control := pair.sides[0].entries[slot].control or pair.sides[1].entries[slot].control:
+            largest[slot.layer] = max(largest.get(slot.layer, 0.0), match.difference.scale)
+            if control := pair.control(slot):
                 self._controls[slot] = control
+        noise = Limit.nominal(level.dtype).rel * max(largest.values(), default=0.0)
         for slot, match in matches.items():
             difference, what = match.difference, f"the gradient of {slot.path}"
-            size = math.prod(match.copies[0].shape)
-            is_noise = (
-                difference.rel < math.inf
-                and difference.distance <= Limit.nominal(level.dtype).rel * largest[None]
-            )
+            is_noise = difference.rel < math.inf and difference.distance <= noise
+            is_chance = is_noise and math.prod(match.copies[0].shape) < _FEW
             fault = _narrow(match, level)
-            if not fault and difference.gap > output_limit(level.dtype) and not (is_noise and size < _FEW):
+            if not fault and difference.gap > output_limit(level.dtype) and not is_chance:
                 if finding := _from_partial_sums(joined, pair, slot, match):
                     yield finding
                     return
                 fault = _unreduced(match, what) or faults.scaled(
                     match, _counts(match), what, "scaled-gradient"
                 )
-                cancellation = largest[slot.layer] / (difference.scale or math.inf)
-                control = self._controls.get(slot, Limit()).rel * control_margin(size)
-                allowed = max(level.limit * max(cancellation, 1.0), 2 * control)
-                if not fault and is_all_read and not is_noise and difference.gap > allowed:
-                    fault = _unexplained(match, what)
+            if not fault and is_all_read and not is_noise:
+                is_apart = difference.gap > self._allowed(slot, match, level, largest[slot.layer])
+                fault = _unexplained(match, what) if is_apart else None
             if fault:
                 yield _finding(pair, slot, "backward", match, fault, what)
             elif any(len(reading.copies) > 1 for reading in match.readings):
                 self._noisy.add(slot.with_role("state"))
+
+    def _allowed(self, slot: Slot, match: Match, level: Level, largest_of_layer: float) -> float:
+        """A gradient that is much smaller than its layer's others has lost digits as its terms cancelled."""
+        cancellation = largest_of_layer / (match.difference.scale or math.inf)
+        control = self._controls.get(slot, Limit()).rel * control_margin(math.prod(match.copies[0].shape))
+        return max(level.limit * max(cancellation, 1.0), 2 * control)
 
 
 def _users(pair: Pair, slot: Slot) -> list[Call]:
@@ -136,22 +137,18 @@ def _narrow(match: Match, level: Level) -> Fault | None:
     for side, reading in enumerate(match.readings):
         narrow = coarsest(formats[side])
         is_narrow = narrow and None not in formats[side] and coarsest([narrow, level.dtype]) != level.dtype
-        if is_narrow and formats[1 - side] == {None} and len(reading.ranks) > 1:
-            if match.difference.gap <= Limit.nominal(narrow).rel:
-                detail = f"the ranks reduce their gradients in {narrow}"
-                return Fault("narrow", detail, side, reading.ranks, "precision")
+        is_alone_in_that = formats[1 - side] == {None} and len(reading.ranks) > 1
+        if is_narrow and is_alone_in_that and match.difference.gap <= Limit.nominal(narrow).rel:
+            detail = f"the ranks reduce their gradients in {narrow}"
+            return Fault("narrow", detail, side, reading.ranks, "precision")
     return None
 
 
 def _unexplained(match: Match, what: str) -> Fault:
+    if fault := faults.replicas_apart(match, what, match.difference.distance / 4):
+        return fault._replace(kind="gradient")
     detail = f"the layer's inputs and its outputs' gradients agree, but {what} does not when the step uses it"
-    fault = faults.replicas_apart(match, what, match.difference.distance / 4)
-    return Fault(
-        "gradient",
-        fault.detail if fault else detail,
-        *(fault[2:4] if fault else faults.ranks_of(match)),
-        confirmed=bool(fault),
-    )
+    return Fault("gradient", detail, *faults.ranks_of(match), confirmed=False)
 
 
 def clipping(sides: Sequence[ByRank], pair: Pair, level: Level) -> Finding | None:

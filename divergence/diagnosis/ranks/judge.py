@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from divergence.diagnosis.index import listed, result_name
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.ranks import faults, in_layers, in_weights
-from divergence.diagnosis.ranks.calls import ByRank
+from divergence.diagnosis.ranks import in_layers, in_weights
+from divergence.diagnosis.ranks.group import ByRank
 from divergence.diagnosis.ranks.joining import Joined
 from divergence.diagnosis.ranks.level import Level
 from divergence.diagnosis.verdict import when
@@ -98,7 +98,7 @@ class RankJudge:
 
 
 def _accounts_for(other: Finding, fault: Finding) -> bool:
-    """Whether something else went wrong before, so that what looks like a fault of the ranks may be its effect."""
+    """Whether something went wrong before, so that what looks like the ranks' fault may be its effect."""
     is_same_place = (other.layer, other.call, other.phase) == (fault.layer, fault.call, fault.phase)
     return other.phase != "optimizer" and not is_same_place and when(other) < when(fault)
 
@@ -170,13 +170,12 @@ def _name(slot: Slot) -> str:
 def _ranks_of(finding: Finding, share: Share) -> list[int]:
     """The ranks whose pieces hold the widest difference among the tensors that a finding is about."""
     index, key, matches = share.pair.sides[1], CallKey(finding.layer, finding.call), share.joined.matches
-    entries = index.made.get((key, finding.phase), [])
+    entries = index.made.get((key, "forward" if finding.phase == "setup" else finding.phase), [])
     if finding.cause == "inputs":
         entries = index.recording.role("batch", "target")
     own = [matches[entry.slot] for entry in entries if entry.slot in matches]
     if finding.cause == "weights" or finding.phase == "optimizer" or not own:
-        own = [match for slot, match in matches.items() if slot.role == "state"][:1]
-        return faults.ranks_of(own[0])[1] if own else []
+        return []
     match = max(own, key=lambda match: match.difference.gap)
     side = int(len(match.readings[1].ranks) >= len(match.readings[0].ranks))
     if match.difference.mismatched:

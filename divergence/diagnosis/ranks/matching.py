@@ -64,34 +64,32 @@ def matched(a: Reading, b: Reading) -> Match | None:
     return max(found, key=lambda match: match.difference.gap) if len(found) == len(pairs) else None
 
 
+def _shapes(slot: Slot, pieces: Sequence[Piece], rows: Rows) -> dict[How, tuple[int, ...]]:
+    shapes = ((how, whole_shape(pieces, how.guess)) for how in _ways(slot, pieces, rows))
+    return {how: shape for how, shape in shapes if shape is not None}
+
+
 def closest(slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches) -> Match | None:
     """None if no two readings have one shape, or the traces lack the sketches for them."""
-    ways = [
-        [
-            (how, shape)
-            for how in _ways(slot, own, sharing)
-            if (shape := whole_shape(own, how.guess)) is not None
-        ]
-        for own, sharing in zip(pieces, rows)
-    ]
-    shapes = {shape for _, shape in ways[0]} & {shape for _, shape in ways[1]}
+    ways = [_shapes(slot, own, sharing) for own, sharing in zip(pieces, rows)]
+    shared = set(ways[0].values()) & set(ways[1].values())
     a, b = (
-        [reading for how, shape in hows if shape in shapes and (reading := read(own, how, sketches))]
+        [found for how, shape in hows.items() if shape in shared and (found := read(own, how, sketches))]
         for own, hows in zip(pieces, ways)
     )
-    found = [match for x, y in product(a, b) if x.shape == y.shape and (match := matched(x, y))]
-    least = min((match.difference.gap for match in found), default=math.inf)
+    matches = [match for x, y in product(a, b) if x.shape == y.shape and (match := matched(x, y))]
+    least = min((match.difference.gap for match in matches), default=math.inf)
     slack = sketch.resolution(pieces[0][0].tensor.dtype)
     # The plainer readings come first, and another must be clearly closer to win.
-    return next((match for match in found if match.difference.gap <= 2 * least + slack), None)
+    return next((match for match in matches if match.difference.gap <= 2 * least + slack), None)
 
 
-def plainest(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
-    """For a tensor whose shapes differ under every reading."""
-    a, b = (
-        next(filter(None, (read(own, how, sketches) for how in _ways(slot, own, Rows()))), None)
-        for own in pieces
-    )
+def mismatched(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
+    """The plainest readings of a tensor, if its shapes differ under all of them."""
+    ways = [_shapes(slot, own, Rows()) for own in pieces]
+    if not all(ways) or set(ways[0].values()) & set(ways[1].values()):
+        return None
+    a, b = (read(own, next(iter(hows)), sketches) for own, hows in zip(pieces, ways))
     return matched(a, b) if a and b else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from divergence.diagnosis.index import listed
-from divergence.diagnosis.ranks.calls import ByRank
+from divergence.diagnosis.ranks.group import ByRank
 from divergence.trace.schema import Recording, Stored, Unchecked, state_name
 
 _WHAT_IS_READ = "DDP, fully_shard and DTensors can be read, and any layout can be compared with itself"
@@ -34,6 +34,8 @@ def _is_cut(name: str, ranks: list[dict[str, Stored]], other: dict[str, Stored])
     """Whether a plain weight differs from rank to rank, and the other side has none of its shape."""
     pieces, whole = [weights[name] for weights in ranks], other.get(name)
     shape = whole and (whole.shard.shape if whole.shard else whole.shape)
+    if name.endswith("_flat_param"):  # many weights as one vector
+        return True
     if any(piece.shard for piece in pieces) or all(piece.shape == shape for piece in pieces):
         return False
     return len({piece.checksum for piece in pieces}) > 1 or not any(piece.size for piece in pieces)

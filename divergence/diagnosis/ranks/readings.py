@@ -16,7 +16,7 @@ from divergence.numerics import shards, sketch
 from divergence.numerics.formats import Array, storage_of
 from divergence.numerics.shards import Axis
 from divergence.numerics.sketch import Sketch
-from divergence.sides.placed import WHOLE, Guess
+from divergence.sides.placed import AS_DECLARED, WHOLE, Guess
 from divergence.trace.schema import Grid, Store, Stored
 
 
@@ -55,7 +55,7 @@ class _Held(NamedTuple):
 class How:
     """`factor` scales the whole. With `rows`, its nth row is that row of the ranks' blocks."""
 
-    guess: Guess = Guess()
+    guess: Guess = AS_DECLARED
     factor: float = 1.0
     rows: tuple[int, ...] | None = None
 
@@ -67,6 +67,7 @@ class Copy:
         self._held, self.shape, self.how, self._sketches = held, shape, how, sketches
         self.ranks = [each.piece.rank for each in held]
         self.dtype = held[0].piece.tensor.dtype
+        self._is_even = len({_outer_shape(each.piece.tensor) for each in held}) == 1
         self._is_split = any(axis.split.kind == "shard" for axis in held[0].axes)
         self._factor = how.factor / math.prod(a.size for a in held[0].axes if a.split.kind == "mean")
         self._terms: dict[tuple[int, ...], list[_Held]] = {}
@@ -85,16 +86,26 @@ class Copy:
     def has_values(self) -> bool:
         return all(piece.tensor.ref for piece in self.pieces)
 
-    def _placed(self, tensor: Stored) -> Sketch | None:
+    def _positions(self, held: _Held) -> list[np.ndarray]:
+        if self._is_even:
+            return shards.positions(self.shape, held.axes)
+        dim, place = self.how.guess.data.dim, held.piece.grid.data_place
+        start = sum(piece.tensor.shape[dim] for piece in self.pieces if piece.grid.data_place < place)
+        sizes = enumerate(held.piece.tensor.shape)
+        return [np.arange(size) + (start if along == dim else 0) for along, size in sizes]
+
+    def _share(self, held: _Held) -> Sketch | None:
+        tensor = held.piece.tensor
         if not self._is_split:
             return self._sketches.of(tensor)
-        is_foreseen = self.how.rows is None and _are_even(self._held)
-        text = dict(tensor.placed).get(self.how.guess.name) if is_foreseen else None
+        text = dict(tensor.placed).get(self.how.guess.name) if self._is_even else None
+        if text is None and tensor.ref:
+            text = shards.placed_sketch(self._sketches.store.get(tensor), self.shape, self._positions(held))
         return sketch.unpack(tensor.dtype, text) if text else None
 
     def shares(self) -> list[Sketch] | None:
-        """Each rank's share of the sketch, before any factor. None if the traces lack one."""
-        found = [self._placed(piece.tensor) for piece in self.pieces]
+        """Each rank's share of the sketch, before any factor. None if one cannot be had."""
+        found = [self._share(each) for each in self._held] if self.how.rows is None else [None]
         return [each for each in found if each] if all(found) else None
 
     @cached_property
@@ -118,11 +129,9 @@ class Copy:
         get = self._sketches.store.get
         if not self._is_split:
             return get(term[0].piece.tensor).data
-        if not _are_even(term):
-            return np.concatenate([get(each.piece.tensor).data for each in term], self.how.guess.data.dim)
         whole = np.zeros(self.shape, storage_of(self.dtype))
-        for piece, axes in term:
-            whole[np.ix_(*shards.positions(self.shape, axes))] = get(piece.tensor).data
+        for each in term:
+            whole[np.ix_(*self._positions(each))] = get(each.piece.tensor).data
         return whole
 
     def _in_order(self, whole: np.ndarray) -> np.ndarray:
@@ -148,21 +157,17 @@ class Copy:
 
     def ranks_apart_from(self, other: Copy) -> list[int]:
         """Those whose own pieces hold the difference, or all of them if the traces cannot say."""
-        is_plain_split = len(self._terms) == 1 and self.how.rows is None and _are_even(self._held)
+        is_plain_split = len(self._terms) == 1 and self.how.rows is None
         if len(self._held) == 1 or not (is_plain_split and self.has_values and other.has_values):
             return self.ranks
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(np.abs(self.array().wide() - other.array().wide()), nan=np.inf)
-        worst = [errors[np.ix_(*shards.positions(self.shape, h.axes))].max(initial=0) for h in self._held]
+        worst = [errors[np.ix_(*self._positions(h))].max(initial=0) for h in self._held]
         return [rank for rank, error in zip(self.ranks, worst) if error >= max(worst) / 100]
 
 
 def _outer_shape(tensor: Stored) -> tuple[int, ...]:
     return tensor.shard.shape if tensor.shard else tensor.shape
-
-
-def _are_even(held: Sequence[_Held]) -> bool:
-    return len({_outer_shape(each.piece.tensor) for each in held}) == 1
 
 
 @dataclass

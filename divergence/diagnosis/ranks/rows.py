@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from divergence.diagnosis.ranks.group import Group
 from divergence.diagnosis.ranks.matching import Match, Pieces, Rows, closest
 from divergence.diagnosis.ranks.readings import Piece, Sketches
 from divergence.numerics import sketch
@@ -25,8 +26,8 @@ def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
     sizes = [own[0].grid.data_size for own in any_pieces]
     if sizes == [1, 1]:
         return Rows(), Rows()
-    orders = [_orders([both[side] for both in batch.values()]) for side in (0, 1)]
-    rows = _best(list(product(*orders)), batch, sketches)
+    first, second = (_orders([both[side] for both in batch.values()]) for side in (0, 1))
+    rows = _best(list(product(first, second)), batch, sketches)
     if _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32"):
         rows = _best([rows, *_shuffled(batch, sketches, sizes)], batch, sketches)
     gradients = [
@@ -35,6 +36,21 @@ def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
     factors = product(*(dict.fromkeys([1 / size, 1.0]) for size in sizes))
     weighed = [(replace(rows[0], gradient_factor=a), replace(rows[1], gradient_factor=b)) for a, b in factors]
     return _best(weighed, {slot: pieces[slot] for slot in gradients[:1]}, sketches)
+
+
+def are_shared_alike(groups: Sequence[Group], sketches: Sketches) -> bool:
+    """Whether each share of the batch can be compared with the other side's, with no need to join them.
+
+    Not if the sides have the same rows and deal them out in other ways.
+    """
+    if not groups[0].data_size == groups[1].data_size > 1:
+        return False
+    slots = (slot for slot in groups[0].entries if slot.role == "batch")
+    batch: dict[Slot, Pieces] = {slot: (groups[0].pieces(slot), groups[1].pieces(slot)) for slot in slots}
+    if not batch or not all(map(all, batch.values())):
+        return True
+    rows = sharing(batch, sketches)
+    return rows[0] == rows[1] or _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32")
 
 
 def _orders(batch: Sequence[Sequence[Piece]]) -> list[Rows]:

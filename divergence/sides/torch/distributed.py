@@ -90,7 +90,7 @@ def fsdp_shards(modules: Iterable[nn.Module]) -> dict[int, dict[str, torch.Tenso
 
 
 def grid_of(model: nn.Module) -> Grid:
-    """Ranks share the model along the dimensions of a mesh that FSDP does not use. The rest share the batch."""
+    """Ranks share the model along the mesh dimensions that FSDP does not use, and else the batch."""
     (rank, size), ranks = world(), [world()[0]]
     by_fsdp = [t for held in fsdp_shards(model.modules()).values() for t in held.values()]
     managed = {id(tensor) for tensor in by_fsdp}

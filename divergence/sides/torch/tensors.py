@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from divergence.numerics.formats import DTYPES, RAW, Array
 from divergence.sides.torch import internals
@@ -73,7 +74,9 @@ def to_array(tensor: torch.Tensor) -> Array:
         plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
     plain = plain.cpu().resolve_conj().resolve_neg().contiguous()
     name = dtype_name(plain.dtype)
-    return Array(name, (plain.view(getattr(torch, RAW[name])) if name in RAW else plain).numpy())
+    plain = plain.view(getattr(torch, RAW[name])) if name in RAW else plain
+    # NumPy would fix the size of the tensor's own storage for good, and FSDP frees weights by resizing it.
+    return Array(name, dlpack.from_dlpack(dlpack.to_dlpack(plain)).numpy())
 
 
 def from_array(array: Array) -> torch.Tensor:

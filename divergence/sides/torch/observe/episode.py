@@ -55,7 +55,6 @@ class Episode:
         held = [*self._own.values(), *(tensor for _, tensor in trees.split(given)[1])]
         self._side = SideSpec(str(held[0].device) if held else "cpu")
         self._guesser = guesser = rank.guesser_for(found.owner, given)
-        self._is_sharded = any(map(distributed.is_dtensor, held))  # then no layer can run again by itself
         sink: Sink = Recorder(self._store, Guide(Recording(), self._store))
         self._capture = capture = Capture(
             PlacingSink(sink, guesser) if guesser else sink,
@@ -74,6 +73,7 @@ class Episode:
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
         self.recording.grid = guesser.grid if guesser else None
+        self.recording.is_sharded = any(map(distributed.is_dtensor, held))
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()
         self._losses = 0
@@ -109,7 +109,7 @@ class Episode:
     def keep_weights(self, copies: dict[str, torch.Tensor]) -> None:
         """For the checks, which wait until the user's code is done. Equal `copies` are shared."""
         made: dict[int, torch.Tensor] = {}
-        for (cell, tensor), mark in () if self._is_sharded else zip(self._own.items(), self._marks):
+        for (cell, tensor), mark in () if self.recording.is_sharded else zip(self._own.items(), self._marks):
             if id(tensor) not in made:
                 name = f"{mark.tensor.sha256} {mark.tensor.dtype} {mark.tensor.shape} {mark.tensor.strides}"
                 if name not in copies:
@@ -135,7 +135,7 @@ class Episode:
             outputs = [t for t in outputs if tensors.is_dense(t) or distributed.is_dtensor(t)]
             self.awaits_backward = bool(outputs) and torch.is_grad_enabled()
             capture.gradients.attach([get_gradient_edge(t) for t in outputs if self.awaits_backward])
-        self.is_replayable = self.is_full and not (capture.has_failed or self._is_sharded)
+        self.is_replayable = self.is_full and not (capture.has_failed or self.recording.is_sharded)
         capture.let_go(keep_plans=self.is_replayable)
         return result
 

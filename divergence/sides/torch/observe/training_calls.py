@@ -20,6 +20,11 @@ from divergence.trace.schema import Clipping
 _LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
 
 
+def _only_shares_out(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it leaves the step to an optimizer inside it, which has this rank's share of the weights."""
+    return type(optimizer).__name__ == "ZeroRedundancyOptimizer"
+
+
 class Listener(Protocol):
     def is_listening(self) -> bool: ...
 
@@ -127,7 +132,10 @@ class TrainingCalls:
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         def note() -> None:
             with self._listener.own_work():
-                self._listener.before_step(optimizer)
+                if _only_shares_out(optimizer):
+                    self._listener.gradients_are_used()
+                else:
+                    self._listener.before_step(optimizer)
 
         if torch.compiler.is_compiling():
             return None
