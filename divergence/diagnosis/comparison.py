@@ -213,7 +213,7 @@ class Comparison:
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
         imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None
-        if any(not imitated or finding.setting != imitated for finding in findings):
+        if ledger.is_explained or any(not imitated or f.setting != imitated for f in findings):
             ledger.explain_results()
         elif pair.tolerance:
             drift.hold_to_tolerance(pair, ledger)

@@ -47,7 +47,7 @@ class Ledger:
 
     def __init__(self, pair: Pair, skip_root: bool = False) -> None:
         self.findings: list[Finding] = []
-        self.is_explained = False  # by a finding that other ranks have in this step
+        self.is_explained = False  # by a finding that other ranks have
         self.notes: list[str] = []
         self.gaps: list[Unchecked] = []  # what has no line, such as a pass that never ran
         self.calls: dict[CallPhase, Line] = {}

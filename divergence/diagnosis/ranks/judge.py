@@ -49,7 +49,7 @@ class RankJudge:
     def __init__(self) -> None:
         self._weights: dict[tuple[str, str], in_weights.WeightJudge] = defaultdict(in_weights.WeightJudge)
         self._first_fault: Finding | None = None  # of the ranks. All that comes after it is its effect
-        self._has_diverged = False
+        self._has_findings = self._has_diverged = False  # the latter leaves out lost precision
 
     def revise(self, shares: list[Share], sides: Sequence[ByRank], level: Level) -> None:
         """The first of the shares has the gradients and updates of all."""
@@ -68,10 +68,11 @@ class RankJudge:
             share.ledger.add([finding])
         findings = [finding for share in shares for finding in share.ledger.findings]
         self._has_diverged |= any(finding.cause != "precision" for finding in findings)
-        for share in shares if findings or self._has_diverged else ():
-            share.ledger.is_explained = True
-            if not share.ledger.findings:
-                share.ledger.explain_results()
+        self._has_findings |= any(
+            finding.setting != "tf32" for finding in findings
+        )  # a control imitates that
+        for share in shares:
+            share.ledger.is_explained = self._has_findings
 
     def _faults(
         self, shares: list[Share], sides: Sequence[ByRank], level: Level
