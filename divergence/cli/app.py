@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="Find the first layer where a model differs between two devices, machines or runs, "
-    "or from its compiled, exported, quantised or ported form.\n\n"
+    "or from its compiled, exported, quantised, ported or sharded form.\n\n"
     "Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.",
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False,
 )  # fmt: skip
@@ -155,14 +155,17 @@ def record(
 @grouped
 def diff(
     context: typer.Context,
-    a: Annotated[Path, typer.Argument(metavar="A.h5", help="Side 0's trace.")],
+    a: Annotated[
+        Path,
+        typer.Argument(metavar="A.h5", help="Side 0's trace. For ranks, a.h5 means a.rank0.h5 and so on."),
+    ],
     b: Annotated[Path, typer.Argument(metavar="B.h5", help="Side 1's trace.")],
     verdict: VerdictOptions,
     reports: ReportOptions,
     pairs: options.Pairs = None,
     path: Output = None,
 ) -> None:
-    """Compare two traces. It needs neither the model nor torch."""
+    """Compare two traces, of one process or of many ranks. It needs neither the model nor torch."""
     from divergence import commands
 
     reports.check(path, a, b)
@@ -204,7 +207,7 @@ def run(
     path: Output = None,
     light: options.Light = False,
 ) -> None:
-    """Record your own unchanged script: its preprocessing, loading, mode and loss."""
+    """Record your own unchanged script, also under torchrun: its data, loading, mode and loss."""
     from rich.console import Console
 
     from divergence import commands

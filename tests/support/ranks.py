@@ -1,5 +1,6 @@
 """Trainings on one process and on several. Under torchrun, `ranks.py FOLDER NAME...` records each NAME."""
 
+import json
 import sys
 import warnings
 from contextlib import nullcontext
@@ -211,6 +212,7 @@ def _clip(model, job):
 
 
 def train(job, path):
+    """With no path, nothing is recorded. Gives the model."""
     rank = dist.get_rank() if job.layout else 0
     torch.manual_seed(rank if job.fault == "seeds" else 0)
     model = inner = llama() if job.model == "llama" else Net(batch_norm=job.model == "batch norm")
@@ -224,7 +226,7 @@ def train(job, path):
     else:
         optimizer = kind(model.parameters(), lr=rate, foreach=False)
     data, rows = torch.Generator().manual_seed(1), _own_rows(job, size, place)
-    with divergence.record(path, steps=job.steps, light=job.light):
+    with divergence.record(path, steps=job.steps, light=job.light) if path else nullcontext():
         for step in range(job.steps):
             optimizer.zero_grad()
             for part in range(job.accumulate):
@@ -241,6 +243,21 @@ def train(job, path):
             if job.validate and rank == 0:
                 with torch.no_grad():
                     inner(ids)
+    return inner
+
+
+def footprint(job, path):
+    """How many collectives a training takes, and this rank's weights after it."""
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    weights = [p.to_local() if isinstance(p, DTensor) else p for p in train(job, path).parameters()]
+    collectives = dist.group.WORLD._get_sequence_number_for_group() - before
+    return {"collectives": collectives, "weights": [weight.tolist() for weight in weights]}
+
+
+def torchrun(count):
+    """The start of a command that launches ranks on this machine alone."""
+    options = [f"--nproc-per-node={count}", "--standalone", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
 LLAMA = Job("llama", steps=5, adam=True)
@@ -293,7 +310,12 @@ FAULTY = {
     "masked": Job(layout="ddp", masked=True),
     "uneven": Job(layout="ddp", rows="uneven"),
 }
-UNREADABLE = {"sliced": Job(layout="sliced by hand"), "first-fsdp": Job(layout="first fsdp")}
+UNREADABLE = {
+    "reversed-later": Job(layout="ddp", rows="reversed"),
+    "sliced": Job(layout="sliced by hand"),
+    "first-fsdp": Job(layout="first fsdp"),
+}
+WEIGHED = ("ddp", "fsdp", "tensor", "sequence", "clipped")  # these also run unrecorded
 JOBS = HEALTHY | ON_FOUR | FAULTY | UNREADABLE
 
 if __name__ == "__main__":
@@ -302,5 +324,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
     for name in sys.argv[2:]:
-        train(JOBS[name], Path(sys.argv[1]) / f"{name}.h5")
+        trace = Path(sys.argv[1]) / f"{name}.h5"
+        footprints = [footprint(JOBS[name], path) for path in [trace, *([None] if name in WEIGHED else [])]]
+        trace.with_suffix(f".{dist.get_rank()}.json").write_text(json.dumps(footprints))
     dist.destroy_process_group()
