@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from divergence.diagnosis.index import Index
@@ -154,8 +153,12 @@ class Locator:
 
     def _stage(self, trial: _Trial) -> str:
         own = self._open.info.settings.get("compile", "inductor")
+        untried: list[str] = []
         for backend, stage in _STAGES:
-            with suppress(ReplayError):  # an earlier stage may not take what the user's back end does
+            try:
                 if backend == own or trial.wrong(self._compiled(trial.done, trial.call, backend)):
-                    return stage
-        return "Inductor" if own == "inductor" else f"the back end {own}"
+                    return " or ".join([*untried, stage])
+                untried = []
+            except ReplayError:  # an earlier stage may not take what the user's back end does
+                untried.append(stage)
+        return " or ".join([*untried, "Inductor" if own == "inductor" else f"the back end {own}"])

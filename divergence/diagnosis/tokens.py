@@ -100,13 +100,14 @@ class TokenJudge:
         self._check_options(differs)
         faults = [f.step for f in summary.result.findings if f.cause not in ("tie", "amplified")]
         # No layer check covers what is done to the logits afterwards, so a gross error vouches for nothing.
-        is_explained = any(finding.cause in ("tie", "amplified") for finding in summary.result.findings)
+        accepted = [f.cause in ("tie", "amplified", *summary.allow) for f in summary.result.findings]
+        is_explained = any(accepted)
         errors = [self.errors[step] for step in judged if step < len(self.errors)]
         self.vouched = max(self.vouched, vouched, *(e for e in errors if e <= limit or is_explained))
         doubted = [step for step, error in enumerate(self.errors) if not error <= JUMP * self.vouched]
         gross = [step for step in doubted if not self.errors[step] <= limit]
         gross += [at for at in self.partings if at is not None and at not in judged and self._swings(at)]
-        if (doubted or gross) and not faults:
+        if (doubted or gross) and all(accepted):
             step = min(gross or doubted)
             reason = f"they are {self.errors[step]:.1e} apart, and no check of the layers explains that"
             summary.skip(Unchecked(f"the logits of token {step}", reason, essential=bool(gross)))

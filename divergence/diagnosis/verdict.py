@@ -21,7 +21,7 @@ class Summary:
         self, header: Header, allow: tuple[str, ...] = (), tolerance: Tolerance | None = None
     ) -> None:
         self.result = Result(header, tolerance=str(tolerance) if tolerance else None)
-        self.tolerance, self._allow = tolerance, allow
+        self.tolerance, self.allow = tolerance, allow
         self.curves = Curves()
         self.unsettled: tuple[int, int] | None = None  # the first step and part with an unknown layer
         self.light: set[tuple[int, int]] = set()  # the steps and parts that had no float64 check
@@ -96,7 +96,7 @@ class Summary:
         result, header = self.result, self.result.header
         result.findings = fold(in_order(result.findings))
         for finding in result.findings:
-            finding.allowed = finding.cause in self._allow
+            finding.allowed = finding.cause in self.allow
         result.coverage = self._compared / self._calls if self._calls else 0.0
         has_losses = any(loss is not None for loss in self.curves.losses[0])
         result.curves = (

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from divergence.report import advice, sides, tokens, wording
 from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
+from divergence.terms import Slot
 from divergence.trace.files import launch_name
 from divergence.trace.result import Curves, Effect, Result, Row
 
@@ -125,12 +126,22 @@ def effect(output: Effect) -> str:
     return ", ".join(filter(None, [wording.amount(output.difference), changed(output)]))
 
 
+def _is_cache(output: Effect) -> bool:
+    return Slot("", 0, "output", output.name).is_carried
+
+
 def worst_outputs(result: Result) -> list[Effect]:
-    return sorted(result.outputs, key=lambda e: (not e.changed, -e.difference.rel, e.difference.identical))
+    """A model's cache comes after its answers."""
+
+    def order(output: Effect) -> tuple[bool, bool, float, bool]:
+        return not output.changed, _is_cache(output), -output.difference.rel, output.difference.identical
+
+    return sorted(result.outputs, key=order)
 
 
 def _outputs(result: Result) -> str:
     outputs = worst_outputs(result)
+    outputs = [output for output in outputs if not _is_cache(output)] or outputs
     if not outputs:
         return ""
     among = f" in {outputs[0].name} (worst of {len(outputs):,})" if len(outputs) > 1 else ""

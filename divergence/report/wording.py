@@ -132,7 +132,7 @@ def _error(result: Result, finding: Finding) -> str:
     difference, limit = finding.difference, finding.limit
     if difference is None:
         return f"in {finding.tensor}" if finding.tensor else ""
-    if finding.cause == "tie":  # its figures are those of the values that were picked
+    if finding.cause == "tie" and finding.setting != "token":  # the figures are the picked values'
         apart = f"{amount(difference)} apart" if difference.rel else "equal"
         return f"{finding.tensor or 'the indices'} differ; the values that they pick are {apart}"
     text = amount(difference) + (f" in {finding.tensor}" if finding.tensor else "")

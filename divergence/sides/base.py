@@ -156,6 +156,10 @@ class Pass:
             self.number, key, replace(variant or Variant(), absorbed=self.absorbed), backward, rerun
         )
 
+    def as_noisy_as(self, dtype: str | None) -> Pass:
+        """For a rounding control that stands for another side's arithmetic too."""
+        return replace(self, info=replace(self.info, dtype=dtype))
+
     @property
     def can_lead(self) -> bool:
         """Whether it holds the tensors that another side needs to follow it."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from divergence.sides.base import Pass, Prompting
 from divergence.sides.live import LiveSide
 from divergence.trace.generation import Generation
-from divergence.trace.schema import Recording
+from divergence.trace.schema import Recording, flat_structure
 
 
 class GeneratingSide(LiveSide):
@@ -37,6 +37,5 @@ class GeneratingSide(LiveSide):
 def prompt_of(first_step: Recording, generation: Generation) -> Recording:
     """The prompt that a trace's generation began with."""
     entries = [entry for entry in first_step.role("batch") if entry.path in generation.arguments]
-    positional = [{"tensor": None} for entry in entries if entry.path.isdigit()]
-    named = {entry.path: {"tensor": None} for entry in entries if not entry.path.isdigit()}
-    return Recording(entries=entries, structure={"tuple": [{"tuple": positional}, {"dict": named}]})
+    named = [entry.path for entry in entries if not entry.path.isdigit()]
+    return Recording(entries=entries, structure=flat_structure(len(entries) - len(named), named))

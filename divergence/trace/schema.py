@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -349,6 +349,12 @@ def is_result(slot: Slot) -> bool:
     if slot.role in ("output", "output_grad", "input_grad") and slot.call_key == ("", 0):
         return slot.role == "output" or not slot.is_effect
     return slot.role in ("param_grad", "state", "update") or (slot.role == "output" and slot.is_written_state)
+
+
+def flat_structure(positional: int, named: Iterable[str] = ()) -> dict[str, Any]:
+    """`Recording.structure` for a batch in which every argument is one tensor."""
+    tensor = {"tensor": None}
+    return {"tuple": [{"tuple": [tensor] * positional}, {"dict": dict.fromkeys(named, tensor)}]}
 
 
 def state_name(layer: str, path: str) -> str:

@@ -11,9 +11,7 @@ from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass, Side
 from divergence.sides.live import LiveSide
-from divergence.trace.schema import Entry, Recording, Store
-
-_TENSOR = {"tensor": None}
+from divergence.trace.schema import Entry, Recording, Store, flat_structure
 
 
 def run(side: Side, first: Pass, store: Store) -> Pass:
@@ -48,24 +46,20 @@ def _forms(first: Pass, dtype: str | None, store: Store) -> Iterator[Recording]:
     """The batch as it is, in the second model's dtype, and both again with its keywords in their order."""
     entries, structure = first.recording.role("batch"), first.recording.structure
     if structure is None and first.info.backend:  # such a framework has one argument for each input
-        structure = _as_arguments(len(entries))
+        structure = flat_structure(len(entries))
     order = {name: position for position, name in enumerate(first.recording.calls[0].signature)}
     if all(entry.path in order for entry in entries):
         entries = sorted(entries, key=lambda entry: order[entry.path])
     batches = [Recording(entries=entries, structure=structure)]
     names = [entry.path for entry in entries]
-    if structure == {"tuple": [{"tuple": []}, {"dict": dict.fromkeys(names, _TENSOR)}]}:
+    if structure == flat_structure(0, names):
         numbered = [replace(entry, path=str(position)) for position, entry in enumerate(entries)]
         note = f"Side 1 has other argument names, so it was given {', '.join(names)} in that order."
-        batches.append(Recording(entries=numbered, structure=_as_arguments(len(names)), notes=[note]))
+        batches.append(Recording(entries=numbered, structure=flat_structure(len(names)), notes=[note]))
     for batch in batches:
         yield batch
         if dtype and (cast := [_cast(entry, dtype, store) for entry in batch.entries]) != batch.entries:
             yield replace(batch, entries=cast)
-
-
-def _as_arguments(count: int) -> dict[str, object]:
-    return {"tuple": [{"tuple": [_TENSOR] * count}, {"dict": {}}]}
 
 
 def _cast(entry: Entry, dtype: str, store: Store) -> Entry:

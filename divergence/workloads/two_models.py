@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from divergence.diagnosis.self_check import note_watching
 from divergence.diagnosis.two_models.judge import TwoModels, differ_in_form
@@ -67,7 +66,7 @@ def compare_passes(context: Context, summary: Summary, sides: Sequence[Side]) ->
             first = sides[0].run(0, source)
     context.progress("Running the rounding control")
     noisiest = coarsest(side.info.noise_dtype for side in sides)
-    sides[0].add_control(0, replace(first, info=replace(first.info, dtype=noisiest)), everywhere=True)
+    sides[0].add_control(0, first.as_noisy_as(noisiest), everywhere=True)
     if noisiest != first.info.noise_dtype and not first.runner:
         sides[1].add_control(0, second, everywhere=True)  # a trace's control is of its own arithmetic
     passes: list[Pass] = [first, second]

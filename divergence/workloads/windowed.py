@@ -54,7 +54,7 @@ class _Controlled:
         self.info, self._side, self._dtype = side.info, side, dtype
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
-        self._side.add_control(step, replace(done, info=replace(done.info, dtype=self._dtype)), everywhere)
+        self._side.add_control(step, done.as_noisy_as(self._dtype), everywhere)
 
 
 class Windowed:

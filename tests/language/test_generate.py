@@ -143,6 +143,18 @@ def test_a_jump_that_a_trace_cannot_show_is_no_agreement(here):
     assert found(divergence.compare(build()[0], against="a-step3.h5", device=faults.FAULTY))[0][:2] == (UP, 3)
 
 
+def test_an_allowed_fault_does_not_hide_a_jump_at_another_step(here):
+    def build():
+        factors = {0: 1.001, 3: 1.5}
+        return language.spoiled(UP, lambda y, made: y * factors.get(made, 1) if faults.faulty() else y)
+
+    language.twice = build
+    cli.run(["record", f"{MODELS}:twice", "--generate", "8", "-o", "a.h5"])
+    result = divergence.compare(build()[0], against="a.h5", device=faults.FAULTY, allow=("kernel", "code"))
+    assert result.findings and all(finding.allowed for finding in result.findings)
+    assert result.exit_status == 2 and "the logits of token 3" in [item.what for item in result.unchecked]
+
+
 def test_two_traces_are_compared_until_they_part(verdict):
     for name, side in (("a", "cpu"), ("b", "cpu+dtype=bfloat16"), ("c", "cpu+attention=eager")):
         verdict("record", f"{MODELS}:llama", "--generate", 40, "--device", side, "-o", f"{name}.h5")

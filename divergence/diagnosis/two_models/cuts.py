@@ -76,6 +76,7 @@ class CutJudge:
         self._pair = Pair(self._leader, passes[1].recording, store)
         self._limits: dict[int, Limit] = {}
         self._match: Match | None = None
+        self.not_replayed: set[int] = set()  # the places whose limit is only the control's
 
     def without_false_pairs(self, match: Match) -> Match:
         """A tensor may be near another by chance, as before a slight adapter. Such a pair does harm."""
@@ -136,12 +137,11 @@ class CutJudge:
             with suppress(ReplayError):
                 floor = NoiseFloor(done, call.key, False)
                 limits = floor.limits({entry.slot: error}, {entry.slot: dtype}, has_kinks(call.ops))
-                is_exact = not format_of(entry.tensor.dtype) and limits.get(entry.slot) == Limit.nominal(
-                    dtype
-                )
-                self._limits[place] = (
-                    Limit() if is_exact else limits.get(entry.slot, entry.control or Limit())
-                )
+                if limit := limits.get(entry.slot):
+                    is_exact = not format_of(entry.tensor.dtype) and limit == Limit.nominal(dtype)
+                    self._limits[place] = Limit() if is_exact else limit
+        if place not in self._limits and not entry.check:
+            self.not_replayed.add(place)
         stored = entry.check.limit if entry.check else entry.control or Limit()
         known = self._limits.get(place, stored)
         # Layers before it that have no counterpart add their own rounding, which only the control has seen.
@@ -279,18 +279,15 @@ class CutJudge:
     def _from_an_export(self, finding: Finding, cut: Cut) -> Finding:
         """Its nodes ran one by one with no optimisation. ONNX's own reference says whether they ran right."""
         done, finding = self._passes[1], replace(finding, side=1)
-        made = self._pair.sides[1].entries.get(cut.entry.slot)
+        made, truth = self._pair.sides[1].entries.get(cut.entry.slot), None
         if done.runner and made and made.tensor.ref:
             with suppress(ReplayError):
                 truth = NoiseFloor(done, cut.other.key, False).truth.get(cut.entry.slot)
-                if truth and measure(truth, self._store.get(made.tensor)).gap > cut.error.gap / 4:
-                    detail = f"{finding.detail}, and others than ONNX's reference implementation of that node"
-                    return replace(finding, cause="kernel", stage="ONNX Runtime's kernel", detail=detail)
-        return replace(
-            finding,
-            stage="the export",
-            detail=f"{finding.detail}, with no optimisation: the export is at fault",
-        )
+        if truth and made and measure(truth, self._store.get(made.tensor)).gap > cut.error.gap / 4:
+            detail = f"{finding.detail}, and others than ONNX's reference implementation of that node"
+            return replace(finding, cause="kernel", stage="ONNX Runtime's kernel", detail=detail)
+        blame = "the export is at fault" if truth else "the export, or ONNX Runtime's kernel, is at fault"
+        return replace(finding, stage="the export", detail=f"{finding.detail}, with no optimisation: {blame}")
 
 
 def _described(call: Call) -> str:

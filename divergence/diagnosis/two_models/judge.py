@@ -67,6 +67,9 @@ class TwoModels:
         pair, ledger = self._ledger(match)
         judged = cuts.judge(match)
         self._enter(ledger, judged)
+        if loose := [cut.call.layer for cut in judged if cut.is_rounding and cut.place in cuts.not_replayed]:
+            reason = "with no float64 rerun, they were held to the rounding control, which may be looser"
+            ledger.gaps.append(Unchecked(f"small faults in {listed(loose)}", reason))
         ledger.add(
             self_check.optimisation_faults(
                 [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
