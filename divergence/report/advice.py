@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from divergence.fixes import Fix, python_lines, unquantised_lines
 from divergence.report import sides
-from divergence.report.text import listed, number, percent
+from divergence.report.text import listed, number, percent, unlabelled
 from divergence.spec import KERAS_BACKENDS
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Experiment, SideInfo
@@ -187,7 +187,8 @@ def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
         worst.append(list(squares)[len(worst)])
     share = percent(sum(squares[name] for name in worst) / total)
     text = f"Keep {listed(worst, 2)} in floating point, for {share} of the squared error"
-    return _offer(text, tuple(unquantised_lines(str(finding.setting).partition(":")[2], worst)), None, accept)
+    lines = unquantised_lines(str(finding.setting).partition(":")[2], [unlabelled(name) for name in worst])
+    return _offer(text, tuple(lines), None, accept)
 
 
 def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from divergence.report.text import elide, printable
+from divergence.report.text import elide, labelled, printable
 from divergence.trace.result import Result
 
 _LONGEST = 500  # cells of one string in the reports that people read
@@ -85,7 +85,7 @@ def readable(result: Result, encoding: str = "utf-8") -> Result:
 
     @cache
     def change(text: str, is_name: bool) -> str:
-        text = f"layer {text}" if is_name and text.replace(".", "").isdigit() else text
+        text = labelled(text) if is_name else text
         return elide(printable(scrub(text, is_name), encoding), _LONGEST)
 
     copy: Result = _mapped(result, change)

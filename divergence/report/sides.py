@@ -8,6 +8,7 @@ from divergence.trace.result import Result
 from divergence.trace.schema import SideInfo
 
 _UNUSED = "not used"
+_WHEN_ABSENT = {"compile": "off", "ranks": "one process"}
 _DEVICE_OF_FLAG = {"cuda": "cuda", "cudnn": "cuda", "mkldnn": "cpu"}
 
 
@@ -71,7 +72,7 @@ def table(result: Result) -> list[Setting]:
 
 
 def _value(side: SideInfo, name: str, of_two_frameworks: bool) -> str:
-    lacking = _UNUSED if of_two_frameworks else "off" if name == "compile" else "-"
+    lacking = _UNUSED if of_two_frameworks else _WHEN_ABSENT.get(name, "-")
     value = side.settings.get(name, side.environment.get(name, lacking)) if bears_on(side, name) else _UNUSED
     return "emulate (an emulation, not a GPU)" if (name, value) == ("tf32", "emulate") else value
 

@@ -40,6 +40,17 @@ def printable(text: str, encoding: str = "utf-8") -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def labelled(name: str) -> str:
+    """A layer whose name is a number would read as a count."""
+    return f"layer {name}" if name.replace(".", "").isdigit() else name
+
+
+def unlabelled(label: str) -> str:
+    """The name again, for code."""
+    name = label.removeprefix("layer ")
+    return name if labelled(name) == label else label
+
+
 def _head(text: str, cells: int) -> str:
     return set_cell_size(text[:cells], cells).rstrip()
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.ao import quantization as ao
 
 import divergence
-from divergence.report import advice
+from divergence.report import advice, privacy
 from tests.benchmarks.published_builds import ranked_by_plain_torch
 from tests.support import builds, zoo
 
@@ -37,11 +37,15 @@ def test_one_finding_ranks_the_layers_as_plain_torch_does():
 
 
 @pytest.mark.parametrize("quantise", [dynamic, with_torchao])
-def test_the_lines_keep_the_worst_layers_in_floating_point(quantise):
+@pytest.mark.parametrize("has_numbers_for_names", [False, True])
+def test_the_lines_keep_the_worst_layers_in_floating_point(quantise, has_numbers_for_names):
     model, x = builds.encoder()
+    if has_numbers_for_names:
+        model, x = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3))), torch.randn(8, 32)
     result = divergence.compare(model, x, other=quantise(model))
     names = {"torch": torch, "model": copy.deepcopy(model)}
-    exec("\n".join(advice.remedy(result, result.findings[0]).lines), names)
+    shown = privacy.readable(result)
+    exec("\n".join(advice.remedy(shown, shown.findings[0]).lines), names)
     if "filter_fn" in names:
         torchao.quantize_(names["model"], torchao.Int8WeightOnlyConfig(), names["filter_fn"])
     with torch.no_grad():

@@ -66,6 +66,9 @@ class RankJudge:
             _explain_after(share, self._first_fault)
         for share, finding in found:
             share.ledger.add([finding])
+            line = share.ledger.calls.get((CallKey(finding.layer, finding.call), finding.phase))
+            if line and finding.difference:
+                line.note(finding.difference.rel)
         findings = [finding for share in shares for finding in share.ledger.findings]
         self._has_diverged |= any(finding.cause != "precision" for finding in findings)
         self._has_findings |= any(
