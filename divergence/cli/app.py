@@ -25,12 +25,21 @@ if TYPE_CHECKING:
     from divergence.commands import Request
     from divergence.trace.result import Result
 
-app = typer.Typer(
-    help="Find the first layer where a model differs between two devices, machines or runs, "
-    "or from its compiled, exported, quantised, ported or sharded form.\n\n"
-    "Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.",
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False,
-)  # fmt: skip
+_HELP = """Find the first layer where two runs of a PyTorch, Keras or PyTensor model differ.
+
+\b
+Devices or settings           compare model.pt --devices cpu,cuda
+Machines                      record there, then compare --against here
+Eager and compiled            compare model.pt --devices cpu,cpu+compile=on
+Exported, quantised, ported   compare model.pt model.onnx
+Generated tokens              compare owner/model --text Hi --generate 64
+Your own scripts              run each, then diff
+One process and many ranks    torchrun ... -m divergence run, then diff
+One run and the next          repeat model.pt
+
+Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.
+"""
+app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _SIDE = "A device with optional settings, as in cuda:0+tf32=off."
 Device = Annotated[str, typer.Option("--device", metavar="SIDE", help=_SIDE)]
 Stored = Annotated[Path, typer.Argument(metavar="RESULT.h5", help="What compare, diff or repeat wrote.")]

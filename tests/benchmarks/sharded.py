@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -48,11 +49,21 @@ def cpu_seconds(work, *arguments):
     return time.process_time() - start, result
 
 
+def peak_bytes(work, *arguments):
+    """Of Python's and NumPy's own allocations."""
+    tracemalloc.start()
+    work(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
 def main():
     train(None, False)  # a warm-up
     plain, _ = cpu_seconds(train, None, False)
     print(f"The plain steps take {plain:.1f} s on one process.\n")
-    print("| Trace | Ranks | Each rank's file | `diff`, over those steps | Verdict |\n|---|---|---|---|---|")
+    print("| Trace | Ranks | Each rank's file | `diff`, over those steps | Its memory | Verdict |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         record(folder, 1)
         for count in COUNTS:
@@ -60,13 +71,16 @@ def main():
             subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
         for kind in ("full", "light"):
             one = Path(folder, f"{kind}-1.h5")
-            print(f"| {kind} | 1 | {one.stat().st_size / 1e6:.2f} MB | | |")
+            print(f"| {kind} | 1 | {one.stat().st_size / 1e6:.2f} MB | | | |")
             for count in COUNTS:
-                seconds, result = cpu_seconds(divergence.diff, one, Path(folder, f"{kind}-{count}.h5"))
-                size = Path(folder, f"{kind}-{count}.rank0.h5").stat().st_size
-                print(
-                    f"| {kind} | {count} | {size / 1e6:.2f} MB | {seconds / plain:.2f} | {result.verdict} |"
+                many = Path(folder, f"{kind}-{count}.h5")
+                seconds, result = cpu_seconds(divergence.diff, one, many)
+                size, memory = (
+                    many.with_suffix(".rank0.h5").stat().st_size,
+                    peak_bytes(divergence.diff, one, many),
                 )
+                figures = f"{size / 1e6:.2f} MB | {seconds / plain:.2f} | {memory / 1e6:.0f} MB"
+                print(f"| {kind} | {count} | {figures} | {result.verdict} |")
 
 
 if __name__ == "__main__" and "RANK" in os.environ:
