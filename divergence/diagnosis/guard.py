@@ -14,6 +14,7 @@ from divergence.numerics.measure import Difference
 from divergence.terms import Slot
 from divergence.trace.schema import Entry, Unchecked
 
+OUTPUTS = "the model's outputs"
 _BACKWARD = "the backward pass"
 _GROSS = 0.5  # with no control to go by, results this far apart are still not taken on trust
 
@@ -113,17 +114,14 @@ def _without_numbers(pair: Pair, ledger: Ledger) -> Unchecked | None:
         return any(pair.finite_count(side.entries[entry.slot].tensor) != 0 for side in pair.sides)
 
     if not any(side.recording.outputs() for side in pair.sides):
-        if any(gap.essential for gap in ledger.gaps):
+        if any(gap.what == OUTPUTS for gap in ledger.gaps):
             return None  # that says why
-        return Unchecked("the model's outputs", "the model returns no value", essential=True)
+        return Unchecked(OUTPUTS, "the model returns no value", essential=True)
     outputs = [entry for entry in pair.sides[1].recording.outputs() if entry.slot in pair.sides[0].entries]
     outputs = [entry for entry in outputs if format_of(entry.tensor.dtype) and entry.tensor.shape] or outputs
     gradients = [b for _, b in pair.matched("param_grad", "input_grad") if b.slot in ledger.results]
     later = " in later steps" if pair.step else ""
-    for what, entries in (
-        ("the batch", pair.sides[1].recording.role("batch")),
-        ("the model's outputs", outputs),
-    ):
+    for what, entries in (("the batch", pair.sides[1].recording.role("batch")), (OUTPUTS, outputs)):
         if entries and not any(entry.tensor.size for entry in entries):
             return Unchecked(what, "empty tensors test nothing", essential=not pair.step)
     is_scaled = (

@@ -58,14 +58,20 @@ _OF_RANKS: dict[str | None, str] = {
     "ranks:scaled-gradient": "Reduce these gradients exactly once. DDP and FSDP average them, which suits "
     "a loss that is a mean over each rank's rows.",
     "ranks:gradient": "Look at what touches these gradients on their way to the optimizer: a communication "
-    "hook, accumulation, or clipping by hand.",
+    "hook, accumulation, zero_grad, or clipping by hand.",
     "ranks:narrow": "Reduce in float32, with reduce_dtype or without the compression hook, or accept the "
     "loss with --allow precision.",
     "ranks:replicas": "Give all replicas the same seed, checkpoint and optimizer, or broadcast from one.",
     "ranks:statistics": "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(model), or a norm without batch "
     "statistics.",
     "ranks:loss": "Divide each rank's summed loss by all ranks' count, and multiply it by their number.",
-    "ranks:clipping": "Clip by the norm of all shards, as clip_grad_norm_ does when it is given DTensors.",
+    "ranks:clipping": "Clip after the reduction, and give clip_grad_norm_ the DTensors, not their shards.",
+    "ranks:optimizer": "Give the optimizer whole tensors or DTensors where it takes a norm or a product.",
+    "ranks:own-state": "All-reduce what this state is updated with.",
+    "ranks:statistic": "Reduce that statistic over the ranks before the loss uses it.",
+    "ranks:layout": "Check what this layer's code assumes of its tensors' shapes and order, as in a view "
+    "into heads, a chunk of fused weights or a mean over the rows.",
+    "ranks:tensor-batch": "Give ranks that share the model the same rows: sample by the data-parallel rank.",
     "ranks:batch": "Give the ranks their shares of the same whole batch. The model is not at fault.",
 }
 _DRAWS_IN_EVAL = "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call."

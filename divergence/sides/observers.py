@@ -63,19 +63,19 @@ class Observers:
         try:
             with self._stack:
                 yield
-        except BaseException:
-            self.note_failure()
+        except BaseException as error:
+            self.note_failure(f"it raised {type(error).__name__}")
             raise
         finally:
             models, calls_left, gaps, resumed = self.ending
             self.receiver.end(models, calls_left, gaps + self.gaps, resumed)
 
-    def note_failure(self) -> None:
+    def note_failure(self, reason: str) -> None:
         """The user's code has failed. On a rank, that leaves the others waiting for it."""
         from divergence.trace.schema import Unchecked
 
         if rank_and_size()[1] > 1:
-            self.gaps.append(Unchecked(SCRIPT_END, "it failed", essential=True))
+            self.gaps.append(Unchecked(SCRIPT_END, reason, essential=True))
 
     def runners(self) -> Mapping[Key, Runner]:
         return self._observers[self.owner].runners() if self.owner else {}

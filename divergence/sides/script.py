@@ -86,7 +86,7 @@ def main() -> None:
     with observers.running():
         sys.meta_path.insert(0, _AfterImport(PACKAGES, observers.add))
         if status := _run(words, as_module):
-            observers.note_failure()
+            observers.note_failure(f"it ended with status {status}; see the launch's log")
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
         threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]  # or a compiler could not be imported
     sys.stdout.flush()

@@ -45,7 +45,7 @@ class Launch:
             for gap in stored.trace.header.gaps:
                 ranks_with.setdefault(gap, []).append(rank)
         found = [
-            replace(gap, what=f"{gap.what}, on {rank_list(ranks)} of side {side}")
+            replace(gap, what=f"{rank_list(ranks)} of side {side}", reason=f"{gap.what}: {gap.reason}")
             if self.size > 1 and (len(ranks) < self.size or gap.essential)
             else gap
             for gap, ranks in ranks_with.items()

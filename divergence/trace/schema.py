@@ -309,7 +309,7 @@ class Recording:
     unwatched: float = 0.0  # how far its results are from those of the same pass with nothing attached
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
-    grid: Grid | None = None  # on a rank of a distributed run
+    grid: Grid | None = None  # in a torch script
     is_sharded: bool = False  # it has DTensors, so no layer of it can run again by itself
     # In a script: each parameter's `.grad`, after any accumulation and reduction, and before any clipping.
     step_gradients: list[Entry] = field(default_factory=list)

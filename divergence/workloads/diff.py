@@ -177,5 +177,5 @@ def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:
     if place in summary.light and not was_asked:
         result.next_command = _again(trace, "--full-step", step)
         summary.note(f"To settle step {step}, record both sides again with --full-step {step}.")
-    elif place == (trace.keys[0].step, 0) and not has_model:
+    elif place == (trace.keys[0].step, 0) and not has_model and result.header.world_size == 1:
         result.next_command = f"divergence compare MODEL --against {shlex.quote(str(trace.path))}"

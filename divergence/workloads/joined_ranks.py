@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from divergence.diagnosis import align
 from divergence.diagnosis.comparison import Comparison
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.ranks import obstacles, rows
 from divergence.diagnosis.ranks.calls import SharedCall, calls_of_step
+from divergence.diagnosis.ranks.gaps import calls_with_gaps
 from divergence.diagnosis.ranks.group import Group
 from divergence.diagnosis.ranks.joining import Joiner
-from divergence.diagnosis.ranks.judge import RankJudge, Share, calls_with_gaps
+from divergence.diagnosis.ranks.judge import RankJudge, Share
 from divergence.diagnosis.ranks.level import Level
 from divergence.diagnosis.ranks.readings import Sketches
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
 from divergence.sides.base import Pass
+from divergence.sides.stored import StoredSide
 from divergence.sides.stored_ranks import Launch
 from divergence.terms import rank_list
 from divergence.trace.schema import Grid, Key, Unchecked
 from divergence.workloads import generate, two_models
 from divergence.workloads.context import Context
+
+_OTHER_BATCHES = Unchecked(
+    "some calls without gradients", "the sides batch them differently, as in a validation"
+)
 
 
 def are_needed(context: Context, a: Launch, b: Launch) -> bool:
@@ -49,10 +57,10 @@ def are_needed(context: Context, a: Launch, b: Launch) -> bool:
 def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch]) -> list[tuple[int, int]]:
     """Gives the steps and parts that only one side has."""
     a, b = launches
-    # The step in which a rank ended is incomplete, on that rank and on those that waited for it.
-    ends = [launch.ranks[rank].steps[-1] for launch in launches for rank in launch.failed]
+    ends = [_first_incomplete_step(launch.ranks[rank]) for launch in launches for rank in launch.failed]
     steps = sorted({step for launch in launches for side in launch.ranks.values() for step in side.steps})
     judge, lone, compared = _CallJudge(context, summary, launches), [], []
+    has_gradients = False
     texts = generate.OfTraces(summary, a.first, b.first) if _have_all_rows(launches) else None
     if texts is None and (a.first.trace.header.generations or b.first.trace.header.generations):
         summary.skip(Unchecked("the generated tokens", "each rank generates for its own rows"))
@@ -61,18 +69,43 @@ def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch])
         for call in calls_of_step(launches, step):
             if texts and not texts.is_alike_at((step, call.part)):
                 continue
-            if not all(call.sides):
+            validates = summary.result.header.backward and not call.is_backward
+            if validates and _is_batched_otherwise(context, call):
+                summary.skip(_OTHER_BATCHES)
+            elif not all(call.sides):
                 lone.append((step, call.part))
             elif gap := _with_too_few_ranks(call, launches) or obstacles.unreadable(call.sides):
-                summary.skip(gap)
+                summary.skip(replace(gap, essential=not validates))
             else:
                 judge.run(step, call)
                 compared.append((step, call.part))
+                has_gradients |= call.has_gradients
+    if compared and summary.result.header.backward and not has_gradients:
+        reason = "they are read as an optimizer steps after the backward pass, and none did"
+        summary.skip(Unchecked("the reduced gradients", reason, essential=True))
     if texts:
         texts.settle(compared)
     for finding in summary.result.findings:
         finding.rank = min(finding.ranks, default=finding.rank)
     return [] if texts and texts.have_parted else lone
+
+
+def _first_incomplete_step(failed: StoredSide) -> int:
+    """A step is complete once the optimizer has stepped."""
+    step, part = max(failed.calls)
+    return step + bool(failed.recording(step, part).role("update"))
+
+
+def _is_batched_otherwise(context: Context, call: SharedCall) -> bool:
+    """As a validation is, if each rank takes as many rows at a time as one process does."""
+    if not all(call.sides):
+        return True
+    groups = [Group(side) for side in call.sides]
+    if all(len(side) == 1 for side in call.sides):
+        return False
+    return groups[0].data_size != groups[1].data_size and not rows.make_one_batch(
+        groups, Sketches(context.writer)
+    )
 
 
 def _have_all_rows(launches: tuple[Launch, Launch]) -> bool:
@@ -98,7 +131,7 @@ class _CallJudge:
         self._firsts = [launch.first for launch in launches]
         self._comparisons: dict[int, Comparison] = {}
         self._ranks = RankJudge()
-        self._level: tuple[int, Level] | None = None  # with its step, since gradients add up over its calls
+        self._levels: dict[int, Level] = {}  # that of the latest step, whose gradients add up over its calls
 
     def _comparison(self, rank: int) -> Comparison:
         if rank not in self._comparisons:
@@ -113,10 +146,11 @@ class _CallJudge:
         names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
         sides = [{rank: align.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
         groups = [Group(side) for side in sides]
-        if self._level is None or self._level[0] != step:
-            dtypes = (each.inner or each.dtype for group in groups for each in group.first.calls)
-            self._level = step, Level(coarsest(dtypes))
-        joiner, shares = Joiner(sketches, self._level[1]), {}
+        level = Level(coarsest(each.inner or each.dtype for group in groups for each in group.first.calls))
+        if call.is_backward:
+            level = self._levels.get(step, level)
+            self._levels = {step: level}
+        joiner, shares = Joiner(sketches, level), {}
         is_alike = rows.are_shared_alike(groups, sketches)
         with writer.keeping(None):
             for both in zip(*(group.shares() if is_alike else [group] for group in groups)):
@@ -125,7 +159,7 @@ class _CallJudge:
                 ledger = self._comparison(rank).judge_layers(step, call.part, passes, calls_with_gaps(joined))
                 pair = Pair(passes[0].recording, passes[1].recording, writer, step, part=call.part)
                 shares[rank] = Share(joined, pair, ledger), passes
-        self._ranks.revise([share for share, _ in shares.values()], sides, self._level[1])
+        self._ranks.revise([share for share, _ in shares.values()], call, level)
         for rank, (share, passes) in shares.items():
             findings = self._comparison(rank).close_step(step, passes, share.ledger)
             self._context.keep_evidence(findings, Key(0, rank, step=step))

@@ -5,6 +5,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -47,12 +48,55 @@ class Block(nn.Module):
         return x + self.mlp(self.norm(x))
 
 
+class Centre(nn.Module):
+    """Subtracts a running mean, which the ranks should reduce."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(WIDTH))
+        self.reduce = lambda mean: None
+
+    def forward(self, x):
+        centred, mean = x - self.mean, x.detach().mean((0, 1))
+        self.reduce(mean)
+        self.mean = 0.5 * (self.mean + mean)
+        return centred
+
+
+class Swapped(Mlp):
+    """Takes its hidden values for two halves, which a shard of them is not."""
+
+    def forward(self, x):
+        gate, value = self.up(x).chunk(2, -1)
+        return self.down(torch.cat([self.act(gate) * value, value], -1))
+
+
+class Lars(torch.optim.Optimizer):
+    def __init__(self, parameters, lr, foreach, prepare):
+        super().__init__(parameters, {"lr": lr})
+        self.prepare = prepare
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            weight, gradient = self.prepare(p)
+            weight -= 0.01 * weight.norm() / gradient.norm() * gradient
+
+
+def _lars_operands(job, p):
+    if job.fault == "reduced in the optimizer":
+        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+    return (p.to_local(), p.grad.to_local()) if job.fault == "own trust ratio" else (p, p.grad)
+
+
 class Net(nn.Module):
-    def __init__(self, batch_norm):
+    def __init__(self, kind):
         super().__init__()
         self.embed = nn.Embedding(WORDS, WIDTH)
-        self.stats = nn.BatchNorm1d(LENGTH) if batch_norm else nn.Identity()
+        self.stats = {"batch norm": nn.BatchNorm1d(LENGTH), "centred": Centre()}.get(kind, nn.Identity())
         self.layers = nn.Sequential(Block(), Block())
+        if kind == "halves":
+            self.layers[1].mlp = Swapped()
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, ids):
@@ -74,6 +118,8 @@ class Job:
     model: str = "net"
     steps: int = 3
     adam: bool = False
+    lars: bool = False
+    padded: bool = False  # the first row ends early
     clip: bool = False
     accumulate: int = 1
     masked: bool = False  # the first rows have fewer targets
@@ -158,7 +204,7 @@ def _distribute(model, job):
     mesh = dist.init_device_mesh("cpu", (size,))
     if "tensor" in job.layout:
         _split_tensors(model, mesh, job)
-        return model, 1, 0
+        return (model, size, rank) if job.fault == "other rows" else (model, 1, 0)
     if job.layout == "sliced by hand":
         for mlp in (block.mlp for block in model.layers):
             mlp.up.weight.data, mlp.up.bias.data = (p.data.chunk(size)[rank] for p in mlp.up.parameters())
@@ -188,7 +234,8 @@ def _own_rows(job, size, place):
 def _loss(model, job, ids, targets):
     with torch.autocast("cpu", torch.bfloat16, enabled=job.bfloat16):
         if job.model == "llama":
-            return model(input_ids=ids, labels=targets).loss
+            mask = (ids >= 0).long()
+            return model(input_ids=ids.clamp(min=0), attention_mask=mask, labels=targets).loss
         reduction = "sum" if job.summed_loss else "mean"
         return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten(), reduction=reduction)
 
@@ -215,12 +262,15 @@ def train(job, path):
     """With no path, nothing is recorded. Gives the model."""
     rank = dist.get_rank() if job.layout else 0
     torch.manual_seed(rank if job.fault == "seeds" else 0)
-    model = inner = llama() if job.model == "llama" else Net(batch_norm=job.model == "batch norm")
+    model = inner = llama() if job.model == "llama" else Net(job.model)
     if job.fault == "one rank's layer" and rank == 1:
         model.layers[1].mlp.act.approximate = "tanh"
+    if job.model == "centred" and job.layout and not job.fault:
+        model.stats.reduce = partial(dist.all_reduce, op=dist.ReduceOp.AVG)
     model, size, place = _distribute(model, job) if job.layout else (model, 1, 0)
     rate = (1e-3 if job.adam or job.summed_loss else 0.1) * (2 if job.fault == "rates" and rank else 1)
     kind = torch.optim.AdamW if job.adam else torch.optim.SGD
+    kind = partial(Lars, prepare=partial(_lars_operands, job)) if job.lars else kind
     if job.layout == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, lr=rate, foreach=False)
     else:
@@ -228,10 +278,12 @@ def train(job, path):
     data, rows = torch.Generator().manual_seed(1), _own_rows(job, size, place)
     with divergence.record(path, steps=job.steps, light=job.light) if path else nullcontext():
         for step in range(job.steps):
-            optimizer.zero_grad()
+            if job.fault != "no zero_grad":
+                optimizer.zero_grad()
             for part in range(job.accumulate):
                 ids, targets = torch.randint(WORDS, (2, ROWS, LENGTH), generator=data)
                 targets[:2, : LENGTH // 2 * job.masked] = -100
+                ids[0, LENGTH - 3 * job.padded :] = -1
                 waits = job.layout == "ddp" and part < job.accumulate - 1
                 with model.no_sync() if waits else nullcontext():
                     _loss(model, job, ids[rows], targets[rows]).backward()
@@ -240,9 +292,9 @@ def train(job, path):
             if job.clip:
                 _clip(model, job)
             optimizer.step()
-            if job.validate and rank == 0:
+            if job.validate and (rank == 0 or job.rows == "turns"):
                 with torch.no_grad():
-                    inner(ids)
+                    inner(ids.roll(rank, 1))
     return inner
 
 
@@ -277,6 +329,10 @@ HEALTHY = {
     "accumulated": Job(layout="ddp", accumulate=2),
     "summed-loss": Job(layout="fsdp", summed_loss=True),
     "validated": Job(layout="ddp", validate=True),
+    "all-validate": Job(layout="ddp", validate=True, rows="turns"),
+    "centred": Job("centred", layout="ddp"),
+    "lars": Job(layout="fsdp", lars=True),
+    "reduced-in-optimizer": Job(layout="nothing reduces", lars=True, fault="reduced in the optimizer"),
     "bfloat16": Job(layout="tensor", bfloat16=True),
     "llama-fsdp": replace(LLAMA, layout="fsdp"),
     "llama-tensor": replace(LLAMA, layout="tensor"),
@@ -307,16 +363,22 @@ FAULTY = {
     "same-rows": Job(layout="ddp", fault="same rows"),
     "one-layer": Job(layout="ddp", fault="one rank's layer"),
     "batch-norm": Job("batch norm", layout="ddp"),
+    "not-centred": Job("centred", layout="ddp", fault="no reduction"),
+    "own-trust-ratio": Job(layout="fsdp", lars=True, fault="own trust ratio"),
+    "halves": Job("halves", layout="tensor"),
+    "other-rows": Job(layout="tensor", fault="other rows"),
+    "llama-masked": replace(LLAMA, layout="fsdp", masked=True, steps=1),
+    "llama-no-zero-grad": replace(LLAMA, layout="ddp", padded=True, fault="no zero_grad", steps=2),
     "masked": Job(layout="ddp", masked=True),
     "uneven": Job(layout="ddp", rows="uneven"),
 }
-UNREADABLE = {
+PARTLY_READ = {
     "reversed-later": Job(layout="ddp", rows="reversed"),
-    "sliced": Job(layout="sliced by hand"),
-    "first-fsdp": Job(layout="first fsdp"),
+    "llama-padded": replace(LLAMA, layout="ddp", padded=True, steps=2),
 }
+UNREADABLE = {"sliced": Job(layout="sliced by hand"), "first-fsdp": Job(layout="first fsdp")}
 WEIGHED = ("ddp", "fsdp", "tensor", "sequence", "clipped")  # these also run unrecorded
-JOBS = HEALTHY | ON_FOUR | FAULTY | UNREADABLE
+JOBS = HEALTHY | ON_FOUR | FAULTY | PARTLY_READ | UNREADABLE
 
 if __name__ == "__main__":
     import torch.distributed.nn

@@ -89,7 +89,7 @@ FAULTS = {
     "head-not-reduced": ("head", "backward", 0, "code", BOTH, "its mean over them"),
     "head-too-large": ("head", "backward", 0, "code", BOTH, "when the step uses it"),
     "narrow": ("head", "backward", 0, "precision", BOTH, "in bfloat16"),
-    "own-norm": ("", "optimizer", 0, "code", BOTH, "clips them by a norm of"),
+    "own-norm": ("", "optimizer", 0, "code", BOTH, "clips the gradients by a norm of"),
     "no-forward": ("layers.1.mlp.down", "forward", 0, "code", BOTH, "a reduction is missing"),
     "light-no-forward": ("layers.1.mlp.down", "forward", 0, "code", BOTH, "a reduction is missing"),
     "bfloat16-no-forward": ("layers.1.mlp.down", "forward", 0, "code", BOTH, "a reduction is missing"),
@@ -100,6 +100,12 @@ FAULTS = {
     "same-rows": ("", "setup", 0, "inputs", BOTH, "the same rows"),
     "one-layer": ("layers.1.mlp.act", "setup", 0, "code", [1], "approximate"),
     "batch-norm": ("stats", "forward", 0, "code", BOTH, "its own rows"),
+    "not-centred": ("stats", "setup", 1, "code", BOTH, "written mean from its own rows"),
+    "own-trust-ratio": ("embed", "optimizer", 0, "code", BOTH, "by a factor of its own"),
+    "halves": ("layers.1.mlp", "forward", 0, "code", BOTH, "a shard for the whole"),
+    "other-rows": ("", "setup", 0, "inputs", BOTH, "each is given other rows"),
+    "llama-masked": ("", "backward", 0, "code", BOTH, "43.6% to 56.4%"),  # 34 and 44, less the first tokens
+    "llama-no-zero-grad": ("lm_head", "backward", 1, "code", BOTH, "when the step uses it"),
     "masked": ("", "backward", 0, "code", BOTH, "42.9% to 57.1%"),  # 36 and 48 targets
     "uneven": ("", "backward", 0, "code", BOTH, "37.5% to 62.5%"),  # 3 and 5 rows
 }
@@ -136,12 +142,7 @@ def test_one_finding_lists_just_the_layers_that_sum(trace):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("sliced", "layers.0.mlp.up.weight"),
-        ("first-fsdp", "_flat_param"),
-        ("reversed-later", "could not be matched"),
-    ],
+    ("name", "words"), [("sliced", "layers.0.mlp.up.weight"), ("first-fsdp", "_flat_param")]
 )
 def test_what_cannot_be_read_is_named_and_is_no_agreement(trace, name, words):
     result = divergence.diff(trace(name, 1), trace(name, 2))
@@ -149,10 +150,19 @@ def test_what_cannot_be_read_is_named_and_is_no_agreement(trace, name, words):
     assert any(words in item.what + item.reason for item in result.unchecked if item.essential)
 
 
-def test_sides_that_accumulate_differently_are_no_agreement(trace, tmp_path):
-    ranks.train(replace(ranks.JOBS["ddp"].alone, accumulate=2), tmp_path / "a.h5")
+@pytest.mark.parametrize(
+    ("name", "words"), [("reversed-later", "could not be matched"), ("llama-padded", "only some")]
+)
+def test_gradients_that_agree_vouch_for_activations_that_cannot_be_read(trace, name, words):
+    result = divergence.diff(trace(name, 1), trace(name, 2))
+    assert result.verdict == "rounding" and any(words in item.reason for item in result.unchecked)
+
+
+def test_sides_that_accumulate_differently_are_compared_by_their_gradients(trace, tmp_path):
+    ranks.train(replace(ranks.JOBS["ddp"].alone, accumulate=2), tmp_path / "a.h5")  # twice the rows
     result = divergence.diff(tmp_path / "a.h5", trace("ddp", 2))
-    assert result.exit_status == 2 and any("accumulation" in item.reason for item in result.unchecked)
+    assert [(found.phase, found.confirmed) for found in result.findings] == [("backward", False)]
+    assert any("accumulation" in item.reason for item in result.unchecked)
 
 
 @pytest.mark.parametrize("name", ranks.WEIGHED)
@@ -231,6 +241,7 @@ def test_run_under_torchrun_and_a_rank_that_dies(here, shell, verdict):
     assert shell("run", "-o", "c.h5", "train.py", "dies", python=ranks.torchrun(2), **LOOPBACK).returncode
     status, report = verdict("diff", "a.h5", "c.h5")
     assert (status, report["findings"]) == (2, []) and "1 of side 1" in json.dumps(report["unchecked"])
+    assert report["coverage"] == 1.0  # of the steps before
     shutil.copy("b.rank0.h5", "c.rank0.h5")
     with pytest.raises(DivergenceError, match="different launches"):
         divergence.diff("a.h5", "c.h5")
@@ -242,3 +253,30 @@ def test_every_report_names_the_ranks_and_the_remedy(trace, verdict, here, capsy
     assert (status, report["findings"][0]["ranks"], report["findings"][0]["rank"]) == (1, [1], 1)
     for text in (capsys.readouterr().out, (here / "r.md").read_text(), (here / "r.html").read_text()):
         assert "rank 1" in text and "broadcast" in text
+
+
+LIGHTNING = """
+import os, lightning, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    def training_step(self, batch, _):
+        return self.net(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+torch.manual_seed(0)
+count = int(os.environ.get("WORLD_SIZE", 1))
+rows = torch.utils.data.DataLoader(list(torch.randn(8, 4)), batch_size=8 // count)
+options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+lightning.Trainer(accelerator="cpu", devices=count, max_steps=1, **options).fit(Model(), rows)
+"""
+
+
+def test_lightning_reaches_its_step_another_way_under_ddp(here, shell):
+    needs("lightning")
+    (here / "train.py").write_text(LIGHTNING)
+    assert shell("run", "-o", "a.h5", "train.py").returncode == 0
+    assert shell("run", "-o", "b.h5", "train.py", python=ranks.torchrun(2), **LOOPBACK).returncode == 0
+    result = divergence.diff("a.h5", "b.h5")
+    assert (result.verdict, result.coverage) == ("rounding", 1.0)

@@ -20,6 +20,15 @@ class SharedCall:
     part: int
     sides: tuple[ByRank, ByRank]
     obstacle: str | None = None  # why only its weights and their gradients can be compared
+    has_later_gradients: bool = False  # those of the step are with a later call of the same model
+
+    @property
+    def has_gradients(self) -> bool:
+        return all(side and side[min(side)].role("param_grad") for side in self.sides)
+
+    @property
+    def is_backward(self) -> bool:
+        return any(recording.backward for side in self.sides for recording in side.values())
 
 
 def calls_of_step(launches: tuple[Launch, Launch], step: int) -> list[SharedCall]:
@@ -36,8 +45,13 @@ def calls_of_step(launches: tuple[Launch, Launch], step: int) -> list[SharedCall
             found.append(SharedCall(theirs[-1][0], (mine[-1][1], theirs[-1][1]), obstacle))
             continue
         not_made: tuple[int, ByRank] = 0, {}
-        for first, second in zip_longest(mine, theirs, fillvalue=not_made):
-            found.append(SharedCall(second[0] if second[1] else first[0], (first[1], second[1])))
+        both = zip_longest(mine, theirs, fillvalue=not_made)
+        calls = [
+            SharedCall(second[0] if second[1] else first[0], (first[1], second[1])) for first, second in both
+        ]
+        for call in calls[:-1]:
+            call.has_later_gradients = calls[-1].has_gradients
+        found += calls
     return sorted(found, key=lambda call: call.part)
 
 
@@ -48,14 +62,17 @@ def _by_kind(launch: Launch, step: int) -> dict[_Kind, list[tuple[int, ByRank]]]
         parts = sorted(part for at, part in side.calls if at == step)
         recordings = [side.recording(step, part) for part in parts]
         models = list(dict.fromkeys(recording.model for recording in recordings))
-        accumulates = sum(recording.backward for recording in recordings) > 1
+        has_one_backward = sum(recording.backward for recording in recordings) == 1
         counts: dict[_Kind, int] = {}
         for part, recording in zip(parts, recordings):
             kind = models.index(recording.model), recording.prefix, recording.backward
             calls, number = found.setdefault(kind, []), counts.get(kind, 0)
             calls += [(part, {})] if number == len(calls) else []
             counts[kind] = number + 1
-            is_own_total = launch.size == 1 and not accumulates
+            # Only a script's trace has a grid and the step's gradients, and an older one has neither.
+            is_own_total = (
+                launch.size == 1 and has_one_backward and not (recording.grid or recording.loss_scale)
+            )
             grid = recording.grid or Grid(launch.size, rank)
             calls[number][1][rank] = replace(_with_step_gradients(recording, is_own_total), grid=grid)
     return found
@@ -63,7 +80,7 @@ def _by_kind(launch: Launch, step: int) -> dict[_Kind, list[tuple[int, ByRank]]]
 
 def _with_step_gradients(recording: Recording, is_own_total: bool) -> Recording:
     """With the step's reduced gradients as its parameter gradients, in place of the call's own."""
-    if is_own_total and not recording.step_gradients:  # not a script's trace, or an older one
+    if is_own_total:
         return replace(recording, gradients_are_final=True)
     own = {entry.slot: entry for entry in recording.role("param_grad")}
     gradients = [

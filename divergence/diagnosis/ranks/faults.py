@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.ranks.matching import Match, apart
 from divergence.numerics import shards, sketch
 from divergence.numerics.sketch import Sketch
-from divergence.terms import Cause, rank_list
+from divergence.terms import CallKey, Cause, Phase, Slot, rank_list
 from divergence.trace.result import Finding
+from divergence.trace.schema import Call, state_name
 
 _SETTING = "ranks:"
 _CLOSER = 10  # an explanation must leave no more than this part of the difference
@@ -31,6 +37,32 @@ class Fault(NamedTuple):
 
 def is_of_ranks(finding: Finding) -> bool:
     return (finding.setting or "").startswith(_SETTING)
+
+
+def users(pair: Pair, weight: Slot) -> list[Call]:
+    name = state_name(weight.layer, weight.path)
+    return [call for call in pair.sides[1].recording.calls if name in call.uses]
+
+
+def of_a_weight(pair: Pair, slot: Slot, phase: Phase, match: Match, fault: Fault, what: str) -> Finding:
+    start = max((call.start for call in users(pair, slot)), default=0)
+    call = pair.sides[1].calls.get(CallKey(slot.layer, 0), Call(slot.layer, 0, ""))
+    finding = pair.finding(call, phase, fault.cause, None, **fault.fields())
+    order = -start if phase == "backward" else start
+    return replace(finding, tensor=what, difference=match.difference, order=order)
+
+
+def factors_of_ranks(match: Match, side: int) -> list[float] | None:
+    """If each rank's piece is a multiple of its part of the other side's tensor: what undoes those."""
+    shares, other = match.copies[side].shares(), match.copies[1 - side].sketch
+    if not shares or not other or not 1 < len(shares) <= len(other.projections) / 2:
+        return None
+    matrix = np.stack([share.projections for share in shares], axis=1)
+    if not (np.isfinite(matrix).all() and math.isfinite(match.difference.gap)):
+        return None
+    factors = np.linalg.lstsq(matrix, other.projections, rcond=None)[0]
+    left = np.linalg.norm(matrix @ factors - other.projections)
+    return factors.tolist() if left < match.difference.distance / _CLOSER and factors.min() >= 0 else None
 
 
 def explains(match: Match, side: int, candidate: Sketch) -> bool:

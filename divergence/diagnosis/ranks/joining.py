@@ -63,7 +63,7 @@ class Joiner:
         return joined
 
     def _pieces(self, joined: Joined) -> tuple[dict[Slot, Pieces], set[Slot]]:
-        """Those of the tensors that both sides have, and the gradients that only one side has."""
+        """Those of the tensors that both sides have, and the gradients that are not read by themselves."""
         pieces, lone_gradients = dict[Slot, Pieces](), set[Slot]()
         slots = [
             slot for group in joined.groups[::-1] for slot in group.entries if slot.role not in WEIGHT_ROLES
@@ -79,20 +79,29 @@ class Joiner:
         for slot in dict.fromkeys(slots):
             groups = [group.whole if slot.role in WEIGHT_ROLES else group for group in joined.groups]
             a, b = (group.pieces(slot) for group in groups)
-            if a and b:
+            if slot.role == "grad" and is_of_a_weight(slot) and not (a and b and _is_checked(slot, groups)):
+                lone_gradients.add(slot)  # the step's gradient says as much
+            elif a and b:
                 pieces[slot] = a, b
             elif any(slot in group.entries and not own for group, own in zip(groups, (a, b))):
                 joined.unread[slot] = unread.ON_SOME_RANKS
-            elif slot.role == "grad" and (is_of_a_weight(slot) or len(a or b) > 1):
+            elif slot.role == "grad" and len(a or b) > 1:
                 lone_gradients.add(slot)
         return pieces, lone_gradients
 
     def _read(self, slot: Slot, pieces: Pieces, sharing: Sequence[Rows], joined: Joined) -> None:
         match = closest(slot, pieces, sharing, self._sketches)
+        if match and slot.role == "param_grad" and _is_reduced_later(slot, match, joined):
+            match = closest(slot, pieces, sharing, self._sketches, as_terms=True) or match
         if match is None and (slot.role in _GIVEN or max(map(len, pieces)) == 1):
             match = mismatched(slot, pieces, self._sketches)
         is_jump = match is not None and self._level.is_jump(match.difference.gap)
-        reason = unread.NO_WHOLE if match is None else self._excuse(slot, match, joined) if is_jump else None
+        reason: str | None = unread.NO_WHOLE
+        if match is not None and _inherits_a_jump(slot, joined):
+            reason = None
+        elif match is not None:
+            reason = unread.as_a_statistic(slot, match, joined.shares_rows, self._level)
+            reason = reason or (self._excuse(slot, match, joined) if is_jump else None)
         if reason and slot.role == "batch":
             joined.obstacle = reason = unread.ROWS_NOT_MATCHED
         if reason or match is None:
@@ -106,11 +115,13 @@ class Joiner:
 
     def _excuse(self, slot: Slot, match: Match, joined: Joined) -> str | None:
         if slot.role == "batch":
-            return unread.of_the_batch(match)
+            return unread.of_the_batch(match, any(joined.shares_rows))
         if slot.role == "param_grad":
             return unread.of_a_gradient(match, [group.whole for group in joined.groups])
-        call = joined.originals[1].calls.get(slot.call_key)
-        return unread.of_a_layer(slot, match, call, joined.shares_rows, self._level)
+        batch = (m.readings for other, m in joined.matches.items() if other.role == "batch")
+        if slot.role == "target" and not any(r.how.guess.data.dim for readings in batch for r in readings):
+            return None  # flattening cannot reorder them if the rows come first
+        return unread.as_reordered(slot, match, joined.originals[1].calls.get(slot.call_key), self._level)
 
     def _tensors(self, slot: Slot, match: Match) -> list[Stored]:
         key = tuple((copy.how, *(piece.tensor for piece in copy.pieces)) for copy in match.copies)
@@ -139,6 +150,32 @@ class Joiner:
                 merged = (group.whole if entry.role in ("param_grad", "update") else group).merged(entry)
                 whole.entries[place] = replace(merged, tensor=tensors[entry.slot][side])
         return whole
+
+
+def _inherits_a_jump(slot: Slot, joined: Joined) -> bool:
+    """Then it needs no other reason to be far apart."""
+    index = joined.originals[1]
+    if not joined.jumps or slot not in index.entries:
+        return False
+    made = index.recording.first_of(index.entries[slot])
+    if not made.is_own_work:
+        return made.slot in joined.jumps
+    operands = index.operands(index.recording.calls[made.owner].key, made.phase, made.slot)
+    return any(entry.slot in joined.jumps for entry in (made, *operands))
+
+
+def _is_checked(slot: Slot, groups: Sequence[Group]) -> bool:
+    return any(entry.check for group in groups for entry in group.entries[slot].values())
+
+
+def _is_reduced_later(slot: Slot, match: Match, joined: Joined) -> bool:
+    """Replicas that make one update of different gradients have reduced them, as inside the optimizer."""
+    for group, reading in zip(joined.groups, match.readings):
+        updates = group.whole.pieces(slot.with_role("update"))
+        if min(len(reading.copies), len(updates)) > 1 and len({p.tensor.checksum for p in updates}) == 1:
+            update = updates[0].tensor  # one of zeros, as in a warm-up, shows nothing
+            return bool(update.sketch and sketch.unpack(update.dtype, update.sketch).norm)
+    return False
 
 
 def _read_as_their_totals(lone_gradients: set[Slot], joined: Joined) -> None:

@@ -19,16 +19,16 @@ class Level:
     def __init__(self, dtype: str | None) -> None:
         self.dtype = dtype or "float32"
         self._widest = self._weights_apart = self._weights = 0.0
-        self._before_jumps: float | None = None
 
     def note(self, slot: Slot, difference: Difference) -> None:
-        """Weights count all together, since a bias may be all noise. So may a weight's gradient."""
+        """Weights count all together, since a bias may be all noise. So may a weight's gradient.
+
+        A jump does not count: it may be no more than another order of elements.
+        """
         if slot.role == "state" and math.isfinite(difference.rel):
             self._weights_apart = math.hypot(self._weights_apart, difference.distance)
             self._weights = math.hypot(self._weights, difference.scale)
-        elif not is_of_a_weight(slot):
-            if self._before_jumps is None and self.is_jump(difference.gap):
-                self._before_jumps = self.limit
+        elif not is_of_a_weight(slot) and not self.is_jump(difference.gap):
             self._widest = max(self._widest, difference.gap)
 
     @property
@@ -42,11 +42,11 @@ class Level:
 
     @property
     def limit(self) -> float:
-        return output_limit(self.dtype) + min(_GAIN * self.gap, max(_GROSS, 4 * self.gap))
+        return self.limit_after(self.gap)
 
-    @property
-    def limit_before_jumps(self) -> float:
-        return self._before_jumps or self.limit
+    def limit_after(self, gap: float) -> float:
+        """How far apart a result may be if what it is made from is `gap` apart."""
+        return output_limit(self.dtype) + min(_GAIN * gap, max(_GROSS, 4 * gap))
 
     def is_jump(self, gap: float) -> bool:
         return gap > self.limit

@@ -6,7 +6,7 @@ A DTensor says how it lies. For a plain tensor, shapes rule out most ways, and s
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -64,14 +64,20 @@ def matched(a: Reading, b: Reading) -> Match | None:
     return max(found, key=lambda match: match.difference.gap) if len(found) == len(pairs) else None
 
 
-def _shapes(slot: Slot, pieces: Sequence[Piece], rows: Rows) -> dict[How, tuple[int, ...]]:
-    shapes = ((how, whole_shape(pieces, how.guess)) for how in _ways(slot, pieces, rows))
+def _shapes(pieces: Sequence[Piece], ways: Iterable[How]) -> dict[How, tuple[int, ...]]:
+    shapes = ((how, whole_shape(pieces, how.guess)) for how in ways)
     return {how: shape for how, shape in shapes if shape is not None}
 
 
-def closest(slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches) -> Match | None:
-    """None if no two readings have one shape, or the traces lack the sketches for them."""
-    ways = [_shapes(slot, own, sharing) for own, sharing in zip(pieces, rows)]
+def closest(
+    slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches, as_terms: bool = False
+) -> Match | None:
+    """None if no two readings have one shape, or the traces lack the sketches for them.
+
+    With `as_terms`, the replicas of a weight's gradient may be terms of a mean or a sum.
+    """
+    terms = [How(Guess(split)) for split in (MEAN, SUM) if as_terms]
+    ways = [_shapes(own, [*_ways(slot, own, sharing), *terms]) for own, sharing in zip(pieces, rows)]
     shared = set(ways[0].values()) & set(ways[1].values())
     a, b = (
         [found for how, shape in hows.items() if shape in shared and (found := read(own, how, sketches))]
@@ -86,8 +92,11 @@ def closest(slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches
 
 def mismatched(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
     """The plainest readings of a tensor, if its shapes differ under all of them."""
-    ways = [_shapes(slot, own, Rows()) for own in pieces]
-    if not all(ways) or set(ways[0].values()) & set(ways[1].values()):
+    ways = [_shapes(own, _ways(slot, own, Rows())) for own in pieces]
+    is_ragged = (
+        any(len({piece.tensor.shape[1:] for piece in own}) > 1 for own in pieces) and slot.role != "state"
+    )
+    if is_ragged or not all(ways) or set(ways[0].values()) & set(ways[1].values()):
         return None
     a, b = (read(own, next(iter(hows)), sketches) for own, hows in zip(pieces, ways))
     return matched(a, b) if a and b else None

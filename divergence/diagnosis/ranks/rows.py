@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -45,12 +44,25 @@ def are_shared_alike(groups: Sequence[Group], sketches: Sketches) -> bool:
     """
     if not groups[0].data_size == groups[1].data_size > 1:
         return False
-    slots = (slot for slot in groups[0].entries if slot.role == "batch")
-    batch: dict[Slot, Pieces] = {slot: (groups[0].pieces(slot), groups[1].pieces(slot)) for slot in slots}
-    if not batch or not all(map(all, batch.values())):
+    if not (batch := _batch(groups)):
         return True
     rows = sharing(batch, sketches)
     return rows[0] == rows[1] or _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32")
+
+
+def make_one_batch(groups: Sequence[Group], sketches: Sketches) -> bool:
+    """Whether the sides' rows can be matched, be their values what they may."""
+    batch = _batch(groups)
+    rows = sharing(batch, sketches) if batch else (Rows(), Rows())
+    matches = [closest(slot, both, rows, sketches) for slot, both in batch.items()]
+    return all(match and all(len(reading.copies) == 1 for reading in match.readings) for match in matches)
+
+
+def _batch(groups: Sequence[Group]) -> dict[Slot, Pieces]:
+    """The inputs that every rank of both sides has."""
+    slots = (slot for slot in groups[0].entries if slot.role == "batch")
+    found = ((slot, groups[0].pieces(slot), groups[1].pieces(slot)) for slot in slots)
+    return {slot: (a, b) for slot, a, b in found if a and b}
 
 
 def _orders(batch: Sequence[Sequence[Piece]]) -> list[Rows]:
@@ -91,16 +103,3 @@ def _order_of_rows(match: Match, side: int) -> tuple[int, ...] | None:
         places.setdefault(row.tobytes(), []).append(place)
     order = tuple(left.pop(0) for row in other if (left := places.get(row.tobytes())))
     return order if len(order) == len(own) else None
-
-
-def weights_of_ranks(match: Match, side: int) -> list[float] | None:
-    """If each rank's piece is a multiple of its part of the other side's tensor: those multiples."""
-    shares, other = match.copies[side].shares(), match.copies[1 - side].sketch
-    if not shares or not other or not 1 < len(shares) <= len(other.projections) / 2:
-        return None
-    matrix = np.stack([share.projections for share in shares], axis=1)
-    if not (np.isfinite(matrix).all() and math.isfinite(match.difference.gap)):
-        return None
-    weights = np.linalg.lstsq(matrix, other.projections, rcond=None)[0]
-    left = np.linalg.norm(matrix @ weights - other.projections)
-    return weights.tolist() if left < match.difference.distance / 10 and weights.min() >= 0 else None

@@ -45,6 +45,11 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return next((children[n] for n in internals.WRAPPED if type(children) is dict and n in children), None)
 
 
+def is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning reaches a step method through a stand-in for `forward`. That is no model call."""
+    return getattr(vars(module).get("forward"), "__qualname__", "").endswith("<locals>.wrapped_forward")
+
+
 def _inner(module: nn.Module) -> nn.Module:
     """A module without its wrappers, which do not count in names."""
     inner = wrapped_by(module)

@@ -107,7 +107,7 @@ class Observer:
         # A running node means a checkpoint that is run again.
         if torch.jit.is_tracing() or os.getpid() != self._process or internals.running_node():
             return False
-        if framework_of(module) != "torch":
+        if framework_of(module) != "torch" or models.is_redirected(module):
             return False
         if self._wanted.module and self._chosen is None:
             self._chosen = models.named_in(module, self._wanted.module)
