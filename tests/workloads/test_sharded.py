@@ -102,7 +102,7 @@ FAULTS = {
     "batch-norm": ("stats", "forward", 0, "code", BOTH, "its own rows"),
     "not-centred": ("stats", "setup", 1, "code", BOTH, "written mean from its own rows"),
     "own-trust-ratio": ("embed", "optimizer", 0, "code", BOTH, "by a factor of its own"),
-    "halves": ("layers.1.mlp", "forward", 0, "code", BOTH, "a shard for the whole"),
+    "halves": ("layers.1.mlp", "forward", 0, "code", [1], "a shard for the whole"),
     "other-rows": ("", "setup", 0, "inputs", BOTH, "each is given other rows"),
     "llama-masked": ("", "backward", 0, "code", BOTH, "43.6% to 56.4%"),  # 34 and 44, less the first tokens
     "llama-no-zero-grad": ("lm_head", "backward", 1, "code", BOTH, "when the step uses it"),

@@ -15,7 +15,7 @@ from divergence.numerics import shards, sketch
 from divergence.numerics.sketch import Sketch
 from divergence.terms import CallKey, Cause, Phase, Slot, rank_list
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, state_name
+from divergence.trace.schema import Call, Entry, state_name
 
 _SETTING = "ranks:"
 _CLOSER = 10  # an explanation must leave no more than this part of the difference
@@ -37,6 +37,20 @@ class Fault(NamedTuple):
 
 def is_of_ranks(finding: Finding) -> bool:
     return (finding.setting or "").startswith(_SETTING)
+
+
+def of_a_tensor(pair: Pair, entry: Entry, match: Match, fault: Fault) -> Finding:
+    index = pair.sides[1]
+    call = index.recording.calls[max(entry.owner, 0)]
+    order = index.order(call, entry.phase, None, entry.slot)
+    return pair.finding(
+        call, entry.phase, fault.cause, entry.slot, difference=match.difference, order=order, **fault.fields()
+    )
+
+
+def made(pair: Pair, slot: Slot) -> Entry:
+    """Where the tensor at a slot first appears."""
+    return pair.sides[1].recording.first_of(pair.sides[1].entries[slot])
 
 
 def users(pair: Pair, weight: Slot) -> list[Call]:

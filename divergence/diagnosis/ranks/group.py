@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from divergence.diagnosis.ranks.readings import Piece
+from divergence.numerics import sketch
 from divergence.sides.placed import spans_all_ranks
 from divergence.terms import CallKey, Slot
 from divergence.trace.schema import Entry, Grid, Recording
@@ -54,6 +55,20 @@ class Group:
         if len(entries) < len(self.grids):
             return []
         return [Piece(rank, self.grids[rank], entry.tensor) for rank, entry in entries.items()]
+
+    @cached_property
+    def reduced_later(self) -> set[Slot]:
+        """Gradients that differ between replicas, which yet make one update: the optimizer reduces them."""
+        found, moves = set(), False
+        for slot in (slot for slot in self.entries if slot.role == "param_grad"):
+            gradients, updates = (
+                [p.tensor for p in self.pieces(s)] for s in (slot, slot.with_role("update"))
+            )
+            is_one_update = len(updates) > 1 and len({update.checksum for update in updates}) == 1
+            if is_one_update and len({each.checksum for each in gradients if not each.shard}) > 1:
+                found.add(slot)
+                moves |= bool(updates[0].sketch and sketch.unpack(updates[0].dtype, updates[0].sketch).norm)
+        return found if moves else set()  # updates that are all zero, as in a warm-up, show nothing
 
     def merged(self, entry: Entry) -> Entry:
         """With the worst of the ranks' float64 checks, and the widest of their controls."""

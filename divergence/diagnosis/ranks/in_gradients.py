@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.ranks import faults, in_layers
+from divergence.diagnosis.ranks import faults, partial_sums
 from divergence.diagnosis.ranks.faults import Fault
 from divergence.diagnosis.ranks.joining import Joined
 from divergence.diagnosis.ranks.level import Level
@@ -111,7 +111,7 @@ def _from_partial_sums(joined: Joined, pair: Pair, slot: Slot, match: Match) -> 
     """The replicas' gradients differ because the layer was handed terms of a sum."""
     for side, reading in enumerate(match.readings):
         for call in faults.users(pair, slot) if len(reading.copies) > 1 else ():
-            if finding := in_layers.unreduced(joined, pair, side, call.key, "backward", None):
+            if finding := partial_sums.given_to(joined, pair, side, call.key, "backward", None):
                 return finding
     return None
 

@@ -30,7 +30,8 @@ class Joined:
     recordings: list[Recording] = field(default_factory=list)
     matches: dict[Slot, Match] = field(default_factory=dict)  # in the order in which they came about
     tensors: dict[Slot, list[Stored]] = field(default_factory=dict)  # each side's whole
-    jumps: set[Slot] = field(default_factory=set)  # far further apart than anything before them
+    # Far further apart than rounding has taken the sides. True if their operands are not.
+    jumps: dict[Slot, bool] = field(default_factory=dict)
     unread: dict[Slot, str] = field(default_factory=dict)  # left out of both sides, with the reason
     shares_rows: list[bool] = field(default_factory=lambda: [False, False])  # each rank has its own rows
 
@@ -91,13 +92,14 @@ class Joiner:
 
     def _read(self, slot: Slot, pieces: Pieces, sharing: Sequence[Rows], joined: Joined) -> None:
         match = closest(slot, pieces, sharing, self._sketches)
-        if match and slot.role == "param_grad" and _is_reduced_later(slot, match, joined):
+        if match and any(slot in group.whole.reduced_later for group in joined.groups):
             match = closest(slot, pieces, sharing, self._sketches, as_terms=True) or match
         if match is None and (slot.role in _GIVEN or max(map(len, pieces)) == 1):
             match = mismatched(slot, pieces, self._sketches)
         is_jump = match is not None and self._level.is_jump(match.difference.gap)
         reason: str | None = unread.NO_WHOLE
-        if match is not None and _inherits_a_jump(slot, joined):
+        inherits = _inherits_a_jump(slot, joined)
+        if match is not None and inherits:
             reason = None
         elif match is not None:
             reason = unread.as_a_statistic(slot, match, joined.shares_rows, self._level)
@@ -109,7 +111,8 @@ class Joiner:
             return
         self._level.note(slot, match.difference)
         joined.matches[slot], joined.tensors[slot] = match, self._tensors(slot, match)
-        joined.jumps |= {slot} if is_jump else set()
+        if is_jump:
+            joined.jumps[slot] = not inherits
         for side, reading in enumerate(match.readings if slot.role == "batch" else ()):
             joined.shares_rows[side] |= reading.how.guess.data.kind == "shard"
 
@@ -166,16 +169,6 @@ def _inherits_a_jump(slot: Slot, joined: Joined) -> bool:
 
 def _is_checked(slot: Slot, groups: Sequence[Group]) -> bool:
     return any(entry.check for group in groups for entry in group.entries[slot].values())
-
-
-def _is_reduced_later(slot: Slot, match: Match, joined: Joined) -> bool:
-    """Replicas that make one update of different gradients have reduced them, as inside the optimizer."""
-    for group, reading in zip(joined.groups, match.readings):
-        updates = group.whole.pieces(slot.with_role("update"))
-        if min(len(reading.copies), len(updates)) > 1 and len({p.tensor.checksum for p in updates}) == 1:
-            update = updates[0].tensor  # one of zeros, as in a warm-up, shows nothing
-            return bool(update.sketch and sketch.unpack(update.dtype, update.sketch).norm)
-    return False
 
 
 def _read_as_their_totals(lone_gradients: set[Slot], joined: Joined) -> None:
