@@ -11,7 +11,7 @@ import numpy as np
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
-from divergence.numerics.sketch import Sketch
+from divergence.numerics.sketch import Sketch, resolution
 from divergence.terms import LAYER_PHASES, Cause, Phase, Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import state_name
@@ -178,4 +178,26 @@ class ScriptLoops:
                     "look at clipping, zero_grad, accumulation and when the optimizer steps"
                 )
                 return [_in_the_script(before, "optimizer", "code", detail)]
-        return []
+        return _changed_on_one_side(before, {slot: (last[1][slot], weights[slot]) for slot in slots})
+
+
+def _changed_on_one_side(
+    before: Pair, weights: dict[Slot, tuple[list[Sketch], list[Sketch]]]
+) -> list[Finding]:
+    """One side's weights are the old ones plus the optimizer's update, and the other's are not."""
+    for slot, (old, new) in weights.items():
+        updates = [side.entries.get(slot.with_role("update")) for side in before.sides]
+        left = [
+            float(
+                np.linalg.norm(end.projections - start.projections - before.sketch(update.tensor).projections)
+            )
+            for start, end, update in zip(old, new, updates)
+            if update and update.tensor.sketch
+        ]
+        rounding = resolution("float32") * max(each.norm for each in (*old, *new))
+        apart = float(np.linalg.norm(old[0].projections - old[1].projections))
+        if len(left) == 2 and min(left) <= rounding and max(left) > 64 * rounding + 4 * apart:
+            name, side = state_name(slot.layer, slot.path), left.index(max(left))
+            detail = f"only side {side} changes {name} outside the optimizer's step"
+            return [_in_the_script(before, "optimizer", "code", detail, tensor=name)]
+    return []

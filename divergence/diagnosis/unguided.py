@@ -18,6 +18,7 @@ from divergence.trace.schema import COMPILED, Call, SideInfo, Unchecked, is_jump
 
 # An inherited error can lie along a layer's most sensitive direction, where the control's noise does not.
 _SENSITIVE = {"forward": 32.0, "backward": 1024.0}
+JUMPS = "its error jumps for no known reason"
 _TRAINED = 2.0  # weights part along their gradients, which matters more than noise of that size
 _UNKNOWN_GAIN = 100.0
 _SLIGHT = 0.01  # once the weights have parted, a jump of this size proves nothing
@@ -138,7 +139,7 @@ class UnguidedJudge:
             slight = _size(pair, slot, difference) <= _slight(pair, calls, slot, inherited, unsure)
             if slight or unsure:
                 line.figures = f"from {inherited:.1e} to {difference.gap:.1e}, at step {pair.step}"
-                line.leave("its error jumps for no known reason", essential=not slight and not after_finding)
+                line.leave(JUMPS, essential=not slight and not after_finding)
                 return []
             finding = pair.finding(call, phase, "kernel", slot, limit=allowed, detail=causes.UNEXPLAINED)
             finding.difference = pair.difference(slot, ulp=True, rows=True)

@@ -38,6 +38,11 @@ class Summary:
             if item not in self.result.unchecked:
                 self.result.unchecked.append(item)
 
+    def skip_calls(self, count: int, item: Unchecked) -> None:
+        """Layer calls that have no ledger, and still count against the coverage."""
+        self._calls += count
+        self.skip(item)
+
     def add(self, pair: Pair, ledger: Ledger, rank: int = 0) -> list[Finding]:
         """Take in one step, and give the findings that are new in it."""
         result, first = self.result, pair.first_difference

@@ -71,7 +71,8 @@ def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch])
                 continue
             validates = summary.result.header.backward and not call.is_backward
             if validates and _is_batched_otherwise(context, call):
-                summary.skip(_OTHER_BATCHES)
+                made = call.sides[0] or call.sides[1]
+                summary.skip_calls(len(made[min(made)].calls), _OTHER_BATCHES)
             elif not all(call.sides):
                 lone.append((step, call.part))
             elif gap := _with_too_few_ranks(call, launches) or obstacles.unreadable(call.sides):
@@ -164,7 +165,11 @@ class _CallJudge:
             findings = self._comparison(rank).close_step(step, passes, share.ledger)
             self._context.keep_evidence(findings, Key(0, rank, step=step))
             for finding in (finding for finding in findings if not finding.ranks):
-                among = sides if finding.cause == "weights" else [g.recordings for g in share.joined.groups]
+                is_of_all = finding.cause == "weights" or (finding.phase, finding.setting) == (
+                    "optimizer",
+                    "script",
+                )
+                among = sides if is_of_all else [g.recordings for g in share.joined.groups]
                 finding.ranks = sorted(among[len(among[1]) >= len(among[0])])
         self._summary.differs |= joiner.is_estimate
         writer.clear_scratch()

@@ -71,6 +71,19 @@ class Swapped(Mlp):
         return self.down(torch.cat([self.act(gate) * value, value], -1))
 
 
+class Flipped(Mlp):
+    """Reverses its hidden values, which reversing each shard does not do."""
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)).flip(-1))
+
+
+class Logged(nn.Module):
+    def forward(self, x):
+        self.last_mean = x.detach().mean()
+        return x
+
+
 class Lars(torch.optim.Optimizer):
     def __init__(self, parameters, lr, foreach, prepare):
         super().__init__(parameters, {"lr": lr})
@@ -93,10 +106,11 @@ class Net(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.embed = nn.Embedding(WORDS, WIDTH)
-        self.stats = {"batch norm": nn.BatchNorm1d(LENGTH), "centred": Centre()}.get(kind, nn.Identity())
+        stats = {"batch norm": nn.BatchNorm1d(LENGTH), "centred": Centre(), "logged": Logged()}
+        self.stats = stats.get(kind, nn.Identity())
         self.layers = nn.Sequential(Block(), Block())
-        if kind == "halves":
-            self.layers[1].mlp = Swapped()
+        if kind in ("halves", "flipped"):
+            self.layers[1].mlp = Swapped() if kind == "halves" else Flipped()
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, ids):
@@ -292,6 +306,10 @@ def train(job, path):
             if job.clip:
                 _clip(model, job)
             optimizer.step()
+            if job.fault == "shrinks the head":
+                inner.head.weight.data *= 0.999
+            if job.fault == "late slip" and step == 1:
+                inner.layers[0].mlp.act.forward = lambda x: F.gelu(x) * 1.005
             if job.validate and (rank == 0 or job.rows == "turns"):
                 with torch.no_grad():
                     inner(ids.roll(rank, 1))
@@ -329,8 +347,8 @@ HEALTHY = {
     "accumulated": Job(layout="ddp", accumulate=2),
     "summed-loss": Job(layout="fsdp", summed_loss=True),
     "validated": Job(layout="ddp", validate=True),
-    "all-validate": Job(layout="ddp", validate=True, rows="turns"),
     "centred": Job("centred", layout="ddp"),
+    "logged": Job("logged", layout="ddp"),
     "lars": Job(layout="fsdp", lars=True),
     "reduced-in-optimizer": Job(layout="nothing reduces", lars=True, fault="reduced in the optimizer"),
     "bfloat16": Job(layout="tensor", bfloat16=True),
@@ -366,6 +384,9 @@ FAULTY = {
     "not-centred": Job("centred", layout="ddp", fault="no reduction"),
     "own-trust-ratio": Job(layout="fsdp", lars=True, fault="own trust ratio"),
     "halves": Job("halves", layout="tensor"),
+    "flipped": Job("flipped", layout="tensor", bfloat16=True),
+    "shrunk": Job(layout="ddp", adam=True, fault="shrinks the head"),
+    "late-slip": Job(layout="tensor", fault="late slip"),
     "other-rows": Job(layout="tensor", fault="other rows"),
     "llama-masked": replace(LLAMA, layout="fsdp", masked=True, steps=1),
     "llama-no-zero-grad": replace(LLAMA, layout="ddp", padded=True, fault="no zero_grad", steps=2),
@@ -373,6 +394,7 @@ FAULTY = {
     "uneven": Job(layout="ddp", rows="uneven"),
 }
 PARTLY_READ = {
+    "all-validate": Job(layout="ddp", validate=True, rows="turns"),
     "reversed-later": Job(layout="ddp", rows="reversed"),
     "llama-padded": replace(LLAMA, layout="ddp", padded=True, steps=2),
 }

@@ -242,6 +242,12 @@ def test_a_disk_that_is_too_small_is_refused_before_recording(tmp_path, monkeypa
     assert divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64").exit_status == 0
 
 
+def test_format_2_keeps_the_shards_of_ranks():
+    """Light traces of tests/support/ranks.py, in which one block's gradients are summed."""
+    (found,) = divergence.diff(FIXTURES / "v2-one.h5", FIXTURES / "v2-ranks.h5").findings
+    assert (found.layer, found.ranks, found.setting) == ("layers.0.mlp.down", [0, 1], "ranks:scaled-gradient")
+
+
 def test_format_2_keeps_a_scripts_calls_targets_and_loop():
     with divergence.open_trace(FIXTURES / "v2-script.h5") as trace:
         assert [(key.step, key.part) for key in trace.keys] == [(0, 0), (0, 1), (1, 0), (1, 1)]

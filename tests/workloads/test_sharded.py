@@ -103,6 +103,9 @@ FAULTS = {
     "not-centred": ("stats", "setup", 1, "code", BOTH, "written mean from its own rows"),
     "own-trust-ratio": ("embed", "optimizer", 0, "code", BOTH, "by a factor of its own"),
     "halves": ("layers.1.mlp", "forward", 0, "code", [1], "a shard for the whole"),
+    "flipped": ("layers.1.mlp", "forward", 0, "code", BOTH, "in another order than layers.1.mlp.down"),
+    "shrunk": ("", "optimizer", 0, "code", BOTH, "only side 1 changes head.weight"),
+    "late-slip": ("layers.0.mlp.act", "forward", 2, "code", BOTH, "its result does not"),
     "other-rows": ("", "setup", 0, "inputs", BOTH, "each is given other rows"),
     "llama-masked": ("", "backward", 0, "code", BOTH, "43.6% to 56.4%"),  # 34 and 44, less the first tokens
     "llama-no-zero-grad": ("lm_head", "backward", 1, "code", BOTH, "when the step uses it"),
@@ -151,11 +154,17 @@ def test_what_cannot_be_read_is_named_and_is_no_agreement(trace, name, words):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("reversed-later", "could not be matched"), ("llama-padded", "only some")]
+    ("name", "words"),
+    [
+        ("reversed-later", "could not be matched"),
+        ("llama-padded", "only some"),
+        ("all-validate", "batch them differently"),
+    ],
 )
 def test_gradients_that_agree_vouch_for_activations_that_cannot_be_read(trace, name, words):
     result = divergence.diff(trace(name, 1), trace(name, 2))
-    assert result.verdict == "rounding" and any(words in item.reason for item in result.unchecked)
+    assert result.verdict == "rounding" and result.coverage < 1
+    assert any(words in item.reason for item in result.unchecked)
 
 
 def test_sides_that_accumulate_differently_are_compared_by_their_gradients(trace, tmp_path):

@@ -50,7 +50,7 @@ def enter(joined: Joined, pair: Pair, ledger: Ledger, level: Level, has_later_gr
     if dropped := sorted({key.layer for key in joined.dropped_calls}):
         ledger.gaps.append(Unchecked(listed(dropped), _ON_SOME_RANKS))
     differences = (pair.difference(entry.slot) for entry in outputs)
-    if gaps and not ledger.findings and any(d and d.gap > level.limit for d in differences):
+    if gaps and not ledger.findings and any(d and d.gap > level.limit_behind_gaps for d in differences):
         ledger.gaps.append(Unchecked(OUTPUTS, BEHIND_A_GAP, essential=True))
     elif gaps and not outputs:
         reason = "they were compared only by the weights' gradients" if is_vouched_for else "none was read"
@@ -70,7 +70,7 @@ def _gradients_vouch(joined: Joined, pair: Pair, level: Level, has_later_gradien
         return False
     if not any(pair.matched("param_grad")):
         return has_later_gradients
-    return pair.pooled("param_grad") <= level.limit
+    return pair.pooled("param_grad") <= level.limit_behind_gaps
 
 
 def _leave_calls(joined: Joined, pair: Pair, ledger: Ledger, level: Level, gaps: dict[CallKey, str]) -> None:

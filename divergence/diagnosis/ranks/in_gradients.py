@@ -17,9 +17,9 @@ from divergence.numerics.limits import Limit, control_margin, output_limit
 from divergence.sides.placed import is_of_a_weight
 from divergence.terms import Slot, rank_list
 from divergence.trace.result import Finding
-from divergence.trace.schema import Entry, state_name
+from divergence.trace.schema import state_name
 
-_UNSEEN = 0.01
+_UNSEEN = 0.01  # how far apart a kink may have taken tensors that are unread
 _FEW = 16  # so few elements of pure rounding can be in any ratio by chance
 
 
@@ -30,22 +30,20 @@ class GradientJudge:
         self._controls: dict[Slot, Limit] = {}
         self._step = -1
         self._inherited: dict[str, float] = {}  # in that step, how far apart each weight's users' tensors are
+        self._unseen: set[str] = set()  # the weights whose users have tensors that are unread
 
     def note(self, joined: Joined, pair: Pair) -> None:
         """Take in one of the calls, or shares of a call, whose gradients add up in a step."""
-        self._step, self._inherited = pair.step, self._inherited if pair.step == self._step else {}
+        if pair.step != self._step:
+            self._step, self._inherited, self._unseen = pair.step, {}, set()
         index = joined.originals[1]
         for call in index.recording.calls:
             entries = [*index.operands(call.key, "backward"), *index.made.get((call.key, "backward"), [])]
-            gaps = [
-                # With a tensor unread, nothing shows how far a kink may have taken the gradients.
-                _UNSEEN if entry.slot in joined.unread else joined.matches[entry.slot].difference.gap
-                for entry in entries
-                if not is_of_a_weight(entry.slot) and _is_float(entry)
-                if entry.slot in joined.matches or entry.slot in joined.unread
-            ]
+            slots = [e.slot for e in entries if not is_of_a_weight(e.slot) and format_of(e.tensor.dtype)]
+            gaps = [joined.matches[slot].difference.gap for slot in slots if slot in joined.matches]
             for name in call.uses:
                 self._inherited[name] = max([self._inherited.get(name, 0.0), *gaps])
+            self._unseen.update(call.uses if any(slot in joined.unread for slot in slots) else ())
 
     def run(self, joined: Joined, pair: Pair, level: Level) -> Iterator[Finding]:
         """For a step in which no layer is at fault."""
@@ -78,17 +76,14 @@ class GradientJudge:
         Neither that nor a kink makes a multiple of it.
         """
         name, size = state_name(slot.layer, slot.path), math.prod(match.copies[0].shape)
-        limit = level.limit_after(max(level.gap, self._inherited.get(name, 0.0)))
-        if match.difference.gap <= limit:
-            return False
-        cancellation = largest_of_layer / (match.difference.scale or math.inf)
+        gap, inherited = match.difference.gap, self._inherited.get(name, 0.0)
+        unseen = _UNSEEN if name in self._unseen else 0.0
+        rounding = max(2 * Limit.nominal(level.dtype).rel, output_limit("float32"), 2 * unseen)
+        if size >= _FEW and gap > rounding + max(level.inherited, 4 * inherited) and _is_a_multiple(match):
+            return True
+        cancellation = max(largest_of_layer / (match.difference.scale or math.inf), 1.0)
         control = self._controls.get(slot, Limit()).rel * control_margin(size)
-        is_multiple = size >= _FEW and _is_a_multiple(match)
-        return is_multiple or match.difference.gap > max(limit * cancellation, 2 * control)
-
-
-def _is_float(entry: Entry) -> bool:
-    return format_of(entry.tensor.dtype) is not None
+        return gap > max(level.limit_after(max(level.gap, inherited, unseen)) * cancellation, 2 * control)
 
 
 def _is_a_multiple(match: Match) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from divergence.diagnosis.index import listed, result_name
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.ranks import faults, in_batch, partial_sums
@@ -12,7 +14,7 @@ from divergence.diagnosis.ranks.unread import OWN_STATISTIC, uses_batch_statisti
 from divergence.sides.placed import is_of_a_weight
 from divergence.terms import PHASE_OF, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import is_result
+from divergence.trace.schema import Entry, is_result
 
 
 def first_fault(joined: Joined, pair: Pair) -> Finding | None:
@@ -45,6 +47,8 @@ def _at_a_jump(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
     if not entry.is_own_work:
         return None
     call, what = pair.sides[1].recording.calls[entry.owner], "the result"
+    if finding := _after_another_order(joined, pair, entry):
+        return finding
     fault: Fault | None
     if uses_batch_statistics(call) and entry.phase == "forward" and any(joined.shares_rows):
         detail = "each rank normalises by the statistics of its own rows, not those of the whole batch"
@@ -57,6 +61,23 @@ def _at_a_jump(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
             _from_a_statistic(joined, match) if entry.phase == "backward" and call.parent < 0 else None
         )
     return faults.of_a_tensor(pair, entry, match, fault) if fault else None
+
+
+def _after_another_order(joined: Joined, pair: Pair, entry: Entry) -> Finding | None:
+    """Ranks that share the model may hold a tensor in an order of their own, but the next layer must know."""
+    index = joined.originals[1]
+    owner = pair.sides[1].recording.calls[entry.owner].key
+    for operand in index.operands(owner, entry.phase, entry.slot):
+        made = index.recording.first_of(operand)
+        if (match := joined.reordered.get(operand.slot)) and not any(joined.shares_rows) and made.owner >= 0:
+            detail = f"the ranks hold its elements in another order than {owner.layer or 'the model'} expects"
+            call, fault = index.recording.calls[made.owner], Fault("layout", detail, *faults.ranks_of(match))
+            finding = pair.finding(call, made.phase, "code", None, **fault._replace(confirmed=False).fields())
+            order = pair.sides[1].order(pair.sides[1].calls[owner], entry.phase, None, entry.slot)
+            return replace(
+                finding, tensor=index.label(made.slot, call.key), difference=match.difference, order=order
+            )
+    return None
 
 
 def _from_a_statistic(joined: Joined, match: Match) -> Fault | None:

@@ -45,7 +45,8 @@ class WeightJudge:
         """What a call starts from."""
         for slot, match in ((slot, match) for slot, match in joined.matches.items() if slot.role == "state"):
             fault = None
-            if match.difference.gap > self._own_state.get(state_name(slot.layer, slot.path), math.inf):
+            limit = self._own_state.get(state_name(slot.layer, slot.path), math.inf)
+            if match.difference.gap > limit and _has_an_effect(joined, pair, slot, limit):
                 detail = f"a reduction is missing: each rank has written {slot.path} from its own rows alone"
                 fault = Fault("own-state", detail, *faults.ranks_of(match))
             elif slot.with_role("param_grad") in joined.matches or not pair.step:
@@ -90,6 +91,15 @@ class WeightJudge:
             detail = f"the gradients agree, but the optimizer makes another update of {slot.path}'s shards"
             return Fault("optimizer", detail, *faults.ranks_of(match), confirmed=False)
         return None
+
+
+def _has_an_effect(joined: Joined, pair: Pair, state: Slot, limit: float) -> bool:
+    """Whether a layer that reads it gives other results. A count that is only kept for a log does no harm."""
+    made = (
+        e for call in faults.users(pair, state) for e in pair.sides[1].made.get((call.key, "forward"), [])
+    )
+    results = (joined.matches.get(entry.slot) for entry in made if not entry.slot.is_effect)
+    return any(match and match.difference.gap > limit for match in results)
 
 
 def clipping(sides: Sequence[ByRank], pair: Pair, level: Level) -> Finding | None:

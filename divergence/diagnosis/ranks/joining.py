@@ -33,6 +33,7 @@ class Joined:
     # Far further apart than rounding has taken the sides. True if their operands are not.
     jumps: dict[Slot, bool] = field(default_factory=dict)
     unread: dict[Slot, str] = field(default_factory=dict)  # left out of both sides, with the reason
+    reordered: dict[Slot, Match] = field(default_factory=dict)  # the unread that have the right elements
     shares_rows: list[bool] = field(default_factory=lambda: [False, False])  # each rank has its own rows
 
 
@@ -108,8 +109,14 @@ class Joiner:
             joined.obstacle = reason = unread.ROWS_NOT_MATCHED
         if reason or match is None:
             joined.unread[slot] = reason or unread.NO_WHOLE
+            self._level.note_unread()
+            if match and reason == unread.OTHER_ORDER:
+                joined.reordered[slot] = match
             return
-        self._level.note(slot, match.difference)
+        if not is_of_a_weight(slot):
+            self._level.note_activation(match.difference)
+        elif slot.role == "state" and joined.originals[1].entries[slot].requires_grad:
+            self._level.note_weight(match.difference)
         joined.matches[slot], joined.tensors[slot] = match, self._tensors(slot, match)
         if is_jump:
             joined.jumps[slot] = not inherits

@@ -14,9 +14,15 @@ from divergence.diagnosis.ranks.in_gradients import GradientJudge
 from divergence.diagnosis.ranks.in_weights import WeightJudge, clipping
 from divergence.diagnosis.ranks.joining import Joined
 from divergence.diagnosis.ranks.level import Level
+from divergence.diagnosis.ranks.matching import Match
+from divergence.diagnosis.unguided import JUMPS
 from divergence.diagnosis.verdict import when
+from divergence.numerics.formats import format_of
 from divergence.terms import CallKey
 from divergence.trace.result import Finding
+from divergence.trace.schema import is_jump
+
+_SURE_GAIN = 1000
 
 
 @dataclass
@@ -74,7 +80,7 @@ class RankJudge:
             return [(first, finding) for finding in found]
         others = [f for share in shares for f in share.ledger.findings if f.cause != "precision"]
         for share in shares:
-            finding = in_layers.first_fault(share.joined, share.pair)
+            finding = in_layers.first_fault(share.joined, share.pair) or _unexplained_jump(share)
             if finding and not any(_accounts_for(other, finding) for other in others):
                 return [(share, finding)]
         if any(other.phase != "optimizer" for other in others):
@@ -110,16 +116,35 @@ def _explain_after(ledger: Ledger, fault: Finding) -> None:
     ledger.explain_results()
 
 
+def _unexplained_jump(share: Share) -> Finding | None:
+    """Two layouts' weights always part a little, which alone excuses a jump between two processes."""
+    pair, joined = share.pair, share.joined
+    for slot in (slot for slot, is_first_hand in joined.jumps.items() if is_first_hand):
+        entry, match = pair.sides[1].entries[slot], joined.matches[slot]
+        if not entry.is_own_work or entry.phase != "forward" or not format_of(entry.tensor.dtype):
+            continue
+        call = pair.sides[1].recording.calls[entry.owner]
+        line = share.ledger.calls.get((call.key, "forward"))
+        is_open = line and line.status == "unknown" and line.reason == JUMPS
+        is_sure = match.difference.gap > _SURE_GAIN * pair.inherited(call.key, "forward", slot)
+        if is_open and is_sure and not any(map(is_jump, call.ops)):
+            return faults.of_a_tensor(pair, entry, match, _layout_fault(match))
+    return None
+
+
+def _layout_fault(match: Match) -> Fault:
+    detail = "what it is given agrees and its result does not, as if its code took a shard for the whole"
+    return Fault("layout", detail, *faults.ranks_of(match), confirmed=False)
+
+
 def _as_the_layouts_fault(finding: Finding, share: Share) -> Finding:
     """Kernels are seldom grossly wrong, and code that was written for whole tensors often is."""
     made = share.pair.sides[1].made.get((CallKey(finding.layer, finding.call), finding.phase), [])
     matches = [share.joined.matches[entry.slot] for entry in made if entry.slot in share.joined.jumps]
     if finding.cause != "kernel" or finding.confirmed or finding.against_float64 or not matches:
         return finding
-    side, ranks = faults.ranks_of(matches[0])
-    detail = "what it is given agrees and its result does not, as if its code took a shard for the whole"
-    fields = Fault("layout", detail, side, ranks, confirmed=False).fields()
-    return replace(finding, cause="code", **fields) if len(ranks) > 1 else finding
+    fault = _layout_fault(matches[0])
+    return replace(finding, cause="code", **fault.fields()) if len(fault.ranks) > 1 else finding
 
 
 def _ranks_of(finding: Finding, share: Share) -> list[int]:
@@ -133,6 +158,4 @@ def _ranks_of(finding: Finding, share: Share) -> list[int]:
         return []
     match = max(own, key=lambda match: match.difference.gap)
     side = int(len(match.readings[1].ranks) >= len(match.readings[0].ranks))
-    if match.difference.mismatched:
-        return match.readings[side].ranks
-    return sorted(match.copies[side].ranks_apart_from(match.copies[1 - side]))
+    return match.ranks_apart(side)

@@ -6,8 +6,6 @@ import math
 
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
-from divergence.sides.placed import is_of_a_weight
-from divergence.terms import Slot
 
 _GAIN = 32.0  # how much one layer may magnify an error
 _GROSS = 0.2  # a reduction that is missing or doubled does more than this
@@ -19,21 +17,39 @@ class Level:
     def __init__(self, dtype: str | None) -> None:
         self.dtype = dtype or "float32"
         self._widest = self._weights_apart = self._weights = 0.0
+        self._before_unread: float | None = None
 
-    def note(self, slot: Slot, difference: Difference) -> None:
-        """Weights count all together, since a bias may be all noise. So may a weight's gradient.
-
-        A jump does not count: it may be no more than another order of elements.
-        """
-        if slot.role == "state" and math.isfinite(difference.rel):
+    def note_weight(self, difference: Difference) -> None:
+        """Trained weights count all together, since a bias may be all noise."""
+        if math.isfinite(difference.rel):
             self._weights_apart = math.hypot(self._weights_apart, difference.distance)
             self._weights = math.hypot(self._weights, difference.scale)
-        elif not is_of_a_weight(slot) and not self.is_jump(difference.gap):
+
+    def note_activation(self, difference: Difference) -> None:
+        """Or its gradient. A jump does not count: it may be no more than another order of elements."""
+        if not self.is_jump(difference.gap):
             self._widest = max(self._widest, difference.gap)
+
+    def note_unread(self) -> None:
+        self._before_unread = self._widest if self._before_unread is None else self._before_unread
+
+    @property
+    def _of_weights(self) -> float:
+        return self._weights_apart / (self._weights or 1.0)
 
     @property
     def gap(self) -> float:
-        return max(self._widest, self._weights_apart / (self._weights or 1.0))
+        return max(self._widest, self._of_weights)
+
+    @property
+    def inherited(self) -> float:
+        """What a result may inherit. Nothing counts that came about behind an unread tensor."""
+        widest = self._widest if self._before_unread is None else self._before_unread
+        return 4 * widest + min(_GAIN * self._of_weights, _GROSS)
+
+    @property
+    def limit_behind_gaps(self) -> float:
+        return output_limit(self.dtype) + self.inherited
 
     @property
     def of_norms(self) -> float:

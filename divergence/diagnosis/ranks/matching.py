@@ -44,6 +44,17 @@ class Match:
         """Whether that side's plain tensors are only terms of a sum, with nothing to say so."""
         return self.readings[side].how.guess.model == SUM
 
+    def ranks_apart(self, side: int) -> list[int]:
+        """That side's ranks whose copies or pieces hold the difference."""
+        reading = self.readings[side]
+        if self.difference.mismatched:
+            return reading.ranks
+        if len(reading.copies) == 1:
+            return sorted(self.copies[side].ranks_apart_from(self.copies[1 - side]))
+        gaps = ((both[side], apart(*both)) for both in _pairs_of_copies(*self.readings))
+        far = (copy for copy, found in gaps if found and found.gap >= self.difference.gap / 100)
+        return sorted({rank for copy in far for rank in copy.ranks})
+
 
 def apart(a: Copy, b: Copy) -> Difference | None:
     if a.sketch is None or b.sketch is None:
@@ -56,10 +67,14 @@ def apart(a: Copy, b: Copy) -> Difference | None:
     return replace(estimate, identical=True) if is_same else estimate
 
 
-def matched(a: Reading, b: Reading) -> Match | None:
+def _pairs_of_copies(a: Reading, b: Reading) -> list[tuple[Copy, Copy]]:
     """Where both sides' replicas differ in the same places, as buffers may, each is held to its like."""
     alike = [copy.ranks for copy in a.copies] == [copy.ranks for copy in b.copies]
-    pairs = list(zip(a.copies, b.copies) if alike else product(a.copies, b.copies))
+    return list(zip(a.copies, b.copies) if alike else product(a.copies, b.copies))
+
+
+def matched(a: Reading, b: Reading) -> Match | None:
+    pairs = _pairs_of_copies(a, b)
     found = [Match((a, b), both, difference) for both in pairs if (difference := apart(*both))]
     return max(found, key=lambda match: match.difference.gap) if len(found) == len(pairs) else None
 

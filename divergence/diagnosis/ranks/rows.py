@@ -15,6 +15,7 @@ from divergence.numerics import sketch
 from divergence.terms import Slot
 
 Both = tuple[Rows, Rows]
+_LAST_BITS = sketch.resolution("float32")
 _MOST_TRIED = 4  # tensors of the batch, or gradients
 
 
@@ -27,7 +28,7 @@ def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
         return Rows(), Rows()
     first, second = (_orders([both[side] for both in batch.values()]) for side in (0, 1))
     rows = _best(list(product(first, second)), batch, sketches)
-    if _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32"):
+    if _distance(rows, batch, sketches) > len(batch) * _LAST_BITS:
         rows = _best([rows, *_shuffled(batch, sketches, sizes)], batch, sketches)
     gradients = [
         slot for slot, both in pieces.items() if slot.role == "output_grad" and both[0][0].tensor.shape
@@ -47,15 +48,13 @@ def are_shared_alike(groups: Sequence[Group], sketches: Sketches) -> bool:
     if not (batch := _batch(groups)):
         return True
     rows = sharing(batch, sketches)
-    return rows[0] == rows[1] or _distance(rows, batch, sketches) > len(batch) * sketch.resolution("float32")
+    return rows[0] == rows[1] or _distance(rows, batch, sketches) > len(batch) * _LAST_BITS
 
 
 def make_one_batch(groups: Sequence[Group], sketches: Sketches) -> bool:
-    """Whether the sides' rows can be matched, be their values what they may."""
+    """Whether the sides have the same rows between them."""
     batch = _batch(groups)
-    rows = sharing(batch, sketches) if batch else (Rows(), Rows())
-    matches = [closest(slot, both, rows, sketches) for slot, both in batch.items()]
-    return all(match and all(len(reading.copies) == 1 for reading in match.readings) for match in matches)
+    return not batch or _distance(sharing(batch, sketches), batch, sketches) <= len(batch) * _LAST_BITS
 
 
 def _batch(groups: Sequence[Group]) -> dict[Slot, Pieces]:
@@ -79,7 +78,7 @@ def _distance(rows: Both, pieces: Mapping[Slot, Pieces], sketches: Sketches) -> 
 def _best(options: list[Both], pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
     """The first, unless another is clearly closer."""
     distances = [_distance(rows, pieces, sketches) for rows in options]
-    least = min(distances) + sketch.resolution("float32")
+    least = min(distances) + _LAST_BITS
     return next(rows for rows, distance in zip(options, distances) if distance <= 2 * least)
 
 

@@ -20,7 +20,7 @@ ROWS_NOT_MATCHED = (
     "the ranks' rows could not be matched with the whole batch; pad all ranks alike, and give each "
     "a block of the rows or every nth row, as many as the others"
 )
-_OTHER_ORDER = "the ranks hold its elements in another order"
+OTHER_ORDER = "the ranks hold its elements in another order"
 OWN_STATISTIC = "each rank computes its own from its rows"
 _NOT_REDUCED_YET = "no optimizer took them, so the script may have gone on to reduce them"
 
@@ -54,18 +54,28 @@ def as_a_statistic(slot: Slot, match: Match, shares_rows: Sequence[bool], level:
     rounding = Limit.nominal(match.copies[0].dtype).rel + 4 * level.gap
     if is_of_a_weight(slot) or slot.role in ("batch", "target", "draw") or match.difference.gap <= rounding:
         return None
-    for reading, has_own_rows in zip(match.readings, shares_rows):
+    for side, (reading, has_own_rows) in enumerate(zip(match.readings, shares_rows)):
         split = reading.how.guess.data
-        if has_own_rows and split.kind != "shard" and (len(reading.copies) > 1 or split != WHOLE):
+        has_no_rows = split.kind != "shard" and (len(reading.copies) > 1 or split != WHOLE)
+        if has_own_rows and has_no_rows and _could_be_of_all_rows(match, side):
             return OWN_STATISTIC
     return None
+
+
+def _could_be_of_all_rows(match: Match, side: int) -> bool:
+    """A maximum, norm or variance of all rows is no further from the ranks' own than their sum is."""
+    own = [share for copy in match.readings[side].copies for share in copy.shares() or ()]
+    if not own or (whole := match.copies[1 - side].sketch) is None:
+        return True
+    norms, spread = [each.norm for each in own], max(sketch.estimate(own[0], each).distance for each in own)
+    return min(norms) / len(own) <= whole.norm <= sum(norms) or match.difference.distance <= 8 * spread
 
 
 def as_reordered(slot: Slot, match: Match, call: Call | None, level: Level) -> str | None:
     is_normalised = call is not None and uses_batch_statistics(call)  # that fixes the norm too
     if is_of_a_weight(slot) or slot.role == "draw" or is_normalised:
         return None
-    return _OTHER_ORDER if _has_same_elements(match, level.of_norms) else None
+    return OTHER_ORDER if _has_same_elements(match, level.of_norms) else None
 
 
 def _has_same_elements(match: Match, tolerance: float) -> bool:

@@ -92,17 +92,12 @@ def fsdp_shards(modules: Iterable[nn.Module]) -> dict[int, dict[str, torch.Tenso
 def grid_of(model: nn.Module) -> Grid:
     """Ranks share the model along the mesh dimensions that FSDP does not use, and else the batch."""
     (rank, size), ranks = world(), [world()[0]]
-    by_fsdp = [t for held in fsdp_shards(model.modules()).values() for t in held.values()]
-    managed = {id(tensor) for tensor in by_fsdp}
-    layouts: dict[tuple[int, int], Any] = {}
-    dtensors: list[Any] = list(filter(is_dtensor, [*by_fsdp, *model.parameters()]))
-    for tensor in dtensors:
-        placements = tensor.placements
-        # FSDP's come first: any that it replicates over, then one that it shards over.
-        sharded = next(
-            (n + 1 for n, each in enumerate(placements) if not each.is_replicate()), len(placements)
-        )
-        layouts[id(tensor.device_mesh), sharded if id(tensor) in managed else 0] = tensor.device_mesh
+    by_fsdp = [found for module in model.modules() for found in internals.fsdp_mesh_dimensions(module)]
+    managed = {id(tensor) for tensor, _ in by_fsdp}
+    others = [(tensor, 0) for tensor in model.parameters() if id(tensor) not in managed]
+    dtensors: list[tuple[Any, int]] = [each for each in (*by_fsdp, *others) if is_dtensor(each[0])]
+    # FSDP's dimensions come first in a mesh.
+    layouts = {(id(tensor.device_mesh), skipped): tensor.device_mesh for tensor, skipped in dtensors}
     for (_, skipped), mesh in layouts.items():
         if (coordinate := mesh.get_coordinate()) and math.prod(mesh.shape[skipped:]) > len(ranks):
             ranks = mesh.mesh[tuple(coordinate[:skipped])].flatten().tolist()

@@ -168,19 +168,29 @@ def default_store() -> Any:
     return private("torch.distributed.distributed_c10d._get_default_store")()
 
 
-def fsdp_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-    """If `fully_shard` was applied to this module: each layer, parameter name and shard that it manages."""
+def _fsdp_params(module: nn.Module) -> list[Any]:
     if not hasattr(type(module), "_get_fsdp_state"):
-        return
+        return []
     state = member(module, "_get_fsdp_state")()
     groups = getattr(state, "_fsdp_param_groups", None) or [member(state, "_fsdp_param_group")]
-    for parameter in (each for group in groups if group for each in group.fsdp_params):
+    return [parameter for group in groups if group for parameter in group.fsdp_params]
+
+
+def fsdp_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """If `fully_shard` was applied to this module: each layer, parameter name and shard that it manages."""
+    for parameter in _fsdp_params(module):
         info = member(parameter, "_module_info")
         for layer, name in [
             (info.module, info.param_name),
             *zip(info.shared_modules, info.shared_param_names),
         ]:
             yield layer, name, parameter.sharded_param
+
+
+def fsdp_mesh_dimensions(module: nn.Module) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each shard that it manages, and how many dimensions of that shard's mesh are FSDP's own."""
+    for parameter in _fsdp_params(module):
+        yield parameter.sharded_param, parameter.mesh_info.mesh.ndim
 
 
 def own_class(module: nn.Module) -> type:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from divergence.errors import DivergenceError, summary
+from divergence.errors import summary
 from divergence.sides.base import Receiver
 from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.frameworks import framework_of
@@ -78,7 +78,9 @@ class Observer:
     def runners(self) -> dict[Key, TorchRunner]:
         runners = {}
         for episode in (episode for episode in self._full if episode.is_replayable):
-            with suppress(DivergenceError):  # the reports list a call that has no float64 check
+            with suppress(
+                Exception
+            ):  # the script's work must not be lost. Reports list a call that has no float64 check
                 runners[episode.key] = episode.runner()
         return runners
 
