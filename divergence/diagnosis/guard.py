@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from divergence.diagnosis.bias_gradients import rounding_of_bias
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger, Line
 from divergence.diagnosis.pair import Pair
@@ -31,7 +32,11 @@ def settle_results(
             continue
         if (difference := pair.difference(slot)) is None:
             one_sided(pair, slot, line)
-        elif difference.gap <= floor or _is_last_bit_of_the_weights(pair, slot, difference):
+        elif (
+            difference.gap <= floor
+            or _is_last_bit_of_the_weights(pair, slot, difference)
+            or rounding_of_bias(pair, slot, 0) is not None
+        ):
             line.agree()
         else:
             waiting[slot] = difference

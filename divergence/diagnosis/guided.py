@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from divergence.diagnosis import causes, drift, setup
+from divergence.diagnosis.bias_gradients import rounding_of_bias
 from divergence.diagnosis.experiments import Experimenter, Symptom
 from divergence.diagnosis.index import is_poisoned
 from divergence.diagnosis.ledger import CallPhase, Ledger, Line
@@ -110,7 +111,8 @@ class GuidedJudge:
         if over and self._has_unshared_draws(calls):
             line.leave("compiled code draws its own random numbers; compare it with no draws")
             return []
-        if over:
+        sums = [rounding_of_bias(self._pair, slot, self._lead) for slot in over]
+        if None in sums:
             values = [
                 {s: self._pair.store.get(side.entries[s].tensor) for s in over} for side in self._pair.sides
             ]
@@ -118,6 +120,7 @@ class GuidedJudge:
                 Suspect(calls, phase, line, over, {s: dtypes[s] for s in over}, values, least)
             )
         else:
+            line.note(0.0, max(filter(None, sums), default=0.0))
             line.agree()
         if not found and tolerance and asked:
             base = self._finding(calls[0], phase, list(asked), least[next(iter(asked))])
