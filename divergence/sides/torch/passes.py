@@ -34,6 +34,9 @@ from divergence.spec import Job, SideSpec
 from divergence.terms import EFFECT
 from divergence.trace.generation import Generation
 
+# Under a dispatch mode, `reshape` leaves a view's node in place of this one. Both only reshape the gradient.
+_RESHAPE = "ReshapeAliasBackward0"
+
 
 @dataclass
 class Outcome:
@@ -259,7 +262,7 @@ def _node_names(ends: trees.Leaves) -> list[str]:
         if (node := stack.pop()) is not None and node not in nodes:
             nodes[node] = None
             stack.extend(following for following, _ in node.next_functions)
-    return [node.name() for node in nodes]
+    return ["ViewBackward0" if (name := node.name()) == _RESHAPE else name for node in nodes]
 
 
 def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor], losses: trees.Leaves) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -95,20 +96,39 @@ class Noise:
     seed: int = 0
 
 
+@lru_cache(8)
+def _pool(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two periods of numbers between -1 and 1, and the state that they left their generator in."""
+    generator = torch.Generator().manual_seed(seed)
+    with internals.unwatched(), torch.inference_mode(False):
+        numbers = 2 * torch.rand(_POOL, generator=generator, dtype=torch.float64, device=_CPU) - 1
+        return numbers.repeat(2), generator.get_state()
+
+
 class RandomPool:
-    """Factors near 1, at random."""
+    """Multiplies by factors near 1, at random."""
 
     def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
-        self._pool = 2 * torch.rand(_POOL, generator=self._generator, dtype=torch.float64, device=_CPU) - 1
+        self._numbers, state = _pool(seed)
+        self._generator = torch.Generator().set_state(state)
 
-    def factors(
-        self, shape: torch.Size, size: float, dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
-        count = shape.numel()
+    def scale(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
+        """Move each element of a contiguous tensor by up to this share of itself, in place."""
         start = int(torch.randint(_POOL, (), generator=self._generator, device=_CPU))
-        part = self._pool[start : start + count] if start + count <= _POOL else self._pool.roll(start)
-        return (1 + part * size).to(dtype).to(device).repeat(-(-count // _POOL) or 1)[:count].reshape(shape)
+        count, is_double = tensor.numel(), tensor.dtype in (torch.float64, torch.complex128)
+        factors = (self._numbers[start : start + min(count, _POOL)] * size).add_(1)
+        factors = factors.to(torch.float64 if is_double else torch.float32).to(tensor.device)
+        if count <= _POOL:
+            return tensor.mul_(factors.view(tensor.shape))
+        flat, rest = tensor.view(-1), count % _POOL
+        flat[: count - rest].view(-1, _POOL).mul_(factors)
+        flat[count - rest :].mul_(factors[:rest])
+        return tensor
+
+    def scaled(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
+        """The same in a copy, which has the layout that a product would."""
+        moved = self.scale(tensor.clone(memory_format=torch.contiguous_format), size)
+        return moved if tensor.is_contiguous() else torch.empty_like(tensor).copy_(moved)
 
 
 class NarrowArithmetic:
@@ -125,7 +145,7 @@ class NarrowArithmetic:
     def jitter(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensors.is_float(tensor) or not tensors.is_dense(tensor):
             return tensor.clone()
-        moved = tensor * self._pool.factors(tensor.shape, self._size, torch.float64, _CPU)
+        moved = self._pool.scaled(tensor, self._size)
         # An attention mask is the same number everywhere; jitter would make a winner among masked scores.
         return torch.where(moved.isfinite() & (tensor.real > -MASK), moved, tensor)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from divergence.sides.torch.replay.arithmetic import RandomPool
 from divergence.trace.schema import is_kink
 
 _KINK_NODE = re.compile(r"relu|hard|clamp|^a?m(ax|in)|maxpool|abs|where|threshold|gridsampler|l1loss")
+_PART = 1 << 14  # elements
 
 
 class RoundingNoise(internals.Mode):
@@ -25,11 +27,10 @@ class RoundingNoise(internals.Mode):
         self._dtype, self._pool = dtype, RandomPool(seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, result = facts(func), func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
         node = internals.running_node()
-        behind_kink = node is not None and bool(_KINK_NODE.search(node.name().lower()))
-        selects = op.name in MOVES or op.picks or is_kink(op.name)  # exact, and others may test it with ==
-        if op.computes and not op.draws and (behind_kink or not selects):
+        behind_kink = node is not None and _is_kink_node(node.name())
+        if _rounds(func, behind_kink):
             with internals.unwatched():
                 for tensor in tensors_in(result):
                     self.jitter(tensor, behind_kink)
@@ -39,7 +40,7 @@ class RoundingNoise(internals.Mode):
         """Move a tensor's values, in place."""
         if not (tensors.is_float(tensor) and tensors.is_dense(tensor) and tensor.numel()):
             return tensor
-        old = tensor.detach()
+        old = tensor.data  # behind autograd's back
         real = torch.view_as_real(old.resolve_conj()) if old.is_complex() else old
         if real.element_size() == 1 or _is_whole(real):
             return tensor  # positions, counts and masks are exact
@@ -47,15 +48,34 @@ class RoundingNoise(internals.Mode):
         size = control_noise(coarsest([self._dtype, tensors.dtype_name(old.dtype)]))
         if behind_kink:
             size = kink_noise(size, max(-low, high), float(real.float().norm()))
-        wide = torch.float64 if real.dtype == torch.float64 else torch.float32
-        new = old * self._pool.factors(old.shape, size, wide, old.device)
-        if not old.is_complex():
-            new = new.clamp_(-1, 1) if -1 <= low <= high <= 1 else new  # a probability stays one
-            new = new if low > -MASK else torch.where(old > -MASK, new, old)
-        tensors.overwrite(tensor, new)
+        has_masks = not (old.is_complex() or low > -MASK)
+        in_place = old.is_contiguous() and not has_masks
+        new = self._pool.scale(old, size) if in_place else self._pool.scaled(old, size)
+        if not old.is_complex() and -1 <= low <= high <= 1 and max(-low, high) * (1 + 2 * size) > 1:
+            new.clamp_(-1, 1)  # a probability stays one
+        if not in_place:
+            tensors.overwrite(tensor, torch.where(old > -MASK, new, old) if has_masks else new)
         return tensor
 
 
+@cache
+def _is_kink_node(name: str) -> bool:
+    return bool(_KINK_NODE.search(name.lower()))
+
+
+@cache
+def _rounds(func: Any, behind_kink: bool) -> bool:
+    op = facts(func)
+    selects = op.name in MOVES or op.picks or is_kink(op.name)  # exact, and others may test it with ==
+    return op.computes and not op.draws and (behind_kink or not selects)
+
+
 def _is_whole(tensor: torch.Tensor) -> bool:
-    first_row = tensor[(0,) * (tensor.dim() - 1)] if tensor.dim() else tensor  # settles nearly every tensor
-    return all(torch.equal(part, part.round()) for part in (first_row, tensor))
+    """Part by part, since the first one settles nearly every tensor."""
+    if not tensor.is_contiguous():
+        return torch.equal(first := tensor[(0,) * (tensor.dim() - 1)], first.round()) and _is_whole(
+            tensor.contiguous()
+        )
+    flat = tensor.view(-1)
+    parts = (flat[start : start + _PART] for start in range(0, flat.numel(), _PART))
+    return all(torch.equal(part, part.round()) for part in parts)
