@@ -38,7 +38,8 @@ def rounding_of_bias(pair: Pair, slot: Slot, lead: int) -> float | None:
     ):
         return None
     axis = _CHANNEL_AXIS[pair.sides[lead].calls[slot.call_key].type]
-    if dtype not in ("float32", "float64") or any(t.shape != (given.tensor.shape[axis],) for t in results):
+    channels = given.tensor.shape[axis:][:1] if len(given.tensor.shape) >= -axis else None
+    if dtype not in ("float32", "float64") or any(t.shape != channels for t in results):
         return None
     terms = np.moveaxis(pair.store.get(given.tensor).data, axis, -1)
     axes = list(range(terms.ndim))
