@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -57,16 +57,23 @@ _EXACT = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16,
 DTYPES = frozenset((*FORMATS, *_PARTS, *_EXACT)) - {"tf32"}
 
 
+@lru_cache(64)
 def format_of(dtype: str | None) -> Format | None:
     """The format of a real dtype, or of a complex dtype's parts. None for integers."""
     return FORMATS.get(_PARTS.get(dtype or "", dtype or ""))
 
 
+@lru_cache(64)
 def storage_of(dtype: str) -> np.dtype:
     return np.dtype(RAW.get(dtype, dtype))
 
 
 def coarsest(dtypes: Iterable[str | None]) -> str | None:
+    return _coarsest(*dict.fromkeys(dtypes))
+
+
+@lru_cache(1024)
+def _coarsest(*dtypes: str | None) -> str | None:
     formats = [f for f in map(format_of, dtypes) if f]
     return min(formats, key=lambda f: f.mantissa).name if formats else None
 

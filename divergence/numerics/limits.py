@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from divergence.numerics.formats import FORMATS, Array, format_of
 from divergence.numerics.measure import Difference, measure
@@ -31,16 +32,17 @@ class Limit:
     row: float = 0.0
     lean: float = 0.0
 
-    @classmethod
-    def nominal(cls, dtype: str | None) -> Limit:
+    @staticmethod
+    @lru_cache(64)
+    def nominal(dtype: str | None) -> Limit:
         """The least that any layer is allowed. Within it, there is no need to measure a noise floor."""
         f = format_of(dtype)
         if f is None:
-            return cls()
+            return Limit()
         rel = floors(f.name) * f.unit / 2
         # A constant that is rounded leans by up to one unit. Tensor cores may truncate, which leans too.
         lean = f.unit if _is_short(f.name) and f.name != "tf32" else rel
-        return cls(rel, _WORST_ELEMENT * 2 * rel, (2 if _is_short(f.name) else 16) * rel, lean)
+        return Limit(rel, _WORST_ELEMENT * 2 * rel, (2 if _is_short(f.name) else 16) * rel, lean)
 
     @classmethod
     def of_noise(cls, noise: Difference) -> Limit:
@@ -55,11 +57,15 @@ class Limit:
             return replace(limit, lean=limit.rel / 16 + 2 * floor.lean)
         return replace(limit, row=8 * limit.row)  # a long sum's error is not spread evenly over the rows
 
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        return self.rel, self.worst, self.row, self.lean
+
     def __or__(self, other: Limit) -> Limit:
-        return Limit(*map(max, astuple(self), astuple(other)))
+        return Limit(*map(max, self.bounds, other.bounds))
 
     def __and__(self, other: Limit) -> Limit:
-        return Limit(*map(min, astuple(self), astuple(other)))
+        return Limit(*map(min, self.bounds, other.bounds))
 
     def __mul__(self, factor: float) -> Limit:
         return Limit(self.rel * factor, self.worst * factor, self.row * factor, self.lean * factor)
@@ -71,7 +77,7 @@ class Limit:
     def load(self, difference: Difference) -> float:
         """The share of this limit that a difference takes up; above 1 it is not rounding."""
         errors = difference.gap, difference.worst, difference.row, difference.lean
-        return max(map(_share, errors, (self.rel, self.worst, self.row, self.lean)))
+        return max(map(_share, errors, self.bounds))
 
     def admits(self, difference: Difference) -> bool:
         return self.load(difference) <= 1

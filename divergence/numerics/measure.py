@@ -14,6 +14,8 @@ from divergence.numerics.rows import Scale, row_and_lean, scale_of
 from divergence.numerics.ulp import CHUNK, Ulp, distances, ulp_summary
 from divergence.spec import Tolerance
 
+_UNTHREADED = 1 << 13  # for a longer sum in float64, BLAS would wake its own threads
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -56,6 +58,8 @@ def same_bits(a: Array, b: Array) -> bool:
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
     x, y = a.bytes(), b.bytes()
+    if x.size <= CHUNK:
+        return x.tobytes() == y.tobytes()
     if x.size % 8 == 0:
         x, y = x.view(np.uint64), y.view(np.uint64)
     return all((x[i : i + CHUNK] == y[i : i + CHUNK]).all() for i in range(0, x.size, CHUNK))
@@ -104,8 +108,9 @@ def _norm(x: np.ndarray) -> float:
 
 
 def _squares(x: np.ndarray) -> float:
-    # For float64, BLAS would wake its own threads for every chunk.
-    return float(x @ x if x.dtype == np.float32 else np.einsum("i,i", x, x))
+    if x.dtype == np.float32 or x.size <= _UNTHREADED:
+        return float(x.dot(x))
+    return sum(_squares(x[start : start + _UNTHREADED]) for start in range(0, x.size, _UNTHREADED))
 
 
 def measure(
@@ -166,7 +171,10 @@ def measure(
 
 
 def _worst(a: Array, b: Array, x: np.ndarray, y: np.ndarray, rms: float) -> float:
-    worst = float((np.abs(y - x) / (np.abs(x) + rms)).max())
+    errors, sizes = y - x, np.abs(x)
+    sizes += rms
+    errors /= sizes
+    worst = float(np.abs(errors, out=errors).max())
     if math.isfinite(worst) and x.min() > -MASK:
         return worst
     x, y, _ = _comparable(a, b, x, y)

@@ -64,14 +64,18 @@ def _row_sums(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> Iter
     step = CHUNK // width * width
     for start in range(0, a.flat().size, step):
         x, y = (t.numbers(start, start + step, work) for t in (a, b))
-        size = np.maximum(np.abs(x), np.abs(y))
+        size = np.abs(x)
+        np.maximum(size, np.abs(y), out=size)
         if not size.max() < scale.masks:
             usable = _usable(x, y, scale.masks)
             x, y, size = (np.where(usable, values, 0) for values in (x, y, size))
-        unit = np.maximum(size / _TOWERING, scale.typical)
-        x, d = (np.pad(v, (0, -v.size % width)) if v.size % width else v for v in (x / unit, (y - x) / unit))
+        size *= 1 / _TOWERING
+        unit, d = size.clip(scale.typical, np.inf, out=size), y - x
+        d /= unit
+        x = np.divide(x, unit, out=unit)
+        x, d = (np.pad(v, (0, -v.size % width)) if v.size % width else v for v in (x, d))
         x, d = x.reshape(-1, width), d.reshape(-1, width)
-        yield np.stack([np.einsum("ij,ij->i", p, q) for p, q in ((x, x), (d, x), (d, d))]).astype(np.float64)
+        yield np.array([np.einsum("ij,ij->i", p, q) for p, q in ((x, x), (d, x), (d, d))], np.float64)
 
 
 def row_and_lean(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> tuple[float, float]:

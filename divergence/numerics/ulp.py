@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,6 +18,7 @@ CHUNK = 1 << 16
 _SHIFT, _SINGLE = 15, 512
 _PER_OCTAVE = 1 << (23 - _SHIFT)
 _BINS = (127 + 65) * _PER_OCTAVE
+_FEW = 1 << 13  # elements, which are sorted in less time than the bins take to add up
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,23 @@ def ordinals(stored: np.ndarray) -> np.ndarray:
     return ordinal
 
 
+@cache
+def _infinity(name: str) -> int:
+    return int(ordinals(encode(name, np.array([np.inf])))[0]) - (name == "float8_e4m3fn")
+
+
 def distances(a: Array, b: Array) -> Iterator[np.ndarray]:
     """Distances chunk by chunk, in the coarser format. Two NaNs are 0 apart; a lone NaN is left out."""
     name = coarsest([a.dtype, b.dtype])
     assert name is not None
     flat = a.flat(), b.flat()
     native = [(f := format_of(array.dtype)) is not None and f.name == name for array in (a, b)]
-    infinity = int(ordinals(encode(name, np.array([np.inf])))[0]) - (name == "float8_e4m3fn")
     for start in range(0, flat[0].size, CHUNK):
         x, y = (
             part if same else encode(name, decode(array.dtype, part))
             for array, same, part in zip((a, b), native, (f[start : start + CHUNK] for f in flat))
         )
-        yield _between(x, y, infinity)
+        yield _between(x, y, _infinity(name))
 
 
 def _between(x: np.ndarray, y: np.ndarray, infinity: int) -> np.ndarray:
@@ -84,6 +91,8 @@ def ulp_summary(a: Array, b: Array) -> Ulp | None:
     name = coarsest([a.dtype, b.dtype])
     if name is None:
         return None
+    if 0 < a.flat().size <= _FEW:
+        return _by_sorting(name, next(distances(a, b)))
     counts, largest = np.zeros(_BINS, np.int64), 0
     singles = np.zeros(_SINGLE + 1, np.int64)
     for distance in distances(a, b):
@@ -107,6 +116,16 @@ def ulp_summary(a: Array, b: Array) -> Ulp | None:
     )
     octaves = counts[127 * _PER_OCTAVE :].reshape(-1, _PER_OCTAVE).sum(1)
     return Ulp(name, median, p99, largest, (int(counts[0]), *np.trim_zeros(octaves, "b").tolist()))
+
+
+def _by_sorting(name: str, distance: np.ndarray) -> Ulp:
+    if not distance.size:
+        return Ulp(name, 0, 0, 0, (0,))
+    distance = np.sort(distance)
+    median, p99, largest = (int(distance[math.ceil(share * distance.size) - 1]) for share in (0.5, 0.99, 1))
+    edges = np.array([1 << octave for octave in range(largest.bit_length())], distance.dtype)
+    below = [0, *distance.searchsorted(edges).tolist(), distance.size]
+    return Ulp(name, median, p99, largest, tuple(high - low for low, high in pairwise(below)))
 
 
 def _members(a: Array, b: Array, wanted: set[int]) -> dict[int, Counter[int]]:

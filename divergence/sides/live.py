@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple
-
 from divergence.errors import ReplayError
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference, measure
@@ -89,4 +87,4 @@ def _note_control(recording: Recording, noisy: Recording) -> None:
     for entry in recording.entries:
         difference = moved.get(entry.slot)
         if difference and not difference.mismatched and not difference.nonfinite:
-            entry.control = Limit(*(float(f"{bound:.2g}") for bound in astuple(Limit.of_noise(difference))))
+            entry.control = Limit(*(float(f"{bound:.2g}") for bound in Limit.of_noise(difference).bounds))

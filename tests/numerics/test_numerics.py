@@ -60,12 +60,16 @@ def test_the_whole_range_does_not_overflow(name):
 
 
 @given(st.lists(st.integers(0, 2**30) | st.integers(0, 2000), min_size=1, max_size=300))
-def test_percentiles_are_exact(distances):
+@pytest.mark.parametrize("least_size", [1, CHUNK // 4])  # few are sorted, and many are counted in bins
+def test_percentiles_are_exact(least_size, distances):
+    distances = distances * math.ceil(least_size / len(distances))
     moved = np.array(distances, np.uint32).view(np.float32)
     found, ordered = ulp_summary(Array.of(np.zeros_like(moved)), Array.of(moved)), sorted(distances)
     ranks = [math.ceil(share * len(ordered)) - 1 for share in (0.5, 0.99, 1)]
     assert [found.median, found.p99, found.max] == [ordered[rank] for rank in ranks]
     assert sum(found.histogram) == len(distances)
+    octaves = np.bincount([each.bit_length() for each in distances]).tolist()
+    assert list(found.histogram[:25]) == octaves[:25]  # above 2**24, the bins' edges are rounded
 
 
 def test_complex_numbers_count_each_part():
