@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from divergence.numerics.formats import format_of
@@ -14,29 +16,44 @@ class Index:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.calls = {call.key: call for call in recording.calls}
-        self.entries = recording.slots()
-        self.places = {entry.slot: place for place, entry in enumerate(recording.entries)}
+        self._keys, self._entries = [call.key for call in recording.calls], list(recording.entries)
+        slots = [entry.slot for entry in self._entries]
+        self.calls = dict(zip(self._keys, recording.calls))
+        self.entries = dict(zip(slots, self._entries))
+        self.places = dict(zip(slots, range(len(slots))))
         self.made: dict[tuple[CallKey, Phase], list[Entry]] = {}
         self.children: dict[CallKey, list[Call]] = {}
-        self._received: dict[tuple[CallKey, Phase], list[Entry]] = {}
         for call in recording.calls[1:]:
-            self.children.setdefault(recording.calls[call.parent].key, []).append(call)
-        self._at_point: dict[int | None, list[Entry]] = {}
-        self._state = {state_name(entry.layer, entry.path): entry for entry in recording.role("state")}
-        for entry in recording.entries:
-            key = entry.slot.call_key
-            if entry.role in ("input", "output") and entry.point is not None:
-                self._at_point.setdefault(entry.point, []).append(entry)
+            self.children.setdefault(self._keys[call.parent], []).append(call)
+        for entry in self._entries:
             if entry.is_own_work:
-                self.made.setdefault((recording.calls[entry.owner].key, entry.phase), []).append(entry)
+                self.made.setdefault((self._keys[entry.owner], entry.phase), []).append(entry)
+
+    @cached_property
+    def _state(self) -> dict[str, Entry]:
+        return {state_name(e.layer, e.path): e for e in self._entries if e.role == "state"}
+
+    @cached_property
+    def _at_point(self) -> dict[int | None, list[Entry]]:
+        found: dict[int | None, list[Entry]] = {}
+        for entry in self._entries:
+            if entry.role in ("input", "output") and entry.point is not None:
+                found.setdefault(entry.point, []).append(entry)
+        return found
+
+    @cached_property
+    def _received(self) -> dict[tuple[CallKey, Phase], list[Entry]]:
+        found: dict[tuple[CallKey, Phase], list[Entry]] = {}
+        for entry in self._entries:
             if entry.role in TOTALS and entry.owner >= 0:
-                self._received.setdefault((recording.calls[entry.owner].key, "backward"), []).append(entry)
+                found.setdefault((self._keys[entry.owner], "backward"), []).append(entry)
             elif entry.role in ("input", "draw"):
-                self._received.setdefault((key, "forward"), []).append(entry)
-            elif entry.role == "output" and key in self.calls and self.calls[key].parent >= 0:
-                parent = recording.calls[self.calls[key].parent].key
-                self._received.setdefault((parent, "forward"), []).append(entry)
+                found.setdefault((CallKey(entry.layer, entry.call), "forward"), []).append(entry)
+            elif entry.role == "output":
+                maker = self.calls.get(CallKey(entry.layer, entry.call))
+                if maker and maker.parent >= 0:
+                    found.setdefault((self._keys[maker.parent], "forward"), []).append(entry)
+        return found
 
     def operands(self, key: CallKey, phase: Phase, before: Slot | None = None) -> list[Entry]:
         """What a call's own code worked on: inputs, children's outputs and, in backward, gradients."""

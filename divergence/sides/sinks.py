@@ -29,8 +29,9 @@ class Sink(Protocol):
 
 
 def _save(store: Store, entry: Entry, values: Array) -> None:
-    layout = entry.tensor
-    entry.tensor = replace(store.put(values, entry.role), strides=layout.strides, offset=layout.offset)
+    layout, entry.tensor = entry.tensor, store.put(values, entry.role)
+    if layout.strides is not None or layout.offset:
+        entry.tensor = replace(entry.tensor, strides=layout.strides, offset=layout.offset)
 
 
 class Guide:
@@ -43,6 +44,9 @@ class Guide:
     def values(self, slot: Slot) -> Array | None:
         entry = self.entries.get(slot)
         return self.store.get(entry.tensor) if entry else None
+
+    def holds_the_same(self, a: Slot, b: Slot) -> bool:
+        return a in self.entries and b in self.entries and self.entries[a].tensor == self.entries[b].tensor
 
     def lacks(self, entry: Entry) -> bool:
         """Whether it has nothing that could stand in for this tensor."""
@@ -80,7 +84,7 @@ class Follower:
 
     def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         theirs = self._guide.entries.get(entry.slot)
-        if theirs is None or self._guide.lacks(entry):
+        if theirs is None or is_other_spelling(theirs.tensor.dtype, entry.tensor.dtype):
             if entry.role in ("input", "output") and entry.alias_of is None:
                 _save(self._guide.store, entry, read())
                 entry.own_error = measure(self._guide.store.get(theirs.tensor), read()) if theirs else None
@@ -116,8 +120,12 @@ class Measurer(Recorder):
     def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
         if entry.role == "draw":
             return super().take(entry, read, recording)
-        wanted = is_result(entry.slot) or (self._everywhere and entry.alias_of is None)
-        if wanted and (theirs := self._guide.values(entry.slot)) is not None:
+        if not (is_result(entry.slot) or (self._everywhere and entry.alias_of is None)):
+            return None
+        first = recording.first_of(entry)
+        if first.own_error and self._guide.holds_the_same(first.slot, entry.slot):
+            entry.own_error = first.own_error
+        elif (theirs := self._guide.values(entry.slot)) is not None:
             mine = recording.padding.filled(read(), theirs) if recording.padding else read()
             entry.own_error = measure(theirs, mine, screen=0 if self._everywhere else math.inf)
         return None

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 T = TypeVar("T")
 _NONFINITE = ("inf", "-inf", "nan")
+_ATOMS = frozenset({type(None), bool, int, str})  # JSON takes them as they are
 
 
 def stored_as(name: str) -> Any:
@@ -21,33 +22,36 @@ def stored_as(name: str) -> Any:
 
 @cache
 def _fields(cls: Any) -> list[tuple[str, str, Any]]:
-    """Each field's name, stored name and default."""
+    """Each field's name, stored name and default. Empty for a class that is no dataclass."""
     return [
         (
             f.name,
             f.metadata.get("stored", f.name),
             f.default_factory() if callable(f.default_factory) else f.default,
         )
-        for f in dataclasses.fields(cls)
+        for f in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ())
     ]
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
+    if fields := _fields(value.__class__):
+        return {
+            stored: item if type(item) in _ATOMS else _plain(item)
+            for name, stored, default in fields
+            if (item := getattr(value, name)) is not default and item != default
+        }
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return value if _ATOMS.issuperset(map(type, value)) else [_plain(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    pairs = ((stored, getattr(value, name), default) for name, stored, default in _fields(value.__class__))
-    return {name: _plain(item) for name, item, default in pairs if item != default}
+        return {key: item if type(item) in _ATOMS else _plain(item) for key, item in value.items()}
+    return value
 
 
 def dumps(value: object) -> bytes:
     """Fields at their defaults are left out, and inf and NaN become strings."""
-    return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False).encode()
+    return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False, check_circular=False).encode()
 
 
 def loads(cls: type[T], data: bytes) -> T:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -48,6 +48,11 @@ def _read(file: IO[bytes], offset: int, stored: Stored) -> Array:
 @cache
 def _hdf5_type(dtype: np.dtype) -> Any:
     return h5py.h5t.py_create(dtype, logical=True)
+
+
+@lru_cache(256)
+def _hdf5_space(shape: tuple[int, ...]) -> Any:
+    return h5py.h5s.create_simple(shape)
 
 
 class Writer:
@@ -156,9 +161,9 @@ class Writer:
             if self._group[0] != group:
                 self._group = group, self._file.require_group(group)
             data = np.ascontiguousarray(array.data).reshape(array.shape)
-            kind, space = _hdf5_type(data.dtype), h5py.h5s.create_simple(data.shape)
+            kind, space = _hdf5_type(data.dtype), _hdf5_space(data.shape)
             dataset = h5py.h5d.create(self._group[1].id, name.encode(), kind, space, self._untimed)
-            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, data)
+            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, data, kind)
             if array.dtype in RAW:
                 h5py.Dataset(dataset).attrs["dtype"] = array.dtype
             ref = self._kept[identity] = f"{group}/{name}"
@@ -221,6 +226,9 @@ class Writer:
         done: dict[tuple[Stored, str], Stored] = {}
         entries = []
         for entry in recording.entries:
+            if entry.tensor.ref is None or entry.tensor.ref in self._offsets:
+                entries.append(entry)
+                continue
             # Weights are only ever kept for findings, and an update is as large as the weights.
             light = how == "full" and entry.role in ("state", "update")
             form: Form = "full" if entry.role in whole else "sketch" if light else how
@@ -233,7 +241,8 @@ class Writer:
             return self.keep(stored, "input", key, "full" if how == "full" else "checksum")
 
         calls = [
-            replace(c, diagnoses=[d.with_operands(operand) for d in c.diagnoses]) for c in recording.calls
+            replace(c, diagnoses=[d.with_operands(operand) for d in c.diagnoses]) if c.diagnoses else c
+            for c in recording.calls
         ]
         self._text(f"{key}/index", replace(recording, entries=entries, calls=calls))
 
