@@ -13,6 +13,7 @@ from divergence.errors import DivergenceError
 
 Layer = TypeVar("Layer")
 _CHOICE = re.compile(r"act|approx|mode$|type|pad|norm|pool|reduction|impl|nonlinear|style|method")
+_NUMBERS = bool, int, float
 _SIDE_WORD = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?|(torch\.)?b?float\d+")
 
 
@@ -39,16 +40,18 @@ def select(layers: Mapping[str, Layer], patterns: tuple[str, ...], depth: int | 
     return chosen
 
 
-def _word(value: Any, is_choice: bool) -> str | None:
-    if value is None or isinstance(value, bool | int | float):
+def _word(value: Any, name: str) -> str | None:
+    if value is None or isinstance(value, _NUMBERS):
         return repr(value)
     if isinstance(value, str):
         if not re.fullmatch(r"\w{1,24}", value) or names_a_side(value):
             return None
         # Any text but a choice such as "tanh" may be private, and a short digest shows a change as well.
-        return repr(value) if is_choice else f"text {hashlib.sha256(value.encode()).hexdigest()[:4]}"
+        return (
+            repr(value) if _CHOICE.search(name) else f"text {hashlib.sha256(value.encode()).hexdigest()[:4]}"
+        )
     if isinstance(value, tuple) and len(value) <= 8:
-        words = [_word(item, is_choice) for item in value]
+        words = [_word(item, name) for item in value]
         return None if None in words else f"({', '.join(filter(None, words))})"
     return value.__name__ if isinstance(value, types.FunctionType | types.BuiltinFunctionType) else None
 
@@ -58,12 +61,8 @@ def plain_arguments(
 ) -> dict[str, str]:
     """A layer's simple attributes and the simple arguments of one call, as text."""
     given = {
-        **{k: v for k, v in attributes.items() if not k.startswith("_") and k not in ("training", "inplace")},
+        **{k: v for k, v in attributes.items() if k[:1] != "_" and k not in ("training", "inplace")},
         **{f"argument {position}": value for position, value in enumerate(args)},
         **{f"argument {name}": value for name, value in kwargs.items()},
     }
-    return {
-        name: word
-        for name, value in given.items()
-        if (word := _word(value, bool(_CHOICE.search(name)))) is not None
-    }
+    return {name: word for name, value in given.items() if (word := _word(value, name)) is not None}

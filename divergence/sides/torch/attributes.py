@@ -83,7 +83,7 @@ def _holders(module: nn.Module) -> Iterator[tuple[str, Any, Items]]:
         prefix, holder, items, depth = waiting.popleft()
         yield prefix, holder, items
         for key, value in items if depth < _DEPTH and type(holder) is not set else ():
-            if isinstance(value, _NEVER_HOLDERS) or id(value) in seen:
+            if type(value) in _PLAIN or isinstance(value, _NEVER_HOLDERS) or id(value) in seen:
                 continue
             seen.add(id(value))
             if opened := _opened(value, holder, key):
@@ -96,16 +96,23 @@ def _holders(module: nn.Module) -> Iterator[tuple[str, Any, Items]]:
 def flat_values(module: nn.Module) -> list[Any] | None:
     """All that a module keeps, if that is only tensors, plain values and tuples of those."""
     own = vars(module)
+    if type(own.get(internals.CHILDREN)) is not dict:  # a scripted module has tables of its own kind
+        return None
     values = [value for key, value in own.items() if key not in _NOT_PLAIN]
     for value in values:
         if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
             return None
-    return [*values, *(value for name in internals.STATE_TABLES for value in own[name].values())]
+    for name in internals.STATE_TABLES:
+        values += own[name].values()
+    return values
 
 
 def places(module: nn.Module, kinds: Any) -> Iterator[tuple[str, Any, Any]]:
     """The path, holder and key of each value of these `kinds` that the module keeps."""
-    for prefix, holder, items in _holders(module):
+    holders: Iterable[tuple[str, Any, Iterable[tuple[Any, Any]]]] = _holders(module)
+    if kinds is torch.Tensor and flat_values(module) is not None:
+        holders = [("", table := vars(module)[name], table.items()) for name in internals.STATE_TABLES]
+    for prefix, holder, items in holders:
         for key, value in items if type(holder) is not set else ():
             if isinstance(value, kinds):
                 yield f"{prefix}{key}", holder, key
@@ -126,29 +133,39 @@ class Snapshot:
     """All that a module keeps, at one moment. Tensors are held, not copied."""
 
     def __init__(self, module: nn.Module) -> None:
-        if type(vars(module).get(internals.CHILDREN)) is dict and flat_values(module) is not None:
-            tables = (
-                vars(module),
-                *(vars(module)[name] for name in (internals.CHILDREN, *internals.STATE_TABLES)),
+        own = vars(module)
+        tables = [own, own.get(internals.CHILDREN, {})]  # a traced module has none
+        self._inner: list[tuple[Any, Items]] = []
+        self._rewinders: list[Callable[[], object]] = []
+        if flat_values(module) is not None:
+            tables += [own[name] for name in internals.STATE_TABLES]
+        else:
+            held = [(holder, items) for _, holder, items in _holders(module)]
+            values = (
+                value for _, items in held for _, value in items if not isinstance(value, _NEVER_HOLDERS)
             )
-            self._saved: list[tuple[Any, Items]] = [(table, list(table.items())) for table in tables]
-            self._rewinders: list[Callable[[], object]] = []
-            return
-        held = [(holder, items) for _, holder, items in _holders(module)]
-        whole = vars(module), vars(module).get(internals.CHILDREN, {})  # a traced module has none
-        self._saved = [*((table, list(table.items())) for table in whole), *held[1:]]
-        values = (value for _, items in held for _, value in items if not isinstance(value, _NEVER_HOLDERS))
-        self._rewinders = list(filter(None, map(_rewinder, values)))
+            self._inner, self._rewinders = held[1:], list(filter(None, map(_rewinder, values)))
+        self._tables = tables
+        self._copies = [table.copy() if type(table) is dict else dict(table.items()) for table in tables]
 
     def restore(self) -> None:
         for rewind in self._rewinders:
             rewind()
-        for holder, items in self._saved:
+        for table, copy in zip(self._tables, self._copies):
+            _refill(table, copy)
+        for holder, items in self._inner:
             if isinstance(holder, list | deque | set):
                 holder.clear()
                 (holder.update if isinstance(holder, set) else holder.extend)(value for _, value in items)
             elif not isinstance(holder, _Tuple):  # a tuple came back with its own holder
-                for key in holder.keys() - dict(items) if isinstance(holder, dict) else ():
-                    del holder[key]
-                for key, value in items:
-                    holder[key] = value
+                _refill(holder, dict(items))
+
+
+def _refill(holder: Any, items: dict[Any, Any]) -> None:
+    for key in holder.keys() - items.keys() if isinstance(holder, dict) else ():
+        del holder[key]
+    if type(holder) is dict:
+        holder.update(items)
+        return
+    for key, value in items.items():
+        holder[key] = value

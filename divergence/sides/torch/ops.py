@@ -22,6 +22,7 @@ PRODUCTS = {
 }  # fmt: skip
 MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros", "zeros_like", "ones_like")
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}
+_CONTAINERS, _SCALARS = (list, tuple, dict), frozenset({type(None), bool, int, float})
 _NO_VALUES = re.compile(
     r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream|_cudnn_rnn_flatten_weight"
 )
@@ -77,9 +78,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """The tensors among an op's arguments or results."""
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, _CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            if type(item) not in _SCALARS:
+                yield from tensors_in(item)
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -44,4 +44,4 @@ def test_the_source_is_the_def_and_not_a_decorator(decorator):
     class Heir(Layer):
         pass
 
-    assert definition(Layer()).endswith("def forward(self, x)") and definition(Heir()) == definition(Layer())
+    assert definition(Layer).endswith("def forward(self, x)") and definition(Heir) == definition(Layer)

@@ -15,7 +15,8 @@ _NAME = "attention_mask"
 
 def padding_of(layer: nn.Module, batch: Batch) -> Padding | None:
     args, kwargs = batch
-    mask = kwargs.get(_NAME, dict(zip(parameter_names(layer), args)).get(_NAME))
+    may_be_given = any(isinstance(value, torch.Tensor) and not tensors.is_float(value) for value in args)
+    mask = kwargs.get(_NAME, dict(zip(parameter_names(layer), args)).get(_NAME) if may_be_given else None)
     if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or tensors.is_float(mask) or not mask.numel():
         return None
     if not (tensors.is_dense(mask) and tensors.is_readable(mask)):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -91,13 +92,14 @@ class Capture:
         self.sealed: dict[str, pieces.Run] = {}  # layers that run as one piece, unwatched
         self.most_calls = counting.MOST_CALLS
         self.survives_failure = self.has_failed = False
-        self.gradients = Gradients(
-            self.recording.calls, self._emit_gradient, keep_parameter_grads, self.own_work
-        )
+        self.gradients = Gradients(self, keep_parameter_grads)
         self.writes = Writes(subject, state)
         self.watch = Watch(self, state, draw_key)
         self._sink, self._state, self._device, self._backward = sink, state, device, backward
+        self._suspended: Callable[[], AbstractContextManager[None]] = nullcontext
         self._families = subject.families
+        # Cached for this pass only, since `forward` can be replaced.
+        self._definition: Callable[[type], str | None] = cache(sources.definition)
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, int]] = {}
         self._plain: dict[int, _Plain] = {}  # by the value's id
 
@@ -212,7 +214,7 @@ class Capture:
             training=layer.training,
             builtin=type(layer).__module__.startswith("torch.nn.modules"),
             arguments=plain_arguments(vars(layer), *batch),
-            source=sources.definition(layer) or sources.caller(),
+            source=self._definition(type(layer)) or sources.caller(),
         )
         self.recording.padding = self.recording.padding or attention_masks.padding_of(layer, batch)
         call.signature = sources.parameter_names(layer) if parent < 0 else ()
@@ -351,14 +353,16 @@ class Capture:
         entry, given = self._note(slot, tensor, owner, alias_of)
         if given is not None:
             self.writes.protect(tensor)
-            tensors.overwrite(
-                tensor, tensors.from_array(given).to(torch.float32 if tensor.is_quantized else tensor.dtype)
-            )
+            new = tensors.from_array(given)
+            if tensor.is_quantized or not tensor.is_cpu:  # otherwise the copy casts, with no temporary
+                new = new.to(torch.float32 if tensor.is_quantized else tensor.dtype)
+            tensors.overwrite(tensor, new)
         return entry
 
-    def _emit_gradient(
+    def emit_gradient(
         self, slot: Slot, gradient: torch.Tensor, owner: int, point: int, alias_of: int | None
     ) -> tuple[int, torch.Tensor | None]:
+        """Record a gradient. Gives its entry's position, and any replacement."""
         _, given = self._note(slot, gradient, owner, alias_of, point)
         return len(self.recording.entries) - 1, None if given is None else tensors.like(given, gradient)
 
@@ -398,3 +402,6 @@ class Capture:
         self.gradients.close()
         self.written_parameters += self.writes.undo()
         self._seen.clear()
+        # With no cycle left, its tensors go as soon as it does.
+        self.gradients.forget_capture()
+        self._suspended = nullcontext

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -19,15 +18,15 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from divergence.sides.torch import internals
 from divergence.sides.torch.tensors import is_dense
 from divergence.terms import Slot
-from divergence.trace.schema import Call
+
+if TYPE_CHECKING:
+    from divergence.sides.torch.capture.capture import Capture
 
 # Whether `.to()` or `.contiguous()` makes a copy depends on the side, so copies are looked through.
 _COPIES = ("CloneBackward0", "ToCopyBackward0")
 _NO_EDGE = GradientEdge(None, 0)  # type: ignore[arg-type]
 _Edge = tuple[Any, int]
 _Geometry = tuple[torch.Size, tuple[int, ...]]
-# emit(slot, gradient, owner, point, same) records an entry; it gives its position and any replacement.
-Emit = Callable[[Slot, torch.Tensor, int, int, int | None], tuple[int, torch.Tensor | None]]
 
 
 def _origin(node: Any, output: int) -> _Edge:
@@ -59,15 +58,8 @@ class Point:
 
 
 class Gradients:
-    def __init__(
-        self,
-        calls: list[Call],
-        emit: Emit,
-        keep_parameter_grads: bool,
-        own_work: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._calls, self._emit, self._keep = calls, emit, keep_parameter_grads
-        self._own_work = own_work
+    def __init__(self, capture: Capture, keep_parameter_grads: bool) -> None:
+        self._capture, self._calls, self._keep = capture, capture.recording.calls, keep_parameter_grads
         self._points: dict[_Edge, Point] = {}
         self._released: list[Point] = []
         self._starts: list[int] = []
@@ -147,7 +139,7 @@ class Gradients:
 
     def _after(self, owner: int, edges: list[tuple[int, Point]]) -> Callable[..., None]:
         def hook(gradients: tuple[torch.Tensor | None, ...], _: Any) -> None:
-            with self._own_work(), torch.no_grad():
+            with self._capture.own_work(), torch.no_grad():
                 for position, point in edges:
                     if (gradient := gradients[position]) is not None:
                         so_far = point.sums.get(owner)
@@ -164,7 +156,9 @@ class Gradients:
         if (gradient := point.sums.pop(owner, None)) is not None:
             call = self._calls[owner]
             slot = Slot(call.layer, call.call, "grad", self._name(point, owner))
-            position, _ = self._emit(slot, self._as_marked(point, gradient), owner, point.number, None)
+            position, _ = self._capture.emit_gradient(
+                slot, self._as_marked(point, gradient), owner, point.number, None
+            )
             point.last = gradient, internals.version(gradient), position
 
     def _name(self, point: Point, owner: int) -> str:
@@ -186,7 +180,7 @@ class Gradients:
             if (total := gradients[output]) is None:
                 return None
             new = None
-            with self._own_work(), torch.no_grad():
+            with self._capture.own_work(), torch.no_grad():
                 new = self._total(point, total)
             if point.slots[0].role == "param_grad":
                 return None if self._keep else (None,)  # recorded, so the memory can go
@@ -214,13 +208,15 @@ class Gradients:
         outer = whole if inner is None else whole - inner
         new = None
         for slot in point.slots:
-            position, replacement = self._emit(slot, outer, point.producer, point.number, same)
+            position, replacement = self._capture.emit_gradient(
+                slot, outer, point.producer, point.number, same
+            )
             same = position if same is None else same
             new = replacement if new is None else new
         if inner is not None:
             first = point.slots[0]
             slot = first._replace(role="whole_grad", path=f"{first.role}:{first.path}")
-            _, replacement = self._emit(slot, whole, point.producer, point.number, None)
+            _, replacement = self._capture.emit_gradient(slot, whole, point.producer, point.number, None)
             new = replacement if replacement is not None or new is None else new + inner
         if new is not None and point.moved and point.base:
             return _reshaped(new, point.base[2], point.base[1])
@@ -233,9 +229,13 @@ class Gradients:
             point.edge = _NO_EDGE
             point.base = point.base and (_NO_EDGE, *point.base[1:])
 
+    def forget_capture(self) -> None:
+        """Once nothing more is to be recorded."""
+        del self._capture
+
     def close(self) -> None:
         """Record what never reached its point, as under `torch.autograd.grad`, and let go of the graph."""
-        with self._own_work(), torch.no_grad():
+        with self._capture.own_work(), torch.no_grad():
             for point in [*self._points.values(), *self._released]:
                 for owner in [owner for owner in point.sums if owner != point.producer]:
                     self._flush(point, owner)

@@ -43,9 +43,9 @@ def caller() -> str | None:
     return None
 
 
-def definition(layer: torch.nn.Module) -> str | None:
+def definition(kind: type) -> str | None:
     """Where a user's own layer defines `forward`: the line of its `def`, inside any decorators."""
-    forward = inspect.unwrap(inspect.getattr_static(type(layer), "forward"))
+    forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
     enclosed = (
         inspect.getclosurevars(forward).nonlocals.values()
         if inspect.isfunction(forward) and forward.__name__ != "forward"

@@ -116,7 +116,7 @@ class Replay:
         plan = plans[self._position]
         modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
         device = torch.device(self._side.device)
-        self.capture = capture = Capture(self, subject, state, device, backward=backward, draw_key=None)
+        self._capture = capture = Capture(self, subject, state, device, backward=backward, draw_key=None)
         for position in reversed(self._family):
             capture.counts[calls[position].layer] = calls[position].call
         watched = {
@@ -128,6 +128,7 @@ class Replay:
             stack.enter_context(stage.passes.attention.applied())
             stack.enter_context(settings.seeded(device, 0))
             stack.enter_context(subject.anatomy.scope(device))
+            stack.callback(delattr, self, "_capture")  # each holds the other
             stack.callback(capture.close)
             for module in modules:  # also those that a fused kernel never called
                 module.training = stage.capture.modes.get(id(module), module.training)
@@ -180,14 +181,14 @@ class Replay:
     def _backward(self, parameters: list[torch.Tensor]) -> None:
         edges, seeds = [], []
         with internals.unwatched():
-            for point in self.capture.gradients.points:
+            for point in self._capture.gradients.points:
                 if point.producer >= 0 and point.producer not in self._stubs:
                     given = (self._from_outside(slot) for slot in point.slots)
                     if (values := next((v for v in given if v is not None), None)) is not None:
                         edges.append(point.edge)
                         seeds.append(self._seed(point.slots[0], values, point.dtype, point.device))
         if edges:
-            self.capture.gradients.attach(edges)
+            self._capture.gradients.attach(edges)
             torch.autograd.backward(edges, seeds, inputs=[self._anchor, *parameters])
 
     def _from_outside(self, total: Slot) -> Array | None:
@@ -258,15 +259,15 @@ class Replay:
             self._points.setdefault(entry.point, tensor)
 
     def _around(self, name: str, layer: nn.Module, run: Callable[..., Any], batch: trees.Batch) -> Any:
-        position = self._stage.positions.get(CallKey(name, self.capture.counts[name]))
-        if not self.capture.stack or not self._stub:
-            return self.capture.around(name, layer, run, batch)
+        position = self._stage.positions.get(CallKey(name, self._capture.counts[name]))
+        if not self._capture.stack or not self._stub:
+            return self._capture.around(name, layer, run, batch)
         if position is None:
             raise ReplayError(f"it called {name!r} more often than before")
-        self._stubs.add(len(self.capture.plans))
-        result = self.capture.around(name, layer, lambda *_, **__: self._hand_in(position, batch), batch)
+        self._stubs.add(len(self._capture.plans))
+        result = self._capture.around(name, layer, lambda *_, **__: self._hand_in(position, batch), batch)
         for skipped in range(position + 1, self._stage.capture.plans[position].end):
-            self.capture.counts[self._before.calls[skipped].layer] += 1
+            self._capture.counts[self._before.calls[skipped].layer] += 1
         return result
 
     def _hand_in(self, position: int, batch: trees.Batch) -> Any:
