@@ -11,6 +11,7 @@ from divergence.errors import DivergenceError
 from divergence.sides import subjects
 from divergence.sides.base import Runner
 from divergence.sides.channel import Child
+from divergence.sides.collecting import few_full_collections
 from divergence.sides.generating import GeneratingSide
 from divergence.sides.keras import backend_choice
 from divergence.sides.live import LiveSide
@@ -41,6 +42,10 @@ class Runners(ExitStack):
         self.model, self.job, self._store, self._need_batch = model, job, store, need_batch
         self.notes: list[str] = []  # on how the job was adapted
         self._loaded: subjects.Loaded | None = None
+
+    def __enter__(self) -> Runners:
+        self.enter_context(few_full_collections())
+        return self
 
     @property
     def can_start_processes(self) -> bool:

@@ -1,6 +1,7 @@
 """Large models, long loops and light results, with the thresholds turned down."""
 
 import gc
+import weakref
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ from divergence.sides.torch import loaders, on_demand, placing
 from divergence.sides.torch.capture import counting
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.loaders import weights
+from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Source
 from tests.support import faults, zoo
 
@@ -91,6 +93,25 @@ def test_a_light_result_says_the_same_and_gives_a_reproducer(here, verdict, shel
     assert shell("repro", "light.h5").returncode == 0
 
 
+def test_a_training_frees_its_passes_without_the_collector(monkeypatch):
+    live, counts, close = weakref.WeakSet(), [], Capture.close
+    monkeypatch.setattr(
+        Capture, "close", lambda self: (live.add(self), counts.append(len(live)), close(self))
+    )
+    gc.disable()
+    try:
+        divergence.compare(*zoo.MODELS["cnn"](), devices=faults.PAIR, steps=12)
+    finally:
+        gc.enable()
+    assert len(counts) > 36 and max(counts) < 12
+
+
+def test_the_collector_is_left_as_it_was_found():
+    before = gc.get_threshold()
+    divergence.compare(*loop(3), devices="cpu,cpu")
+    assert gc.get_threshold() == before
+
+
 def test_a_comparison_leaves_none_of_its_passes_in_memory():
     def captures():
         gc.collect()
@@ -99,3 +120,16 @@ def test_a_comparison_leaves_none_of_its_passes_in_memory():
     before = captures()
     divergence.compare(*loop(3), devices="cpu,cpu+dtype=float64")
     assert captures() <= before
+
+
+def test_a_reshape_does_not_make_the_unwatched_check_run_backward(monkeypatch):
+    runs, plain = [], TorchRunner._plain
+
+    def noted(self, stage, backward):
+        runs.append(backward)
+        return plain(self, stage, backward)
+
+    monkeypatch.setattr(TorchRunner, "_plain", noted)
+    model, x = zoo.ending_in(lambda self, y: y.transpose(0, 1).reshape(16, 4, 2, 16) * 2)
+    assert divergence.compare(model, x, devices="cpu,cpu").verdict == "identical"
+    assert runs == [False, False]
