@@ -6,6 +6,7 @@ import ctypes
 import sys
 import warnings
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def release_memory() -> None:
         trim(0)
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -70,9 +72,12 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def from_array(array: Array) -> torch.Tensor:
     """A CPU tensor that shares the array's memory."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a read-only array; nothing here writes to it
+    if array.data.flags.writeable:
         tensor = torch.from_numpy(array.data)
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # nothing here writes to it
+            tensor = torch.from_numpy(array.data)
     return tensor.view(getattr(torch, array.dtype)) if array.dtype in RAW else tensor
 
 
@@ -80,7 +85,9 @@ def with_layout(stored: Stored, tensor: torch.Tensor) -> Stored:
     if not is_dense(tensor):
         return stored
     strides = None if tensor.stride() == _contiguous_strides(stored.shape) else tuple(tensor.stride())
-    return replace(stored, strides=strides, offset=int(tensor.storage_offset()))
+    offset = int(tensor.storage_offset())
+    is_known = (stored.strides, stored.offset) == (strides, offset)
+    return stored if is_known else replace(stored, strides=strides, offset=offset)
 
 
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
