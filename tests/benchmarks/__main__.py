@@ -81,7 +81,7 @@ def main():
     parser.add_argument(
         "parts",
         nargs="*",
-        help=f"any of {', '.join(WORKLOADS)}, general, generation, scoring; or large, memory",
+        help=f"any of {', '.join(WORKLOADS)}, general, generation, scoring; or large, memory, loop",
     )
     parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
     parser.add_argument("--rounds", type=int, default=3)
@@ -90,7 +90,7 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
     peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
     for part in parts:
-        if part in ("scoring", "large", "memory"):
+        if part in ("scoring", "large", "memory", "loop"):
             subprocess.run([sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
             continue
         figures = [
