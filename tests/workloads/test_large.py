@@ -1,6 +1,8 @@
 """Large models, long loops and light results, with the thresholds turned down."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -133,3 +135,25 @@ def test_a_reshape_does_not_make_the_unwatched_check_run_backward(monkeypatch):
     model, x = zoo.ending_in(lambda self, y: y.transpose(0, 1).reshape(16, 4, 2, 16) * 2)
     assert divergence.compare(model, x, devices="cpu,cpu").verdict == "identical"
     assert runs == [False, False]
+
+
+DEEP = """
+import threading, torch, divergence
+from tests.support import zoo
+
+def forward(self, x):
+    x = self.first(x)
+    for _ in range(8000):
+        x = -x
+    return x
+
+model = zoo.Net(forward, first=torch.nn.Linear(2, 2))
+threading.stack_size(1 << 18)
+compare = lambda: print(divergence.compare(model, torch.ones(1, 2), devices="cpu,cpu").verdict)
+threading.Thread(target=compare).start()
+"""
+
+
+def test_a_deep_graph_is_freed_without_overflowing_the_stack(here):
+    done = subprocess.run([sys.executable, "-c", DEEP], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.strip()) == (0, "identical"), done.stderr

@@ -167,19 +167,18 @@ class Passes:
             ):
                 result = subject.model(*args, **kwargs)
             outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
-            outcome.graph += _node_names(_ends(outcome))
+            nodes = _nodes(_ends(outcome))
+            outcome.graph += map(_node_name, nodes)
             leaves += [tensor for tensor in state.values() if tensor.requires_grad]
             if backward and job.training:
                 self._from_loss(self._loss(result, targets), outcome, leaves)
                 outcome.attributes = [Snapshot(layer) for layer in subject.layers.values()]
                 outcome.state = subject.state()
             elif backward:
-                # A loss that a layer keeps on itself, such as a router's, is for the user to add to theirs.
-                kept = [
-                    (EFFECT + c.name, t) for c, t in subject.state().items() if t.grad_fn and t.numel() == 1
-                ]
-                _from_upstream(source, outcome, leaves, kept)
+                _from_upstream(source, outcome, leaves, _kept_losses(subject))
         outcome.outputs = [(path, tensor.detach()) for path, tensor in outcome.outputs]
+        del result, args, kwargs  # so that `nodes` alone holds the graph
+        _free(nodes)
         return outcome
 
     def first_run(
@@ -255,14 +254,30 @@ def _ends(outcome: Outcome) -> trees.Leaves:
     return [(path, t) for path, t in outcome.outputs if t.requires_grad and tensors.is_dense(t)]
 
 
-def _node_names(ends: trees.Leaves) -> list[str]:
+def _kept_losses(subject: Subject) -> trees.Leaves:
+    """A loss that a layer keeps on itself, such as a router's, is for the user to add to theirs."""
+    return [(EFFECT + cell.name, t) for cell, t in subject.state().items() if t.grad_fn and t.numel() == 1]
+
+
+def _nodes(ends: trees.Leaves) -> list[Any]:
     nodes: dict[Any, None] = {}
     stack: list[Any] = [tensor.grad_fn for _, tensor in ends]
     while stack:
         if (node := stack.pop()) is not None and node not in nodes:
             nodes[node] = None
             stack.extend(following for following, _ in node.next_functions)
-    return ["ViewBackward0" if (name := node.name()) == _RESHAPE else name for node in nodes]
+    return list(nodes)
+
+
+def _node_name(node: Any) -> str:
+    return "ViewBackward0" if node.name() == _RESHAPE else node.name()
+
+
+def _free(nodes: list[Any]) -> None:
+    """Newest first. Torch frees nodes that Python has seen by recursion, which a long loop overflows."""
+    nodes.sort(key=internals.node_number)
+    while nodes:
+        nodes.pop()
 
 
 def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor], losses: trees.Leaves) -> None:
