@@ -116,7 +116,7 @@ class RandomPool:
         """Move each element of a contiguous tensor by up to this share of itself, in place."""
         start = int(torch.randint(_POOL, (), generator=self._generator, device=_CPU))
         count, is_double = tensor.numel(), tensor.dtype in (torch.float64, torch.complex128)
-        factors = (self._numbers[start : start + min(count, _POOL)] * size).add_(1)
+        factors = 1 + self._numbers[start : start + min(count, _POOL)] * size
         factors = factors.to(torch.float64 if is_double else torch.float32).to(tensor.device)
         if count <= _POOL:
             return tensor.mul_(factors.view(tensor.shape))
