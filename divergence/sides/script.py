@@ -17,6 +17,7 @@ from typing import Any, cast
 
 from divergence.sides.channel import Parent
 from divergence.sides.observers import PACKAGES, Observers
+from divergence.sides.resource_limits import allow_deep_graphs
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -80,6 +81,7 @@ def _run(words: list[str], as_module: bool) -> int:
 
 
 def main() -> None:
+    allow_deep_graphs()
     parent = Parent()
     words, as_module, wanted = parent.receive()
     observers = Observers(wanted, parent, cast(Any, _Sender(parent)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import glob
 import re
-import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from divergence.errors import DivergenceError
+from divergence.sides.resource_limits import allow_open_files
 from divergence.sides.stored import StoredSide
 from divergence.terms import SCRIPT_END, rank_list
 from divergence.trace.files import rank_name
@@ -69,7 +69,7 @@ def open_launch(stack: ExitStack, path: Path, writer: Writer) -> Launch:
             f"Both {path} and {files[min(files)]} exist, and they are from different runs. "
             "Move the older one away."
         )
-    _allow_open_files(len(files))
+    allow_open_files(len(files))
     ranks: dict[int, StoredSide] = {}
     for rank, file in sorted(files.items()):
         first = next(iter(ranks.values()), None)
@@ -101,14 +101,3 @@ def _are_from_two_launches(a: StoredSide, b: StoredSide) -> bool:
     if a.info.launch and b.info.launch:
         return a.info.launch != b.info.launch
     return a.trace.header.job != b.trace.header.job
-
-
-def _allow_open_files(count: int) -> None:
-    """Every rank's file stays open, and macOS starts a process with room for 256."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft != resource.RLIM_INFINITY:
-            wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -266,3 +266,23 @@ def test_recording_changes_no_bit_of_any_model(tmp_path, name):
     with divergence.record(tmp_path / "a.h5") as recorded:
         assert step(*watched) == alone
     assert recorded.result.findings == []
+
+
+DEEP = """
+import torch
+class Deep(torch.nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        for _ in range(100_000):
+            x = x * 1.0
+        return x
+Deep(4, 4)(torch.ones(2, 4)).sum().backward()
+print("it lives")
+import os; os._exit(0)  # the float64 check of so many ops would take long
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a running process cannot enlarge its stack")
+def test_a_very_deep_graph_does_not_overflow_the_scripts_stack(here, shell):
+    (here / "deep.py").write_text(DEEP)
+    assert "it lives" in shell("run", "-o", "a.h5", "deep.py", PYTHONUNBUFFERED="1").stdout

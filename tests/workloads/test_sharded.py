@@ -289,3 +289,9 @@ def test_lightning_reaches_its_step_another_way_under_ddp(here, shell):
     assert shell("run", "-o", "b.h5", "train.py", python=ranks.torchrun(2), **LOOPBACK).returncode == 0
     result = divergence.diff("a.h5", "b.h5")
     assert (result.verdict, result.coverage) == ("rounding", 1.0)
+
+
+def test_more_ranks_than_the_process_may_open_files(trace, shell):
+    limited = "bash", "-c", 'ulimit -Sn 16 && exec "$@"', "bash", sys.executable
+    done = shell("diff", trace("fsdp", 4), trace("tensor", 4), python=limited)
+    assert done.returncode == 0, done.stderr
