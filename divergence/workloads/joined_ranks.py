@@ -61,7 +61,8 @@ def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch])
     steps = sorted({step for launch in launches for side in launch.ranks.values() for step in side.steps})
     judge, lone, compared = _CallJudge(context, summary, launches), [], []
     has_gradients = False
-    texts = generate.OfTraces(summary, a.first, b.first) if _have_all_rows(launches) else None
+    shares = {_shares_of_the_batch(launch) for launch in launches}
+    texts = generate.OfTraces(summary, a.first, b.first) if shares == {1} else None
     if texts is None and (a.first.trace.header.generations or b.first.trace.header.generations):
         summary.skip(Unchecked("the generated tokens", "each rank generates for its own rows"))
     for step in (step for step in steps if step < min(ends, default=step + 1)):
@@ -70,7 +71,7 @@ def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch])
             if texts and not texts.is_alike_at((step, call.part)):
                 continue
             validates = summary.result.header.backward and not call.is_backward
-            if validates and _is_batched_otherwise(context, call):
+            if validates and len(shares) > 1 and _is_batched_otherwise(context, call):
                 made = call.sides[0] or call.sides[1]
                 summary.skip_calls(len(made[min(made)].calls), _OTHER_BATCHES)
             elif not all(call.sides):
@@ -98,20 +99,18 @@ def _first_incomplete_step(failed: StoredSide) -> int:
 
 
 def _is_batched_otherwise(context: Context, call: SharedCall) -> bool:
-    """As a validation is, if each rank takes as many rows at a time as one process does."""
+    """For sides with different numbers of shares. Each rank may validate as many rows as one process does."""
     if not all(call.sides):
         return True
-    groups = [Group(side) for side in call.sides]
-    if all(len(side) == 1 for side in call.sides):
-        return False
-    return groups[0].data_size != groups[1].data_size and not rows.make_one_batch(
-        groups, Sketches(context.writer)
+    is_shared = any(len(side) > 1 for side in call.sides)
+    return is_shared and not rows.make_one_batch(
+        [Group(side) for side in call.sides], Sketches(context.writer)
     )
 
 
-def _have_all_rows(launches: tuple[Launch, Launch]) -> bool:
-    grids = ((launch, launch.first.recording(*min(launch.first.calls)).grid) for launch in launches)
-    return all(launch.size == 1 or (grid and grid.data_size == 1) for launch, grid in grids)
+def _shares_of_the_batch(launch: Launch) -> int:
+    grid = launch.first.recording(*min(launch.first.calls)).grid
+    return grid.data_size if grid else launch.size
 
 
 def _with_too_few_ranks(call: SharedCall, launches: tuple[Launch, Launch]) -> Unchecked | None:
@@ -165,10 +164,8 @@ class _CallJudge:
             findings = self._comparison(rank).close_step(step, passes, share.ledger)
             self._context.keep_evidence(findings, Key(0, rank, step=step))
             for finding in (finding for finding in findings if not finding.ranks):
-                is_of_all = finding.cause == "weights" or (finding.phase, finding.setting) == (
-                    "optimizer",
-                    "script",
-                )
+                is_of_the_step = finding.phase == "optimizer" and finding.setting == "script"
+                is_of_all = finding.cause == "weights" or is_of_the_step
                 among = sides if is_of_all else [g.recordings for g in share.joined.groups]
                 finding.ranks = sorted(among[len(among[1]) >= len(among[0])])
         self._summary.differs |= joiner.is_estimate
