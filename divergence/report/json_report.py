@@ -12,7 +12,7 @@ from divergence.numerics.measure import Difference
 from divergence.numerics.ulp import Ulp
 from divergence.report import advice, overview, privacy, sides, wording
 from divergence.trace.result import Finding, Place, Repeats, Result, Row
-from divergence.trace.schema import Experiment, Op
+from divergence.trace.schema import Experiment, Op, SideInfo
 
 SCHEMA = 1
 _Object = dict[str, Any]
@@ -50,12 +50,17 @@ def render(result: Result) -> str:
         "train": header.train,
         "backward": header.backward,
         "training": header.training,
-        "sides": [{**asdict(side), "emulated": sides.emulates(side)} for side in header.sides],
+        "sides": [_side(side) for side in header.sides],
         "file": result.path,
         "next_command": overview.next_command(result),
         "layers": [_row(row) for row in result.rows],
     }
     return json.dumps(_strict(report), indent=2, allow_nan=False)
+
+
+def _side(side: SideInfo) -> _Object:
+    fields = {name: value for name, value in asdict(side).items() if name != "launch"}
+    return {**fields, "emulated": sides.emulates(side)}
 
 
 def _strict(value: Any) -> Any:

@@ -26,7 +26,7 @@ from divergence.sides.torch.runner import TorchRunner
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
 from divergence.spec import Job, SideSpec, Watchlist
 from divergence.terms import OUTSIDE, Role, Slot
-from divergence.trace.schema import Entry, Grid, Key, Recording, SideInfo, Store, Stored
+from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
 
 
 def number(value: Any) -> float | None:
@@ -72,7 +72,7 @@ class Episode:
         self._layers = pieces.outside(layers, capture.sealed)
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
-        self.recording.grid = guesser.grid if guesser else Grid()
+        self.recording.grid = guesser.grid if guesser else rank.without_a_group()
         self.recording.is_sharded = any(map(distributed.is_dtensor, held))
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from divergence.sides.launch import rank_and_size
 from divergence.sides.placed import Guesser
 from divergence.sides.torch import distributed, trees
 from divergence.sides.torch.subject import Placement
-from divergence.trace.schema import Call, Recording, SideInfo
+from divergence.trace.schema import Call, Grid, Recording, SideInfo
 
 
 def guesser_for(model: nn.Module, given: Any) -> Guesser | None:
@@ -24,6 +25,12 @@ def guesser_for(model: nn.Module, given: Any) -> Guesser | None:
     shapes = (tensor.shape for _, tensor in trees.split(given)[1] if not tensor.is_nested)
     rows = next((shape[:leading] for shape in shapes if shape and shape.numel()), ())
     return Guesser(distributed.grid_of(model), sorted(set(rows)))
+
+
+def without_a_group() -> Grid:
+    """A process that is alone, or a rank that does not talk to the others and so has its own rows."""
+    rank, size = rank_and_size()
+    return Grid(data_size=size, data_place=rank)
 
 
 def described(info: SideInfo, model: nn.Module, guesser: Guesser) -> SideInfo:
