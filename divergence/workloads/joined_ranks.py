@@ -32,7 +32,9 @@ _OTHER_BATCHES = Unchecked(
 
 def are_needed(context: Context, a: Launch, b: Launch) -> bool:
     """Launches with one layout can also be compared rank by rank, which is left for what cannot be joined."""
-    if a.size == b.size == 1:
+    if a.size != b.size:
+        return True
+    if a.size == 1:
         return False
     firsts = [
         {rank: side.recording(*min(side.calls)) for rank, side in each.ranks.items()} for each in (a, b)
@@ -42,7 +44,7 @@ def are_needed(context: Context, a: Launch, b: Launch) -> bool:
         [[entry.tensor.shard for entry in r.role("state") if entry.tensor.shard] for r in side]
         for side in shared
     ]
-    if a.size != b.size or layouts[0] != layouts[1]:
+    if layouts[0] != layouts[1]:
         return True
     headers = a.first.trace.header, b.first.trace.header
     return not (

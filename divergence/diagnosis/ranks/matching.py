@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 from divergence.diagnosis.ranks.readings import Copy, How, Piece, Reading, Sketches, read, whole_shape
@@ -61,10 +61,7 @@ def apart(a: Copy, b: Copy) -> Difference | None:
         return None
     if a.shape != b.shape:
         return Difference(mismatched=True)
-    bits = [[(piece.tensor.checksum, piece.tensor.shape) for piece in copy.pieces] for copy in (a, b)]
-    estimate = sketch.estimate(a.sketch, b.sketch)
-    is_same = bits[0] == bits[1] and not estimate.distance
-    return replace(estimate, identical=True) if is_same else estimate
+    return sketch.estimate(a.sketch, b.sketch)
 
 
 def _pairs_of_copies(a: Reading, b: Reading) -> list[tuple[Copy, Copy]]:

@@ -28,7 +28,7 @@ def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
         return Rows(), Rows()
     first, second = (_orders([both[side] for both in batch.values()]) for side in (0, 1))
     rows = _best(list(product(first, second)), batch, sketches)
-    if _distance(rows, batch, sketches) > len(batch) * _LAST_BITS:
+    if not _are_equal(rows, batch, sketches):
         rows = _best([rows, *_shuffled(batch, sketches, sizes)], batch, sketches)
     gradients = [
         slot for slot, both in pieces.items() if slot.role == "output_grad" and both[0][0].tensor.shape
@@ -48,13 +48,13 @@ def are_shared_alike(groups: Sequence[Group], sketches: Sketches) -> bool:
     if not (batch := _batch(groups)):
         return True
     rows = sharing(batch, sketches)
-    return rows[0] == rows[1] or _distance(rows, batch, sketches) > len(batch) * _LAST_BITS
+    return rows[0] == rows[1] or not _are_equal(rows, batch, sketches)
 
 
 def make_one_batch(groups: Sequence[Group], sketches: Sketches) -> bool:
     """Whether the sides have the same rows between them."""
     batch = _batch(groups)
-    return not batch or _distance(sharing(batch, sketches), batch, sketches) <= len(batch) * _LAST_BITS
+    return not batch or _are_equal(sharing(batch, sketches), batch, sketches)
 
 
 def _batch(groups: Sequence[Group]) -> dict[Slot, Pieces]:
@@ -73,6 +73,10 @@ def _orders(batch: Sequence[Sequence[Piece]]) -> list[Rows]:
 def _distance(rows: Both, pieces: Mapping[Slot, Pieces], sketches: Sketches) -> float:
     found = (closest(slot, both, rows, sketches) for slot, both in pieces.items())
     return sum(min(match.difference.gap, 2.0) if match else 2.0 for match in found)
+
+
+def _are_equal(rows: Both, batch: Mapping[Slot, Pieces], sketches: Sketches) -> bool:
+    return _distance(rows, batch, sketches) <= len(batch) * _LAST_BITS
 
 
 def _best(options: list[Both], pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:

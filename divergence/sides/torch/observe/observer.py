@@ -78,9 +78,8 @@ class Observer:
     def runners(self) -> dict[Key, TorchRunner]:
         runners = {}
         for episode in (episode for episode in self._full if episode.is_replayable):
-            with suppress(
-                Exception
-            ):  # the script's work must not be lost. Reports list a call that has no float64 check
+            # The script's work must not be lost. Reports list a call that has no float64 check.
+            with suppress(Exception):
                 runners[episode.key] = episode.runner()
         return runners
 
