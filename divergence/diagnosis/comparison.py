@@ -8,16 +8,18 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from divergence.diagnosis import align, as_one_piece, drift, evidence, guard, one_sided, setup, training
-from divergence.diagnosis.fix_search import add_fixes
-from divergence.diagnosis.guided import GuidedJudge
+from divergence.diagnosis.align import by_name, compiled_parts
+from divergence.diagnosis.checks import one_sided, optimizer, results, setup
+from divergence.diagnosis.checks.float64 import SelfCheck, note_watching, optimisation_faults
+from divergence.diagnosis.checks.growth import UnguidedJudge
+from divergence.diagnosis.checks.losses import ScriptLoops, computed
+from divergence.diagnosis.checks.replay import GuidedJudge
+from divergence.diagnosis.checks.totals import wrong_totals
+from divergence.diagnosis.explain import cost, rounding
+from divergence.diagnosis.explain.fix_search import add_fixes
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
-from divergence.diagnosis.scripts import ScriptLoops, computed
-from divergence.diagnosis.self_check import SelfCheck, note_watching, optimisation_faults
-from divergence.diagnosis.totals import wrong_totals
-from divergence.diagnosis.unguided import UnguidedJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import control_noise
@@ -66,10 +68,10 @@ class Comparison:
 
     def aligned(self, a: Recording, b: Recording) -> Recording:
         """`a` under `b`'s names."""
-        return align.renamed(a, self.renames(a, b))
+        return by_name.renamed(a, self.renames(a, b))
 
     def renames(self, a: Recording, b: Recording) -> dict[str, str]:
-        names = align.renames(a, b)
+        names = by_name.renames(a, b)
         if moved := [f"{old} as {new}" for old, new in names.items() if not new.endswith("(other)")]:
             self._summary.note(f"Side 1 knows {listed(moved)}; findings use side 1's names.")
         return names
@@ -83,7 +85,7 @@ class Comparison:
         """
         self._part = part
         for done, other in (passes, passes[::-1]):
-            done.recording = as_one_piece.completed(done.recording, other.recording, self._store)
+            done.recording = compiled_parts.completed(done.recording, other.recording, self._store)
         free = self._pair(step, passes)
         ledger, self.guided = Ledger(free, skip_root=bool(self._header.layers)), None
         for side, done in enumerate(passes):
@@ -131,7 +133,7 @@ class Comparison:
         )
 
     def _set_up(
-        self, free: Pair, structure: align.Structure, passes: list[Pass], ledger: Ledger
+        self, free: Pair, structure: by_name.Structure, passes: list[Pass], ledger: Ledger
     ) -> set[CallKey]:
         """Enter the differences in set-up. Gives the calls that they account for."""
         # A script may feed a model what an earlier call gave.
@@ -173,7 +175,7 @@ class Comparison:
         if same_set_up:
             own_loss = self._header.training is not None or not leader.recording.role("upstream")
             ledger.add(wrong_totals(pair, lead, own_loss))
-        evidence.add(ledger.findings, free, pair, guided, lead, self._progress)
+        cost.add(ledger.findings, free, pair, guided, lead, self._progress)
 
     def _without_guide(
         self, free: Pair, passes: list[Pass], ledger: Ledger, drifted: bool, unread: Collection[CallKey]
@@ -193,7 +195,7 @@ class Comparison:
     def _outside_the_layers(self, free: Pair, drifted: bool) -> list[Finding]:
         """What two scripts' own code does differently, where all their layers agree."""
         loops, found = self._loops[_model(free)], []
-        if not training.other_loop_settings(free):
+        if not optimizer.other_loop_settings(free):
             found = loops.losses(free, drifted) or computed(free, self._carried)
         if self._has_all_gradients:  # otherwise other ranks move the weights too
             found += loops.moves(free)
@@ -205,25 +207,25 @@ class Comparison:
         """Judge the optimizer and the results, and enter the step in the summary. Gives its new findings."""
         pair = self._pair(step, passes)
         ledger.open_results(pair)
-        ledger.add(training.updates(pair))
+        ledger.add(optimizer.updates(pair))
         validates = self._scripts and not any(done.recording.backward for done in passes)
-        guard.nothing_tested(pair, ledger)
+        results.nothing_tested(pair, ledger)
         if not (validates and self._header.backward):
-            guard.missing_backward(pair, ledger, self._header.backward)
+            results.missing_backward(pair, ledger, self._header.backward)
         findings = self._findings + ledger.findings
         # The control imitates TF32. Any other finding accounts for the results, whatever they are.
         imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None
         if ledger.is_explained or any(not imitated or f.setting != imitated for f in findings):
             ledger.explain_results()
         elif pair.tolerance:
-            drift.hold_to_tolerance(pair, ledger)
+            rounding.hold_to_tolerance(pair, ledger)
         else:
             self._guard(pair, passes, ledger)
             if (
                 not findings
                 and step == 0
                 and not self._has_trained
-                and (found := drift.unexplained(pair, ledger))
+                and (found := rounding.unexplained(pair, ledger))
             ):
                 ledger.add(found)
                 ledger.explain_results()
@@ -248,7 +250,7 @@ class Comparison:
 
         is_later = bool(pair.step or pair.part) and (self._scripts or self._header.training is not None)
         trains = (is_later and pair.step) or pair.sides[1].recording.role("update")
-        if drift.flipped_by_rounding(pair):
+        if rounding.flipped_by_rounding(pair):
             self._excuse = "an index flipped between nearly equal values"
         elif trains and any(a.tensor.dtype != b.tensor.dtype for a, b in pair.matched("state")):
             self._excuse = "weights in a narrower dtype lose small updates"
@@ -261,4 +263,4 @@ class Comparison:
         controls = [
             partial(run_control, side) for side in (self._lead, 1 - self._lead) if passes[side].runner
         ]
-        guard.settle_results(pair, ledger, controls, excuse)
+        results.settle_results(pair, ledger, controls, excuse)

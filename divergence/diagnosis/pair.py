@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from divergence.diagnosis import align
+from divergence.diagnosis.align import by_name
 from divergence.diagnosis.index import Index
 from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
@@ -34,7 +34,7 @@ class Pair:
         self.sides = Index(a), Index(b)
         self.store, self.step, self.tolerance = store, step, tolerance
         self.part, self.model, self.named = part, b.model, b.named
-        self.structure = align.structure(a, b)
+        self.structure = by_name.structure(a, b)
         self.padding = a.padding if a.padding == b.padding else None
         self.estimated = False
         self._measured: dict[tuple[object, ...], tuple[Difference | None, bool, bool]] = {}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from divergence.diagnosis import causes, training
+from divergence.diagnosis.checks import optimizer
+from divergence.diagnosis.checks.float64 import optimisation_faults
+from divergence.diagnosis.explain import causes
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.self_check import optimisation_faults
 from divergence.diagnosis.verdict import fold, in_order
 from divergence.terms import Phase
 from divergence.trace.result import Finding, Result
@@ -25,7 +26,7 @@ class TraceSummary:
         seen = {(finding.layer, finding.phase) for finding in result.findings}
         found = [finding for call in recording.calls for finding in self._of_call(pair, call)]
         found += [
-            training.wrong_update(pair, 0, e) for e in recording.role("update") if e.check and e.check.failed
+            optimizer.wrong_update(pair, 0, e) for e in recording.role("update") if e.check and e.check.failed
         ]
         found += optimisation_faults([recording])
         found = [replace(finding, layer=recording.named(finding.layer)) for finding in found]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from divergence.diagnosis import drift, table, training
+from divergence.diagnosis import table
+from divergence.diagnosis.checks import optimizer
+from divergence.diagnosis.explain import rounding
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
@@ -60,7 +62,7 @@ class Summary:
         # The table and outputs are those of the first step with a finding, else with any difference.
         if self._shown is None or (bool(new), differs) > self._shown:
             self._shown = bool(new), differs
-            result.rows, result.outputs = table.rows(pair, ledger, own), drift.effects(pair)
+            result.rows, result.outputs = table.rows(pair, ledger, own), rounding.effects(pair)
             self.note(
                 *_blind_spots(pair, ledger, any(side.backend for side in self.result.header.sides))
                 if differs and not self.tolerance
@@ -81,7 +83,7 @@ class Summary:
         if not rank and (
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
         ):
-            training.extend_curves(self.curves, pair)
+            optimizer.extend_curves(self.curves, pair)
         self._take_gaps(pair, ledger, has_findings=bool(result.findings or ledger.is_explained))
         return new
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from divergence.diagnosis import drift, setup
+from divergence.diagnosis.checks import setup
+from divergence.diagnosis.explain import rounding
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
@@ -68,7 +69,7 @@ def job_of(stored: StoredSide, asked: Job) -> Job:
 
 def _outputs_on_own_batch(context: Context, live: LiveSide, theirs: Recording, step: int) -> list[Effect]:
     with suppress(DivergenceError):  # the finding says what is wrong with that batch
-        return drift.effects(
+        return rounding.effects(
             Pair(theirs, live.runner.record(step, live.batch(step))[1], context.writer, step)
         )
     return []

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from divergence.diagnosis.checks.ranks.faults import is_of_ranks
 from divergence.diagnosis.index import listed
-from divergence.diagnosis.ranks.faults import is_of_ranks
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.sides.stored import StoredSide

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from divergence.diagnosis.checks.tokens import JUMP, TokenJudge
 from divergence.diagnosis.index import listed
-from divergence.diagnosis.tokens import JUMP, TokenJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.sides import rows

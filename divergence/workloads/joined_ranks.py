@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from divergence.diagnosis import align
+from divergence.diagnosis.align import by_name
+from divergence.diagnosis.align.shards import obstacles, rows
+from divergence.diagnosis.align.shards.calls import SharedCall, calls_of_step
+from divergence.diagnosis.align.shards.group import Group
+from divergence.diagnosis.align.shards.joining import Joiner
+from divergence.diagnosis.align.shards.level import Level
+from divergence.diagnosis.align.shards.readings import Sketches
+from divergence.diagnosis.checks.ranks.check import RankJudge, Share
+from divergence.diagnosis.checks.ranks.unread_tensors import calls_with_gaps
 from divergence.diagnosis.comparison import Comparison
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.ranks import obstacles, rows
-from divergence.diagnosis.ranks.calls import SharedCall, calls_of_step
-from divergence.diagnosis.ranks.gaps import calls_with_gaps
-from divergence.diagnosis.ranks.group import Group
-from divergence.diagnosis.ranks.joining import Joiner
-from divergence.diagnosis.ranks.judge import RankJudge, Share
-from divergence.diagnosis.ranks.level import Level
-from divergence.diagnosis.ranks.readings import Sketches
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
 from divergence.sides.base import Pass
@@ -146,7 +146,7 @@ class _CallJudge:
     def run(self, step: int, call: SharedCall) -> None:
         writer, sketches = self._context.writer, Sketches(self._context.writer)
         names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
-        sides = [{rank: align.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
+        sides = [{rank: by_name.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
         groups = [Group(side) for side in sides]
         level = Level(coarsest(each.inner or each.dtype for group in groups for each in group.first.calls))
         if call.is_backward:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from divergence.diagnosis.self_check import SelfCheck
+from divergence.diagnosis.checks.float64 import SelfCheck
 from divergence.diagnosis.single_trace import TraceSummary
 from divergence.errors import summary
 from divergence.sides.base import Pass, Runner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from divergence.diagnosis.self_check import SelfCheck, note_watching
+from divergence.diagnosis.checks.float64 import SelfCheck, note_watching
 from divergence.diagnosis.single_trace import TraceSummary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import storage_of

@@ -6,10 +6,10 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator
 
-from divergence.diagnosis import guard, training
+from divergence.diagnosis.checks import optimizer, results
+from divergence.diagnosis.checks.reruns import RerunJudge
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
-from divergence.diagnosis.reruns import RerunJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.sides.base import Pass, Runner
 from divergence.sides.opening import Runners
@@ -68,8 +68,8 @@ class _Repeater:
             self._writer.add(Key(step=step), recording, "checksum")
             pair = Pair(recording, recording, self._writer, step)
             ledger = Ledger(pair, skip_root=bool(self._job.layers))
-            guard.nothing_tested(pair, ledger)
-            guard.missing_backward(pair, ledger, self._job.backward)
+            results.nothing_tested(pair, ledger)
+            results.missing_backward(pair, ledger, self._job.backward)
             self._summary.add(pair, ledger)
 
     def _another_run(self, run: int, runner: Runner) -> int | None:
@@ -87,7 +87,7 @@ class _Repeater:
                 if not self._generation or len(recording.calls) > 1:  # else `_locate` watches that step
                     self._judge.from_checksums(pair)
             # The curves show, at each step, the run that is furthest from the first.
-            if (gap := training.gap(curves.losses[0][step], recording.loss)) and gap > (
+            if (gap := optimizer.gap(curves.losses[0][step], recording.loss)) and gap > (
                 curves.loss_gap[step] or 0
             ):
                 curves.loss_gap[step], curves.losses[1][step] = gap, recording.loss

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from divergence.diagnosis.tokens import TokenJudge
+from divergence.diagnosis.checks.tokens import TokenJudge
 from divergence.diagnosis.verdict import Summary
 from divergence.sides.base import Prompting, Runner
 from divergence.trace.generation import Generation

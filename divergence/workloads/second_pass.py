@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from divergence.diagnosis.align.by_value import paired_outputs
 from divergence.diagnosis.pair import same
-from divergence.diagnosis.two_models.line_up import paired_outputs
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass, Side

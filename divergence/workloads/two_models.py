@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from divergence.diagnosis.self_check import note_watching
-from divergence.diagnosis.two_models.judge import TwoModels, differ_in_form
+from divergence.diagnosis.checks.float64 import note_watching
+from divergence.diagnosis.checks.two_models.check import TwoModels, differ_in_form
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import coarsest

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import divergence
-from divergence.diagnosis.guided import GuidedJudge
-from divergence.diagnosis.unguided import UnguidedJudge
+from divergence.diagnosis.checks.growth import UnguidedJudge
+from divergence.diagnosis.checks.replay import GuidedJudge
 from divergence.errors import ReplayError
 from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Training

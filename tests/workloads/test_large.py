@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import divergence
-from divergence.diagnosis import precedents
 from divergence.sides.torch import loaders, on_demand, placing
 from divergence.sides.torch.capture import counting
 from divergence.sides.torch.capture.capture import Capture
@@ -77,8 +76,8 @@ def test_too_many_calls_are_refused_and_depth_helps(monkeypatch):
 
 
 def test_only_the_first_findings_are_diagnosed(monkeypatch):
-    monkeypatch.setattr(precedents, "MOST_DIAGNOSED", 2)
-    monkeypatch.setattr(precedents, "SIZED_CALLS", 3)
+    monkeypatch.setattr(earlier_calls, "MOST_DIAGNOSED", 2)
+    monkeypatch.setattr(earlier_calls, "SIZED_CALLS", 3)
     findings = divergence.compare(*loop(12, wrong_from=4), devices=faults.PAIR, backward=False).findings
     assert [finding.call for finding in findings] == list(range(4, 12))
     assert ["like call 4" in finding.detail for finding in findings] == [False] * 2 + [True] * 6

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import divergence
-from divergence.diagnosis.lookalike import describe_batch
+from divergence.diagnosis.explain.lookalike import describe_batch
 from tests.support import zoo
 from tests.support.cases import CASES, answers
 from tests.support.faults import FAULTY

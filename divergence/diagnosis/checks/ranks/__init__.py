@@ -1,0 +1,1 @@
+"""Faults that only a run on several ranks can have."""

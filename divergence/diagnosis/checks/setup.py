@@ -1,0 +1,315 @@
+"""Differences in set-up, which are settled before any kernel is blamed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from divergence.diagnosis.align.by_name import Structure
+from divergence.diagnosis.checks import one_sided
+from divergence.diagnosis.checks.setup_findings import SetUp
+from divergence.diagnosis.explain.lookalike import describe_batch, describe_targets, describe_weights
+from divergence.diagnosis.index import listed
+from divergence.diagnosis.pair import Pair, same
+from divergence.numerics.formats import coarsest, format_of
+from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.measure import Difference
+from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
+from divergence.trace.result import Finding
+from divergence.trace.schema import (
+    COMPILED,
+    READS_NUMBER,
+    Call,
+    Entry,
+    Recording,
+    SideInfo,
+    Stored,
+    state_name,
+)
+
+_LAST_BITS = 1e-6
+
+
+def check(
+    pair: Pair,
+    structure: Structure,
+    infos: Sequence[SideInfo],
+    loaded: Collection[Slot],
+    shared_draws: bool,
+    carried: float = 0.0,
+) -> SetUp:
+    """`loaded` is the state that must be equal. Earlier calls may have `carried` the batch apart."""
+    found = SetUp(inputs(pair, carried=carried))
+    _overflowed_batch(pair, found)
+    _weights(pair, structure, found, casts(infos), loaded)
+    _modes(pair, structure, found)
+    _structure(pair, structure, found)
+    _arguments(pair, found)
+    if not found.findings and not (structure.absorbed or pair.structure.absorbed or pair.index_flipped):
+        one_sided.cut_gradients(pair, found)
+    _draws(pair, found, shared_draws)
+    one_sided.writes(pair, structure, found)
+    one_sided.precision(pair, found, infos)
+    return found
+
+
+def casts(sides: Sequence[SideInfo]) -> tuple[str | None, str | None]:
+    """The dtype that each side asked for, if any."""
+    a, b = (coarsest([side.settings.get("dtype")]) for side in sides)
+    return a, b
+
+
+def _is_cast(a: Stored, b: Stored, difference: Difference | None) -> bool:
+    f = format_of(coarsest([a.dtype, b.dtype]))
+    return a.dtype != b.dtype and difference is not None and difference.rel <= (2 * f.unit if f else 0)
+
+
+def _plain_values(structure: object) -> list[str]:
+    if isinstance(structure, dict | list):
+        items = structure.values() if isinstance(structure, dict) else structure
+        return sorted(word for item in items for word in _plain_values(item))
+    return [] if structure is None else [repr(structure)]
+
+
+def inputs(
+    pair: Pair, batches: tuple[Recording, Recording] | None = None, carried: float = 0.0
+) -> list[Finding]:
+    """A finding if the batches or targets differ. By default, those that the pair ran on."""
+    recordings = batches or (pair.sides[0].recording, pair.sides[1].recording)
+    a, b = (r.role("batch", "target") for r in recordings)
+    if batches or not all(
+        r.holds_state for r in recordings
+    ):  # only a script's own trace has its losses' targets
+        a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
+    if not batches and (pair.step or pair.part):
+        a, b = ([entry for entry in entries if not entry.slot.is_carried] for entries in (a, b))
+    shared = {e.slot for e in a} & {e.slot for e in b}
+    a, b = (
+        [e for e in entries if e.slot in shared or not e.path.startswith(LATER_LOSS)] for entries in (a, b)
+    )
+    if {e.slot for e in a} == {e.slot for e in b}:
+        b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
+    found, root = SetUp(), pair.sides[1].recording.calls[0]
+    plain = [_plain_values(r.structure) for r in recordings if batches and r.structure is not None]
+    if len(plain) == 2 and plain[0] != plain[1]:
+        found.add(pair, root, "inputs", "the arguments that are not tensors differ")
+    elif len(a) != len(b):
+        found.add(
+            pair, root, "inputs", f"side 0 has {len(a)} input and target tensors and side 1 has {len(b)}"
+        )
+    for x, y in zip(a, b) if len(a) == len(b) else ():
+        difference = pair.between(x.tensor, y.tensor, ulp=True)
+        if same(x.tensor, y.tensor) or _is_cast(x.tensor, y.tensor, difference):
+            continue
+        if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
+            continue
+        detail = "the values differ"
+        # A model that computes its own loss is given the targets as an input.
+        is_target = x.role == "target" or "label" in x.path or "target" in x.path
+        if x.tensor.ref and y.tensor.ref:
+            describe = describe_targets if is_target else describe_batch
+            detail = describe(pair.store.get(x.tensor).values(), pair.store.get(y.tensor).values()) or detail
+        if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
+            detail = "the values differ only in their last bits, as if preprocessed with other kernels"
+        call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
+        if x.path.startswith(LATER_LOSS):
+            what += " of a later loss"
+        found.add(pair, call, "inputs", detail, tensor=what, difference=difference)
+        break
+    return found.findings
+
+
+def _overflowed_batch(pair: Pair, found: SetUp) -> None:
+    for a, b in pair.matched("input"):
+        dtypes = a.tensor.dtype, b.tensor.dtype
+        if (
+            b.owner < 0
+            and dtypes.count("float16") == 1
+            and (apart := pair.difference(b.slot))
+            and apart.nonfinite
+        ):
+            detail = "its values lie outside float16's range, so the cast made inf of them"
+            finding = pair.finding(pair.shared[0], "setup", "overflow", b.slot, side=dtypes.index("float16"))
+            found.findings.append(replace(finding, detail=detail, confirmed=True))
+
+
+def _weights(
+    pair: Pair,
+    structure: Structure,
+    found: SetUp,
+    asked_for: tuple[str | None, str | None],
+    loaded: Collection[Slot],
+) -> None:
+    states = [
+        {(e.layer, e.path): e for e in side.recording.role("state") if e.slot in loaded}
+        for side in pair.sides
+    ]
+    used = {name for side in pair.sides for call in side.recording.calls for name in call.uses}
+    recomputed: list[str] = []
+    lone_layers = {call.layer for _, call in structure.extra}
+    differing: dict[str, list[tuple[Entry, str, Difference | None]]] = {}
+    for key in {**states[0], **states[1]}:
+        a, b = states[0].get(key), states[1].get(key)
+        if a is None or b is None:
+            inside = any(key[0] == layer or key[0].startswith(f"{layer}.") for layer in lone_layers)
+            comparable = all(side.recording.holds_state for side in pair.sides) or "." not in key[1]
+            if (entry := a or b) and state_name(*key) in used and comparable and not inside:
+                differing.setdefault(key[0], []).append((entry, f"only side {int(a is None)} has it", None))
+            continue
+        difference = pair.between(a.tensor, b.tensor)
+        if same(a.tensor, b.tensor) or (any(asked_for) and _is_cast(a.tensor, b.tensor, difference)):
+            continue
+        if (
+            difference
+            and difference.rel < min(_LAST_BITS, Limit.nominal(a.tensor.dtype).rel)
+            and a.tensor.dtype == b.tensor.dtype
+        ):
+            recomputed.append(state_name(*key))
+            continue
+        drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
+        sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
+        detail = describe_weights(
+            a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved, b.path
+        )
+        if _is_cast(a.tensor, b.tensor, difference):
+            detail = f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
+        differing.setdefault(key[0], []).append((b, detail, difference))
+    if recomputed:
+        found.notes.append(
+            f"{listed(recomputed)}: the last bits differ, as if each machine computed its own."
+        )
+    calls = pair.sides[1].recording.calls
+    for layer, items in differing.items():
+        names = {state_name(layer, entry.path) for entry, _, _ in items}
+        readers = [c for side in pair.sides for c in side.recording.calls if names.intersection(c.uses)]
+        found.excused.update(structure.absorbed.get(c.key, c.key) for c in readers)
+        unread = Call(layer, 0, "", start=readers[0].start if readers else calls[0].stop)
+        call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
+        first, detail, difference = items[0]
+        paths = ", ".join(entry.path for entry, _, _ in items[:4]) + (" and more" if len(items) > 4 else "")
+        found.add(pair, call, "weights", detail, tensor=paths, difference=difference, unsaved=first.unsaved)
+
+
+def _mode_matters(pair: Pair, call: Call, drawing: set[CallKey]) -> bool:
+    arguments = call.arguments if call.builtin else {}
+    hidden_dropout = arguments.get("dropout", "0") not in ("0", "0.0") and arguments.get("num_layers") != "1"
+    return call.key in drawing or arguments.get("track_running_stats") == "True" or hidden_dropout
+
+
+def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:
+    drawn = [
+        {
+            structure.absorbed.get(e.slot.call_key, e.slot.call_key)
+            for e in side.recording.entries
+            if e.role == "draw" or (e.role == "output" and e.path.startswith(WRITTEN_BUFFER))
+        }
+        for side in pair.sides
+    ]
+    for call in pair.shared:
+        if pair.sides[0].calls[call.key].training != call.training and _mode_matters(
+            pair, call, drawn[0] ^ drawn[1]
+        ):
+            found.add(pair, call, "mode", _mode_detail(call), setting="mode")
+            found.excused.add(call.key)
+
+
+def as_mode(finding: Finding, side_1: Call) -> Finding:
+    """A layer's results differ, and its sides are in different modes."""
+    return replace(finding, phase="setup", cause="mode", setting="mode", detail=_mode_detail(side_1))
+
+
+def _mode_detail(side_1: Call) -> str:
+    side = int(side_1.training)
+    return f"it is in train mode on side {side} and in eval mode on side {1 - side}"
+
+
+def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
+    flipped = pair.index_flipped
+    for side, call in structure.extra:
+        parent = pair.sides[side].recording.calls[call.parent]
+        other = pair.sides[1 - side].calls[parent.key]
+        if parent.training != other.training:
+            found.add(
+                pair,
+                call,
+                "mode",
+                f"it runs only on side {side}, where its parent is in another mode",
+                setting="mode",
+            )
+        elif not flipped:  # otherwise the routing differs, and what made it differ is the finding
+            found.add(pair, call, "code", f"this call of a {call.type} happens only on side {side}")
+    found.excused |= structure.changed
+    for call in structure.reordered:
+        children = pair.sides[1].children[call.key]
+        given = [pair.difference(e.slot) for c in children for e in pair.sides[1].operands(c.key, "forward")]
+        if any(d and d.rel > output_limit(pair.precision(call.key)) for d in given) and not flipped:
+            found.add(pair, call, "code", "the sides call its children in different orders, on other inputs")
+            found.excused |= {call.key, *(child.key for child in children)}
+
+
+def _is_computed(pair: Pair, call: Call, name: str) -> bool:
+    """Whether a float that a layer is given or keeps came from a tensor, and differs only as tensors do."""
+    calls = pair.sides[1].recording.calls
+    if not any(READS_NUMBER in each.ops for each in calls):
+        return False
+    try:
+        a, b = (float(side.calls[call.key].arguments[name]) for side in pair.sides)
+    except ValueError:
+        return False
+    return math.isclose(a, b, rel_tol=output_limit(pair.coarsest_precision))
+
+
+def _arguments(pair: Pair, found: SetUp) -> None:
+    blamed = set()
+    for call in pair.shared:
+        other = pair.sides[0].calls[call.key]
+        changes = {
+            name: (other.arguments[name], value)
+            for name, value in call.arguments.items()
+            if other.arguments.get(name, value) != value and not _is_computed(pair, call, name)
+        }
+        if call.type != other.type and (call.builtin or other.builtin):
+            changes = {"its class": (other.type, call.type)}
+        phases = LAYER_PHASES[: 1 + call.builtin]
+        made = [entry for phase in phases for entry in pair.sides[1].made.get((call.key, phase), [])]
+        differences = (
+            [d for entry in made if (d := pair.difference(entry.slot)) and not d.identical] if changes else []
+        )
+        if not differences or call.key in found.excused:
+            continue  # the same, or it made no difference to a single bit
+        # A flag or counter in the user's own class may be bookkeeping; only an effect makes it an argument.
+        numeric = any("." in word or "e-" in word for words in changes.values() for word in words)
+        rounding = Limit.nominal(pair.precision(call.key)).rel + 32 * pair.inherited(call.key, "forward")
+        if call.builtin or numeric or max(d.rel for d in differences) > rounding:
+            found.excused.add(call.key)
+            if call.layer not in blamed:
+                detail = "; ".join(
+                    f"{n} is {a} on side 0 and {b} on side 1" for n, (a, b) in list(changes.items())[:3]
+                )
+                found.add(pair, call, "code", detail)
+            blamed.add(call.layer)
+
+
+def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
+    """Calls that drew different random numbers. Where draws are `shared`, only their count can differ."""
+    for call in pair.shared:
+        a, b = (
+            [e.tensor for e in side.operands(call.key, "forward") if e.role == "draw"] for side in pair.sides
+        )
+        if any(COMPILED in side.calls[call.key].ops for side in pair.sides):
+            continue  # its draws cannot be seen
+        if len(a) != len(b):
+            detail = f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}"
+        elif not shared and any(
+            x.shape == y.shape and not same(x, y) and not _is_cast(x, y, pair.between(x, y))
+            for x, y in zip(a, b)
+        ):
+            detail = "the sides drew different random numbers"
+        else:
+            continue
+        if call.key not in found.excused:
+            found.findings.append(
+                pair.finding(call, "forward", "random", detail=detail, confirmed=True, setting="seed")
+            )
+            found.excused.add(call.key)

@@ -1,0 +1,226 @@
+"""From the pairs of two models to findings, a ledger and a ranking."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from divergence.diagnosis.align.by_value import MOST_CUTS, LineUp, Match, first_holder, paired_outputs
+from divergence.diagnosis.checks import float64, results
+from divergence.diagnosis.checks.two_models import gradients, quantised
+from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, CutJudge, differs_beyond_a_cast
+from divergence.diagnosis.explain import ranking, rounding
+from divergence.diagnosis.index import Index, listed
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.verdict import Summary
+from divergence.errors import DivergenceError
+from divergence.numerics.formats import Array, coarsest
+from divergence.sides.base import Pass
+from divergence.sides.matching import is_boundary
+from divergence.terms import Slot
+from divergence.trace.result import Finding, Partners
+from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, Unchecked
+
+_UNGUIDED = "Side 1 is a trace, so a fault that moves the outputs no more than rounding does is not found."
+_DRAWN = "it draws random numbers that the other model cannot be given; compare them with no draws"
+
+
+def differ_in_form(a: Recording, b: Recording) -> bool:
+    """A model that is compiled on one side has the same form."""
+    if any(COMPILED in call.ops and not call.quantisation for call in (*a.calls, *b.calls)):
+        return a.calls[0].type != b.calls[0].type
+    return [(call.type, call.quantisation) for call in a.calls] != [(c.type, c.quantisation) for c in b.calls]
+
+
+class TwoModels:
+    """Side 0's pass must carry a rounding control. Findings have its names."""
+
+    def __init__(
+        self, summary: Summary, passes: list[Pass], store: Store, progress: Callable[[str], None]
+    ) -> None:
+        self._summary, self._passes, self._store, self._progress = summary, passes, store, progress
+        self._a, self._b = passes[0].recording, passes[1].recording
+        self._line_up = LineUp(passes, store, progress)
+
+    def judge(self, asked: tuple[str, ...]) -> list[Finding]:
+        line_up, summary = self._line_up, self._summary
+        self._progress("Lining the models up")
+        batches = ([entry.tensor.checksum for entry in side.role("batch")] for side in (self._a, self._b))
+        if not line_up.is_guided and sorted(next(batches)) != sorted(next(batches)):
+            raise DivergenceError(
+                "The traces are of two models and two batches. Record both with the same --input."
+            )
+        forced = line_up.quantised_by_name() | line_up.asked_for(asked)
+        match = line_up.run(forced)
+        reweighted = self._with_other_weights()
+        if line_up.is_guided:
+            forced = {**self._by_name(reweighted), **forced}
+            match = line_up.run(forced) if forced != match.forced else match
+        if not quantised.hides_its_layers(self._b, line_up.is_guided) and (
+            line_up.is_guided or not reweighted
+        ):
+            match = line_up.with_cuts(match)
+        cuts = CutJudge(line_up, self._passes, self._store, reweighted)
+        match = cuts.without_false_pairs(match)
+        if line_up.is_guided and (faults := [cut for cut in cuts.judge(match) if not cut.is_rounding]):
+            match = line_up.run({**match.forced, **{cut.entry.slot: cut.place for cut in faults}}, keeps=True)
+        pair, ledger = self._ledger(match)
+        judged = cuts.judge(match)
+        self._enter(ledger, judged)
+        if loose := [cut.call.layer for cut in judged if cut.is_rounding and cut.place in cuts.not_replayed]:
+            reason = "with no float64 rerun, they were held to the rounding control, which may be looser"
+            ledger.gaps.append(Unchecked(f"small faults in {listed(loose)}", reason))
+        ledger.add(
+            float64.optimisation_faults(
+                [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
+            )
+        )
+        ranked = ranking.ranking(
+            self._passes[0], match.recording if line_up.is_guided else None, judged, self._progress
+        )
+        findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
+        ledger.add(findings)
+        quantised.add_finding(ledger, self._passes, judged, ranked, pair, bool(line_up.open_ends(match)))
+        if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
+            ledger.gaps.append(Unchecked("the later layers", f"the search ends at {MOST_CUTS} differences"))
+        if not line_up.is_guided:
+            ledger.notes.append(_UNGUIDED)
+        self._settle(pair, ledger, match)
+        summary.result.pairing = self._pairing(match, asked)
+        return summary.add(pair, ledger)
+
+    def _with_other_weights(self) -> dict[str, list[Entry]]:
+        """For two checkpoints of one model: the state that differs, by layer."""
+        if [call.key for call in self._a.calls] != [call.key for call in self._b.calls] or differ_in_form(
+            self._a, self._b
+        ):
+            return {}
+        theirs, found = {entry.slot: entry for entry in self._b.role("state")}, dict[str, list[Entry]]()
+        pair = Pair(self._a, self._b, self._store)
+        for entry in self._a.role("state"):
+            if (other := theirs.get(entry.slot)) and differs_beyond_a_cast(pair, entry.tensor, other.tensor):
+                found.setdefault(entry.layer, []).append(entry)
+        return found
+
+    def _by_name(self, reweighted: dict[str, list[Entry]]) -> dict[Slot, int | None]:
+        """What is known to differ is paired by its name: the work of layers that read other weights."""
+        names = {f"{e.layer}.{e.path}".lstrip(".") for entries in reweighted.values() for e in entries}
+        theirs = self._b.slots()
+        return {
+            entry.slot: place
+            for place, entry in enumerate(self._a.entries)
+            if is_boundary(entry) and entry.is_own_work and entry.slot in theirs
+            if names.intersection(self._a.calls[entry.owner].uses)
+        }
+
+    def _name_for(self, layer: str, match: Match) -> str:
+        """The first model's layer whose result one of the second's makes, or next leads to."""
+        entries = match.recording.entries
+        start = next(
+            (n for n, entry in enumerate(entries) if (entry.layer, entry.role) == (layer, "output")), 0
+        )
+        place = next((entry.partner for entry in entries[start:] if entry.partner is not None), None)
+        return "" if place is None else self._a.calls[max(self._a.entries[place].owner, 0)].layer
+
+    def _ledger(self, match: Match) -> tuple[Pair, Ledger]:
+        """Both free passes under the first model's names, with only the tensors that have a partner."""
+        free = self._b.slots()
+        partners = {
+            place: free[entry.slot] for place, entry in reversed(list(match.pairs())) if entry.slot in free
+        }
+        by_slot = {a.slot: b for a, b in paired_outputs(self._a, self._b)}
+        for entry in (entry for entry in self._a.role("output") if entry.slot.is_written_state):
+            other = free.get(entry.slot._replace(layer=self._line_up.names.get(entry.layer, "")))
+            by_slot.update({entry.slot: other} if other and other.tensor.shape == entry.tensor.shape else {})
+        entries = []
+        for place, entry in enumerate(self._a.entries):
+            other = by_slot.get(entry.slot) or (
+                partners.get(first_holder(self._a, place)) if is_boundary(entry) else None
+            )
+            if other and (other.tensor.shape == entry.tensor.shape or entry.slot in by_slot):
+                tensor = self._shaped_like(entry, other.tensor)
+                entries.append((entry, replace(entry, tensor=tensor, control=other.control)))
+        mine, theirs = (
+            [replace(both[side], alias_of=None if both[0].alias_of is None else 0) for both in entries]
+            for side in (0, 1)
+        )
+        first = replace(self._a, entries=mine, backward=False, used_indices=[])
+        calls = [replace(c, inner=coarsest([c.inner or c.dtype, self._line_up.dtype])) for c in first.calls]
+        second = replace(self._b, calls=calls, entries=theirs, backward=False, used_indices=[])
+        pair = Pair(first, second, self._store, tolerance=self._summary.tolerance)
+        ledger = Ledger(pair)
+        compared = {entry.slot.call_key for entry in mine if entry.role == "output"}
+        compared |= {self._a.calls[entry.owner].key for entry in mine if entry.is_own_work}
+        ledger.keep_calls(
+            compared, "they have no counterpart; they were compared as part of what follows them"
+        )
+        ledger.gaps += self._lone_outputs()
+        return pair, ledger
+
+    def _lone_outputs(self) -> list[Unchecked]:
+        """One model may return more. If both have outputs left over, those may be meant as pairs."""
+        pairs = paired_outputs(self._a, self._b)
+        lone = [
+            [entry.path for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
+            for side, recording in enumerate((self._a, self._b))
+        ]
+        return [
+            Unchecked(f"side {side}'s output {listed(paths)}", "the other model has none like it", all(lone))
+            for side, paths in enumerate(lone)
+            if paths
+        ]
+
+    def _shaped_like(self, entry: Entry, other: Stored) -> Stored:
+        """The same elements in the same order are the same output, as when an export adds an axis of one."""
+        if other.shape == entry.tensor.shape or other.size != entry.tensor.size or not other.ref:
+            return other
+        values = self._store.get(other)
+        return self._store.put(Array(values.dtype, values.data.reshape(entry.tensor.shape)), entry.role)
+
+    @staticmethod
+    def _enter(ledger: Ledger, judged: list[Cut]) -> None:
+        for cut in judged:
+            if line := ledger.calls.get((cut.call.key, "forward")):
+                line.note(cut.error.rel, cut.limit.rel)
+                line.agree() if cut.is_rounding else line.explain()
+        for line in ledger.calls.values():
+            line.agree()  # what is left hands on a tensor that was judged where it was made
+        for cut in judged:
+            if cut.is_drawn and (line := ledger.calls.get((cut.call.key, "forward"))):
+                line.leave(_DRAWN)
+
+    def _settle(self, pair: Pair, ledger: Ledger, match: Match) -> None:
+        results.nothing_tested(pair, ledger)
+        if not pair.sides[1].recording.outputs():
+            ledger.gaps.append(Unchecked("the outputs", "a model returns no tensor", essential=True))
+        if any(line.reason == _DRAWN for line in ledger.calls.values()):
+            return  # the results differ, and nothing can tell why
+        if not ledger.findings and pair.tolerance:
+            rounding.hold_to_tolerance(pair, ledger)
+        elif not ledger.findings:
+            results.settle_results(pair, ledger, [], None)
+            ledger.add(rounding.unexplained(pair, ledger))
+        if not self._summary.result.header.backward:
+            ledger.gaps.append(Unchecked("the backward pass", "it was not run"))
+        elif not ledger.findings:
+            gradients.judge(Index(self._a), Index(self._b), match, self._store, ledger, self._summary)
+        if ledger.findings:
+            ledger.explain_results()
+
+    def _pairing(self, match: Match, asked: tuple[str, ...]) -> list[Partners]:
+        """Layers whose outputs are paired. Of several names for one tensor, each side's innermost stands."""
+        named = {word.partition("=")[2] for word in asked}
+        found = []
+        for place, entry in match.pairs():
+            mine = self._a.entries[place]
+            if entry.role == mine.role == "output" and mine.layer and entry.layer:
+                how = (
+                    "as asked"
+                    if entry.layer in named
+                    else "by name"
+                    if entry.layer == self._line_up.names.get(mine.layer)
+                    else "by values"
+                )
+                found.append(Partners(mine.layer, entry.layer, how))
+        return list(dict.fromkeys(found))
