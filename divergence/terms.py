@@ -9,6 +9,7 @@ Phase = Literal["setup", "forward", "backward", "optimizer"]
 Role = Literal[
     "state", "batch", "target", "input", "output", "draw", "index", "picked", "upstream", "grad",
     "input_grad", "output_grad", "param_grad", "whole_grad", "update",
+    "plain_output", "plain_grad", "inference_output",
 ]  # fmt: skip
 Cause = Literal[
     "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel", "nondeterministic",
@@ -28,6 +29,7 @@ PHASE_OF: dict[Role, Phase] = {
     "upstream": "backward", "grad": "backward", "input_grad": "backward", "output_grad": "backward",
     "param_grad": "backward", "whole_grad": "backward",
     "update": "optimizer",
+    "plain_output": "forward", "plain_grad": "backward", "inference_output": "forward",
 }  # fmt: skip
 OWN_WORK: tuple[Role, ...] = ("input", "output", "index", "picked", "grad")  # made by one call's own code
 TOTALS: tuple[Role, ...] = ("input_grad", "output_grad", "param_grad")  # autograd's sums of `grad` entries

@@ -106,6 +106,8 @@ class Index:
             return f"the {'indices' if slot.role == 'index' else 'values'} from {picking_op(slot)}"
         if slot.path.startswith(MASK_OF):
             return "the mask of its output"
+        if slot.role == "inference_output":
+            return result_name(slot)
         if slot.is_effect:
             return f"its argument {name}"
         return f"its {slot.role.replace('_grad', ' gradient')} {slot.path}".strip()
@@ -116,6 +118,8 @@ def result_name(slot: Slot) -> str:
     name = state_name(slot.layer, slot.path.partition(".")[2] if slot.is_effect else slot.path)
     if slot.path.startswith(MASK_OF):
         return "the mask of the model's output"
+    if slot.role == "inference_output":
+        return f"{result_name(slot.with_role('output'))} without gradients"
     if slot.role in ("param_grad", "update"):
         return f"the {'update' if slot.role == 'update' else 'gradient'} of {name}"
     if slot.role == "state" or slot.is_written_state:

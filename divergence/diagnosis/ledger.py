@@ -1,126 +1,187 @@
-"""What is known about one step. Every line starts as unknown, and only evidence settles it."""
+"""What is known about one step. Every line starts as unknown, and nothing that is entered can be taken back."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from divergence.diagnosis.index import listed, result_name
+from divergence.diagnosis.findings import when
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.pair import Pair, same
 from divergence.terms import LAYER_PHASES, CallKey, Phase, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Unchecked
+from divergence.trace.schema import Call
 
 CallPhase = tuple[CallKey, Phase]
-_BY_LAYER = ("state", "param_grad", "update")
+Line = CallPhase | Slot  # one pass of a layer call, or one result
+Status = Literal["unknown", "agreed", "inherited", "diverged"]
+
+
+class Doubt(NamedTuple):
+    """Something that was not compared."""
+
+    what: str
+    gap: Gap
+    reason: str  # the gap's text, filled in
+    figures: str = ""
 
 
 @dataclass
-class Line:
-    """`explained` means that it differs, or may, because of a finding at another line."""
-
+class _Evidence:
     what: str
-    status: Literal["unknown", "agreed", "diverged", "explained"] = "unknown"
-    reason: str = "nothing compared it"  # why it is still unknown
-    figures: str = ""  # to go with the reason
-    essential: bool = True  # whether that stands in the way of agreement
-    error: float | None = None  # of a call's own code
+    has_agreed: bool = False
+    inherits: bool = False
+    doubts: list[Doubt] = field(default_factory=list)
+    error: float | None = None
     limit: float = 0.0
-
-    def agree(self) -> None:
-        self.status = "agreed" if self.status == "unknown" else self.status
-
-    def explain(self) -> None:
-        self.status = "explained" if self.status == "unknown" else self.status
-
-    def leave(self, reason: str, essential: bool = True) -> None:
-        if self.status != "diverged":
-            self.status, self.reason, self.essential = "unknown", reason, essential
-
-    def note(self, error: float, limit: float = 0.0) -> None:
-        self.error, self.limit = max(self.error or 0.0, error), max(self.limit, limit)
 
 
 class Ledger:
-    """A line for each pass of each layer call, and one for each output, gradient, weight and state change."""
+    """A doubt outweighs agreement, and a finding outweighs both, in whatever order they are entered.
 
-    def __init__(self, pair: Pair, skip_root: bool = False) -> None:
-        self.findings: list[Finding] = []
-        self.is_explained = False  # by a finding that other ranks have
-        self.notes: list[str] = []
-        self.gaps: list[Unchecked] = []  # what has no line, such as a pass that never ran
-        self.calls: dict[CallPhase, Line] = {}
-        self.results: dict[Slot, Line] = {}
-        # Under --layers, the model's own code holds all that was left out.
-        self.selected: list[Call] = [call for call in pair.shared if call.parent >= 0 or not skip_root]
-        for call in self.selected:
+    `reword` may give each finding a more exact reason as it is added.
+    """
+
+    def __init__(self, reword: Callable[[Finding], Finding] = lambda finding: finding) -> None:
+        self._reword = reword
+        self._lines: dict[Line, _Evidence] = {}
+        self._findings: list[Finding] = []
+        self._blamed: set[Line] = set()
+        self._effects: set[int] = set()  # the positions of findings that only follow from another
+        self._skipped: list[Doubt] = []
+        self._notes: list[str] = []
+        self.selected: list[Call] = []  # the calls that both sides made and that have lines
+        # Calls whose two results are both within the limit, though one is far further from float64.
+        self.lopsided: list[Finding] = []
+
+    # Writing
+
+    def open(self, line: Line, what: str) -> None:
+        self._lines.setdefault(line, _Evidence(what))
+
+    def open_calls(
+        self, pair: Pair, skip_root: bool = False, only: Collection[CallKey] | None = None
+    ) -> None:
+        """A line for each pass of each call. Equal bits settle it at once."""
+        for call in pair.shared:
+            # Under --layers, the model's own code holds all that was left out.
+            if (skip_root and call.parent < 0) or (only is not None and call.key not in only):
+                continue
+            self.selected.append(call)
             for phase in LAYER_PHASES:
-                if phase == "forward" or pair.own_work(call.key, phase):
-                    self._open_call(pair, call, phase)
+                work = pair.own_work(call.key, phase)
+                if work or phase == "forward":
+                    self.open((call.key, phase), pair.named(call.layer))
+                    if all(same(a.tensor, b.tensor) for a, b in work):
+                        self.agree((call.key, phase), 0.0, 0.0)
         for side, other in (pair.sides, pair.sides[::-1]):
             for call in side.recording.calls:
-                if call.key not in other.calls and call.key not in pair.structure.absorbed:
-                    line = self.calls[call.key, "forward"] = Line(pair.named(call.layer))
-                    line.leave("only one side made these calls", essential=False)
-        self.open_results(pair)
+                is_lone = call.key not in other.calls and call.key not in pair.structure.absorbed
+                if is_lone and (only is None or call.key in only):
+                    self.open((call.key, "forward"), pair.named(call.layer))
+                    self.unknown((call.key, "forward"), Gap.ONE_SIDED_CALL)
 
-    def _open_call(self, pair: Pair, call: Call, phase: Phase) -> None:
-        line = self.calls[call.key, phase] = Line(pair.named(call.layer))
-        if all(same(a.tensor, b.tensor) for a, b in pair.own_work(call.key, phase)):
-            line.agree()
+    def agree(self, line: Line, error: float, limit: float) -> None:
+        if not error <= limit < float("inf"):
+            raise AssertionError(f"an error of {error} against a limit of {limit} is no agreement")
+        self._lines[line].has_agreed = True
 
-    def open_results(self, pair: Pair) -> None:
-        """Add the lines of results that have none yet. Equal bits settle them at once."""
-        for index in pair.sides:
-            for slot in (entry.slot for entry in index.recording.results() if entry.slot not in self.results):
-                line = self.results[slot] = Line(
-                    result_name(
-                        slot._replace(layer=pair.named(slot.layer)) if slot.role in _BY_LAYER else slot
-                    )
-                )
-                a, b = (side.entries.get(slot) for side in pair.sides)
-                if a and b and same(a.tensor, b.tensor):
-                    line.agree()
+    def unknown(self, line: Line, gap: Gap, figures: str = "", **words: object) -> None:
+        evidence = self._lines[line]
+        evidence.doubts.append(Doubt(evidence.what, gap, gap.value.format(**words), figures))
+
+    def inherit(self, line: Line) -> None:
+        """It differs, or may, because of a finding. If there turns out to be none, it counts as unknown."""
+        self._lines[line].inherits = True
 
     def add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.findings.append(finding)
+            self._findings.append(self._reword(finding))
             phase: Phase = "forward" if finding.phase == "setup" else finding.phase
-            if line := self.calls.get((CallKey(finding.layer, finding.call), phase)):
-                line.status = "diverged"
+            self._blamed.add((CallKey(finding.layer, finding.call), phase))
 
-    def keep_calls(self, keys: Collection[CallKey], reason: str) -> None:
-        """Drop the lines of the other calls, and list those with the reason."""
-        if dropped := [line.what for (key, _), line in self.calls.items() if key not in keys]:
-            self.gaps.append(Unchecked(listed(dropped), reason))
-        self.calls = {place: line for place, line in self.calls.items() if place[0] in keys}
-        self.selected = [call for call in self.selected if call.key in keys]
+    def inherit_from(self, fault: Finding) -> None:
+        """What has been found so far, at the place of this fault or after it, is only its effect."""
+        place = fault.step, fault.part, fault.layer, fault.call, fault.phase
+        for position, found in enumerate(self._findings):
+            if (
+                when(found) >= when(fault)
+                or (found.step, found.part, found.layer, found.call, found.phase) == place
+            ):
+                self._effects.add(position)
+        for line in self._lines:
+            self.inherit(line)
 
-    def explain_results(self) -> None:
-        for line in self.results.values():
-            line.explain()
+    def measure(self, line: Line, error: float = 0.0, limit: float = 0.0) -> None:
+        """Figures for the table of layers. They settle nothing."""
+        evidence = self._lines[line]
+        evidence.error, evidence.limit = max(evidence.error or 0.0, error), max(evidence.limit, limit)
 
-    def unchecked(self, has_findings: bool, told: set[tuple[str, bool]]) -> list[Unchecked]:
-        """The open lines, by reason. With no finding to point to, an explained line is open too.
+    def skip(self, what: str, gap: Gap, figures: str = "", **words: object) -> None:
+        """For what has no line, such as a pass that never ran."""
+        self._skipped.append(Doubt(what, gap, gap.value.format(**words), figures))
 
-        A reason is given once, at its first step: `told` has those of earlier steps, and gets these.
-        """
-        groups: dict[tuple[str, bool], list[Line]] = {}
-        for line in [*self.calls.values(), *self.results.values()]:
-            is_open = line.status == "unknown" or (line.status == "explained" and not has_findings)
-            if is_open and (line.reason, line.essential) not in told:
-                groups.setdefault((line.reason, line.essential), []).append(line)
-        told.update(groups)
+    def note(self, *notes: str) -> None:
+        self._notes += notes
+
+    # Reading
+
+    def __contains__(self, line: Line) -> bool:
+        return line in self._lines
+
+    @property
+    def calls(self) -> list[CallPhase]:
+        return [line for line in self._lines if not isinstance(line, Slot)]
+
+    @property
+    def results(self) -> list[Slot]:
+        return [line for line in self._lines if isinstance(line, Slot)]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The origins. Other code in a call's forward pass accounts for other code in its backward pass."""
+        found = [f for position, f in enumerate(self._findings) if position not in self._effects]
+        earlier = {(f.layer, f.call) for f in found if f.phase in ("setup", "forward")}
+        return [
+            f
+            for f in found
+            if not (f.cause == "code" and f.phase == "backward" and (f.layer, f.call) in earlier)
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
+    def status(self, line: Line) -> Status:
+        evidence = self._lines[line]
+        if line in self._blamed:
+            return "diverged"
+        if evidence.has_agreed and not evidence.doubts:
+            return "agreed"
+        return "inherited" if evidence.inherits else "unknown"
+
+    def what(self, line: Line) -> str:
+        return self._lines[line].what
+
+    def figures(self, line: Line) -> tuple[float | None, float]:
+        """The error of a call's own code, and its limit."""
+        return self._lines[line].error, self._lines[line].limit
+
+    def lines_with(self, *gaps: Gap) -> list[Line]:
+        return [line for line, known in self._lines.items() if any(d.gap in gaps for d in known.doubts)]
+
+    def doubts(self, has_findings: bool) -> list[Doubt]:
+        """Those of the lines that are still open, then all that was skipped."""
         found = []
-        for (reason, essential), lines in groups.items():
-            figures = f" (the first is {lines[0].figures})" if lines[0].figures else ""
-            found.append(Unchecked(listed([line.what for line in lines]), reason + figures, essential))
-        return found + self.gaps
+        for line, evidence in self._lines.items():
+            status = self.status(line)
+            if status == "unknown" or (status == "inherited" and not has_findings):
+                found += evidence.doubts or [Doubt(evidence.what, Gap.NOT_COMPARED, Gap.NOT_COMPARED.value)]
+        return found + self._skipped
 
     def coverage(self) -> tuple[int, int]:
         """How many calls were compared, and how many there were."""
         every = {key for key, _ in self.calls}
-        return len(every - {key for (key, _), line in self.calls.items() if line.status == "unknown"}), len(
-            every
-        )
+        unknown = {line[0] for line in self.calls if self.status(line) == "unknown"}
+        return len(every - unknown), len(every)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,13 @@ from divergence.diagnosis.align import by_name
 from divergence.diagnosis.index import Index
 from divergence.numerics import sketch
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import Limit
-from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure
+from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure, together
 from divergence.numerics.padding import Padding, is_other_spelling
+from divergence.reasons import Reason
 from divergence.spec import Tolerance
-from divergence.terms import OUTSIDE, CallKey, Cause, Phase, Role, Slot
+from divergence.terms import OUTSIDE, CallKey, Phase, Role, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Entry, Recording, Store, Stored, is_result
 
@@ -34,6 +36,7 @@ class Pair:
         self.sides = Index(a), Index(b)
         self.store, self.step, self.tolerance = store, step, tolerance
         self.part, self.model, self.named = part, b.model, b.named
+        self.called = b.model, b.prefix  # which model of a script, and which part of it
         self.structure = by_name.structure(a, b)
         self.padding = a.padding if a.padding == b.padding else None
         self.estimated = False
@@ -56,6 +59,40 @@ class Pair:
         return min(differing, key=lambda e: e.phase != "setup", default=None)
 
     @cached_property
+    def real(self) -> Pair:
+        """The same step with the results that each side gives when nothing watches it."""
+        a, b = (side.recording.as_shipped() for side in self.sides)
+        if a is self.sides[0].recording and b is self.sides[1].recording:
+            return self
+        return Pair(a, b, self.store, self.step, self.tolerance, self.part)
+
+    @property
+    def results_differ(self) -> bool:
+        return self.real is not self and any(
+            not same(a.tensor, b.tensor) for a, b in self.real.matched() if is_result(b.slot)
+        )
+
+    @property
+    def has_estimated_outputs(self) -> bool:
+        return self.estimated and any(
+            not e.tensor.ref for side in self.sides for e in side.recording.outputs()
+        )
+
+    @cached_property
+    def flipped_by_rounding(self) -> list[Slot]:
+        """The indices that the model used and that differ, though the values that they pick hardly do."""
+        used = {
+            side.recording.entries[place].slot for side in self.sides for place in side.recording.used_indices
+        }
+        flipped = (
+            b.slot for a, b in self.matched("index") if b.slot in used and not same(a.tensor, b.tensor)
+        )
+        limit = output_limit(self.coarsest_precision)
+        return [
+            s for s in flipped if (picked := self.difference(s.with_role("picked"))) and picked.rel <= limit
+        ]
+
+    @cached_property
     def index_flipped(self) -> bool:
         return any(not same(a.tensor, b.tensor) for a, b in self.matched("index"))
 
@@ -71,7 +108,7 @@ class Pair:
     def difference(self, slot: Slot, ulp: bool = False, rows: bool = False) -> Difference | None:
         """Both sides running free; an estimate from sketches, or None if there is nothing to go by."""
         a, b = (side.entries.get(slot) for side in self.sides)
-        padding = self.padding if slot.role not in ("state", "update", "param_grad") else None
+        padding = self.padding if slot.role not in ("state", "update", "param_grad", "plain_grad") else None
         return self.between(a.tensor, b.tensor, ulp, rows, padding) if a and b else None
 
     def between(
@@ -139,17 +176,22 @@ class Pair:
         tensors = [side.entries[slot].tensor for side in self.sides]
         return all(tensor.ref and has_nan(self.store.get(tensor)) for tensor in tensors)
 
+    def together(self, slots: Iterable[Slot]) -> Difference:
+        """These tensors as if they were one. Those that cannot be measured are left out."""
+        known = {slot: difference for slot in slots if (difference := self.difference(slot))}
+        if all(difference.identical for difference in known.values()):
+            return IDENTICAL
+        for slot, difference in known.items():
+            tensor = self.sides[0].entries[slot].tensor
+            if difference.identical and (tensor.ref or tensor.sketch):
+                norm = self.sketch(tensor).norm
+                known[slot] = replace(difference, scale=norm, other_scale=norm)
+        return together(known.values())
+
     def pooled(self, role: Role, slots: Collection[Slot] | None = None) -> float:
         """One relative L2 distance for all the floating results of a role, or for these of them."""
-        distance = scale = 0.0
-        for a, b in self.matched(role):
-            wanted = is_result(b.slot) and (slots is None or b.slot in slots) and format_of(a.tensor.dtype)
-            if wanted and (a.tensor.ref or a.tensor.sketch) and (difference := self.difference(b.slot)):
-                if difference.rel == math.inf:
-                    return math.inf
-                norm = self.sketch(a.tensor).norm if difference.identical else difference.scale
-                distance, scale = math.hypot(distance, difference.distance), math.hypot(scale, norm)
-        return distance / scale if scale else 0.0
+        floats = (b.slot for a, b in self.matched(role) if is_result(b.slot) and format_of(a.tensor.dtype))
+        return self.together(slot for slot in floats if slots is None or slot in slots).rel
 
     def inherited(self, key: CallKey, phase: Phase, before: Slot | None = None) -> float:
         """The largest free-running error among a call's operands, or those it had `before` a result."""
@@ -173,10 +215,16 @@ class Pair:
     def coarsest_precision(self) -> str | None:
         return coarsest(self.precision(call.key) for call in self.shared)
 
+    @cached_property
+    def can_jump(self) -> bool:
+        """Whether the model picks indices or has thresholds, which a last bit can flip."""
+        return any(
+            side.recording.used_indices or traits.can_jump(*side.recording.calls) for side in self.sides
+        )
+
     @property
     def adapts_its_steps(self) -> bool:
-        """Whether the optimizer is of Adam's kind, whose step is not in proportion to the gradient."""
-        return any(side.recording.optimizer.get("type", "SGD") != "SGD" for side in self.sides)
+        return any(traits.adapts_its_steps(side.recording.optimizer) for side in self.sides)
 
     @property
     def whole_model(self) -> Call:
@@ -186,7 +234,7 @@ class Pair:
         return replace(root, layer=OUTSIDE, type=self.model) if recording.prefix else root
 
     def finding(
-        self, call: Call, phase: Phase, cause: Cause, slot: Slot | None = None, **fields: Any
+        self, call: Call, phase: Phase, reason: Reason, slot: Slot | None = None, **fields: Any
     ) -> Finding:
         """A finding in `call`, about its tensor at `slot` if one is given."""
         fields.setdefault("order", call.start)
@@ -196,7 +244,7 @@ class Pair:
             call.layer,
             call.call,
             phase,
-            cause,
+            reason,
             self.step,
             part=self.part,
             model=self.model,

@@ -8,8 +8,8 @@ from pathlib import Path
 from divergence.diagnosis.checks import optimizer
 from divergence.diagnosis.checks.float64 import optimisation_faults
 from divergence.diagnosis.explain import causes
+from divergence.diagnosis.findings import fold, in_order
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.verdict import fold, in_order
 from divergence.terms import Phase
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Call, Header, Recording, Store

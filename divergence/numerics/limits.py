@@ -6,17 +6,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from divergence.numerics import thresholds
 from divergence.numerics.formats import FORMATS, Array, format_of
 from divergence.numerics.measure import Difference, measure
 from divergence.spec import Tolerance
 
-_LARGEST_FLIP = 0.08
-_WORST_ELEMENT = 4  # the worst element may stray this many times further than the L2 error
 
-
-def floors(dtype: str) -> int:
-    """How many noise floors a healthy kernel may be off. 16-bit kernels accumulate in float32."""
-    return 8 if _is_short(dtype) else 256
+def floors(dtype: str) -> float:
+    """How many noise floors a healthy kernel may be off."""
+    return thresholds.FLOORS_16_BIT if _is_short(dtype) else thresholds.FLOORS
 
 
 def _is_short(dtype: str) -> bool:
@@ -42,20 +40,27 @@ class Limit:
         rel = floors(f.name) * f.unit / 2
         # A constant that is rounded leans by up to one unit. Tensor cores may truncate, which leans too.
         lean = f.unit if _is_short(f.name) and f.name != "tf32" else rel
-        return Limit(rel, _WORST_ELEMENT * 2 * rel, (2 if _is_short(f.name) else 16) * rel, lean)
+        row = thresholds.WORST_ROW_16_BIT if _is_short(f.name) else thresholds.WORST_ROW
+        return Limit(rel, thresholds.WORST_ELEMENT * 2 * rel, row * rel, lean)
 
     @classmethod
     def of_noise(cls, noise: Difference) -> Limit:
         """As far as this noise went, whichever way it goes next time."""
         rel = noise.distance / (noise.scale or noise.other_scale or 1.0)
-        return cls(rel, _WORST_ELEMENT * noise.worst, 2 * noise.row, max(rel, noise.row))
+        return cls(
+            rel,
+            thresholds.WORST_ELEMENT * noise.worst,
+            thresholds.WORST_ROW_16_BIT * noise.row,
+            max(rel, noise.row),
+        )
 
     @classmethod
     def of_floor(cls, floor: Difference, dtype: str) -> Limit:
         limit = cls.of_noise(floor) * floors(dtype)
         if _is_short(dtype):
-            return replace(limit, lean=limit.rel / 16 + 2 * floor.lean)
-        return replace(limit, row=8 * limit.row)  # a long sum's error is not spread evenly over the rows
+            return replace(limit, lean=limit.rel * thresholds.LEAN_SHARE_16_BIT + 2 * floor.lean)
+        # A long sum's error is not spread evenly over the rows.
+        return replace(limit, row=thresholds.WORST_ROW * floor.row * floors(dtype))
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
@@ -88,13 +93,12 @@ class Limit:
 
 
 def piece_share(dtype: str) -> float:
-    """The share of its limit past which a compiled piece is looked into. Its floor adds up many layers'."""
-    return 1 / 3 if _is_short(dtype) else 1 / 16
+    return thresholds.PIECE_SHARE_16_BIT if _is_short(dtype) else thresholds.PIECE_SHARE
 
 
 def noise_samples(size: int) -> int:
     """How often to try noise on a result before calling it wrong. A few elements can stay put by luck."""
-    return 4 if size < 16 else 1
+    return 4 if size < thresholds.FEW_ELEMENTS else 1
 
 
 def control_noise(dtype: str | None) -> float:
@@ -107,12 +111,12 @@ def kink_noise(size: float, largest: float, norm: float) -> float:
 
     That costs one element at most, and by Markov's inequality seldom much more than the noise's root.
     """
-    return max(size, min(largest / (norm or 1.0), 10 * math.sqrt(size), _LARGEST_FLIP))
+    return max(size, min(largest / (norm or 1.0), 10 * math.sqrt(size), thresholds.LARGEST_FLIP))
 
 
 def control_margin(size: int) -> float:
     """How many times further than its control a tensor may move. Few elements make a noisy sample."""
-    return max(4.0, 10 ** (4 / max(size, 1)))
+    return max(thresholds.CONTROL_MARGIN, 10 ** (thresholds.SMALL_TENSOR_DIGITS / max(size, 1)))
 
 
 def _share(error: float, limit: float) -> float:
@@ -123,4 +127,23 @@ def _share(error: float, limit: float) -> float:
 
 def output_limit(dtype: str | None) -> float:
     """Outputs further apart than the square root of epsilon have lost half of their digits."""
-    return math.sqrt(2 * (format_of(dtype) or FORMATS["float32"]).unit)
+    return min(math.sqrt(2 * (format_of(dtype) or FORMATS["float32"]).unit), thresholds.GROSS)
+
+
+def inherited_limit(gap: float, gain: float) -> float:
+    """How far apart a result may be if what it is made from is `gap` apart. No gain makes a gross error."""
+    return min(gain * gap, max(thresholds.GROSS, thresholds.CLEARLY * gap))
+
+
+def is_multiple(difference: Difference, noise: float = 0.0, least: float = 0.0) -> bool:
+    """Whether one tensor is the other with another sign or size. Rounding adds noise, which does neither.
+
+    That says nothing of a tensor that is mostly noise: `noise` is how far a control moved it, as `gap` counts.
+    The sizes must differ by the share `least`, if that is more than usual.
+    """
+    larger = max(difference.scale, difference.other_scale)
+    if not math.isfinite(difference.gap) or 2 * noise * difference.least_scale >= larger:
+        return False
+    is_reversed = difference.distance > thresholds.REVERSED * larger
+    is_scaled = difference.norm_change > max(thresholds.GROSS, least, difference.gap / 2)
+    return is_reversed or is_scaled

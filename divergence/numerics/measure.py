@@ -46,6 +46,16 @@ class Difference:
         """`rel` against the smaller tensor, so that it is the same whichever side is wrong."""
         return max(self.rel, self.distance / self.other_scale if self.other_scale else 0.0)
 
+    @property
+    def least_scale(self) -> float:
+        """The norm that `gap` is taken over: the smaller one, unless that is zero."""
+        return min(self.scale or self.other_scale, self.other_scale or self.scale)
+
+    @property
+    def norm_change(self) -> float:
+        """How far apart the two norms are, as `gap` counts."""
+        return abs(self.other_scale - self.scale) / (self.least_scale or 1.0)
+
     def reversed(self) -> Difference:
         """The relative error of a against b."""
         return replace(self, scale=self.other_scale, other_scale=self.scale)
@@ -194,6 +204,20 @@ def _violates(a: Array, b: Array, tolerance: Tolerance) -> bool:
     comparable = (_comparable(a, b, x, y) for x, y in _pairs(a, b))
     rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
     return any((np.abs(y - x) > atol + rtol * np.abs(x)).any() for x, y, _ in comparable)
+
+
+def together(differences: Iterable[Difference]) -> Difference:
+    """The difference of several tensors as if they were one. Those that are equal must bring their norms."""
+    parts = list(differences)
+    return Difference(
+        identical=all(d.identical for d in parts),
+        distance=math.hypot(*(d.distance for d in parts)),
+        scale=math.hypot(*(d.scale for d in parts)),
+        other_scale=math.hypot(*(d.other_scale for d in parts)),
+        nonfinite=sum(d.nonfinite for d in parts),
+        mismatched=any(d.mismatched for d in parts),
+        estimated=any(d.estimated for d in parts),
+    )
 
 
 def widest(differences: Iterable[Difference]) -> Difference:

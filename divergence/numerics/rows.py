@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from divergence.numerics import thresholds
 from divergence.numerics.formats import MASK, Array, decode
 from divergence.numerics.ulp import CHUNK
 
 _SHORTEST_ROW = 16
 _TOWERING = 8  # an element counts for at most this many typical ones
 _LEAST_MASK = 16
-_FEWEST_TO_LEAN = 48  # elements
 _SAMPLE = 1024
-_SIGMAS = 3
 
 
 class Scale(NamedTuple):
@@ -87,10 +86,10 @@ def row_and_lean(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> t
     width = _width(a.shape)
     norms = np.maximum(squares, width / 4)
     worst, weight = math.sqrt((errors / norms).max()), float((squares / norms).sum())
-    if weight * width < _FEWEST_TO_LEAN:
+    if weight * width < thresholds.LEAN_ELEMENTS:
         return worst, 0.0
     slope = float((products / norms).sum()) / weight
     between_rows = float((((products - slope * squares) / norms) ** 2).sum()) / weight**2
     noise = max(float((errors / norms).sum()) / weight - slope**2, 0.0)
-    chance = _SIGMAS * math.sqrt(max(between_rows, noise / (weight * width)))
+    chance = thresholds.LEAN_SIGMAS * math.sqrt(max(between_rows, noise / (weight * width)))
     return worst, max(abs(slope) - chance - noise, 0.0)  # noise in `a` flattens the slope by its own square

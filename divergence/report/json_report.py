@@ -38,6 +38,8 @@ def render(result: Result) -> str:
             for e in result.outputs
         ],
         "first_bits": result.first_bits and _place(result.first_bits),
+        "followed": result.followed and asdict(result.followed),
+        "shown_step": result.shown_step,
         "curves": result.curves and asdict(result.curves),
         "repeats": result.repeats and _repeats(result.repeats),
         "generation": [{**asdict(each), "margin": each.margins[0]} for each in result.generation],
@@ -110,6 +112,7 @@ def _finding(result: Result, position: int) -> _Object:
         "model": finding.model or None,
         "confirmed": finding.confirmed,
         "allowed": finding.allowed,
+        "reason": finding.reason,
         "setting": finding.setting,
         "stage": finding.stage,
         "depends_on": finding.depends_on,

@@ -149,9 +149,19 @@ def _outputs(result: Result) -> str:
 
 
 def at_step(result: Result) -> str:
-    """A training keeps the rows and outputs of its first step with a finding, else with a difference."""
-    first = result.findings[0] if result.findings else result.first_bits
-    return f", at step {first.step}" if first and result.curves else ""
+    """Of many steps, the rows and outputs are those of the first with a finding, else with a difference."""
+    has_one = result.shown_step or (result.curves and (result.findings or result.first_bits))
+    return f", at step {result.shown_step}" if has_one else ""
+
+
+def _followed(result: Result) -> str:
+    if (followed := result.followed) is None or followed.steps <= followed.by_layer:
+        return ""
+    text = f"{followed.steps:,} followed to the end, {followed.by_layer:,} of them by layer"
+    if result.findings or result.verdict == "inconclusive":
+        return text
+    held = [f"the {kind} up to step {step:,}" for kind, step in followed.held_until.items()]
+    return f"{text}; the numbers held together" + (f": {', '.join(held)}" if held else " throughout")
 
 
 def _runs(result: Result) -> str:
@@ -231,6 +241,7 @@ def facts(result: Result) -> list[Fact]:
         Fact("No cure", lacking and f"these have no deterministic version: {lacking}"),
         Fact("Tokens", tokens.summary(result)),
         Fact("Outputs", _outputs(result)),
+        Fact("Steps", _followed(result)),
         Fact("Ranking", listed(ranking(result), 6)),
         Fact("Pairing", _pairing(result)),
         Fact("Bits", _first_bits(result)),

@@ -67,7 +67,7 @@ def _mapped(value: Any, change: Callable[[str, bool], str], is_name: bool = Fals
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {change(key, False): _mapped(item, change) for key, item in value.items()}
-    names = (field.name for field in dataclasses.fields(value))
+    names = (field.name for field in dataclasses.fields(value) if field.init)
     return type(value)(
         **{name: _mapped(getattr(value, name), change, name in _NAME_FIELDS) for name in names}
     )

@@ -52,7 +52,7 @@ def pass_name(phase: str) -> str:
 
 
 def is_tf32(finding: Finding) -> bool:
-    return finding.setting == "tf32"
+    return finding.reason == "tf32"
 
 
 def tf32_name(result: Result, finding: Finding) -> str:
@@ -132,7 +132,7 @@ def _error(result: Result, finding: Finding) -> str:
     difference, limit = finding.difference, finding.limit
     if difference is None:
         return f"in {finding.tensor}" if finding.tensor else ""
-    if finding.cause == "tie" and finding.setting != "token":  # the figures are the picked values'
+    if finding.reason == "tie":  # the figures are the picked values'
         apart = f"{amount(difference)} apart" if difference.rel else "equal"
         return f"{finding.tensor or 'the indices'} differ; the values that they pick are {apart}"
     text = amount(difference) + (f" in {finding.tensor}" if finding.tensor else "")
@@ -143,7 +143,7 @@ def _error(result: Result, finding: Finding) -> str:
         return text
     if finding.cause == "amplified":
         return f"{text}; the outputs' limit is {number(limit.rel)}"
-    if finding.counterpart and finding.cause == "weights" and finding.side is not None:
+    if finding.reason == "wrong_scales":
         return f"{text}; its bit width explains {number(limit.rel)}"
     text += f"; rounding limit {number(limit.rel)}"
     if difference.gap <= limit.rel and difference.worst > limit.worst:

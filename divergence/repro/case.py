@@ -93,7 +93,7 @@ def choose(result: Result, wanted: int | None) -> int:
             f"{result.path} has no finding, so there is nothing to reproduce. Give a result that diverged."
         )
     if wanted is None:
-        ranks = [(not (_has_operands(f) or f.graph), f.allowed, f.setting == "tf32") for f in findings]
+        ranks = [(not (_has_operands(f) or f.graph), f.allowed, f.reason == "tf32") for f in findings]
         return ranks.index(min(ranks)) + 1
     if not 1 <= wanted <= len(findings):
         raise DivergenceError(f"{result.path} has no finding {wanted}. Give 1 to {len(findings)}.")
@@ -145,7 +145,7 @@ def of_finding(trace: Trace, result: Result, position: int) -> Case:
         raise unfit("an op that takes no tensor")
     return Case(
         name, overload, arguments, tuple(reader.operands), op,
-        SideSpec.parse(info.spec), info, finding.setting == "tf32",
+        SideSpec.parse(info.spec), info, finding.reason == "tf32",
     )  # fmt: skip
 
 

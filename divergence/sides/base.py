@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from divergence.numerics.formats import Array
-from divergence.numerics.measure import Difference
 from divergence.sides.matching import Pairing
 from divergence.spec import Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
 from divergence.trace.generation import Generation
 from divergence.trace.schema import Call, Diagnosis, Entry, Graph, Inner, Key, Recording, SideInfo, Unchecked
+from divergence.trace.summaries import StepSummary
 
 Numbered = tuple[int, Recording]  # a pass: the number by which its runner knows it, and what it left
 
@@ -97,8 +97,11 @@ class Runner(Protocol):
     def update(self, number: int, check: bool) -> tuple[dict[str, str], list[Entry]]:
         """Take the optimizer's step for a pass. Gives its options, and the updates."""
 
-    def unwatched(self, number: int) -> Difference:
-        """The widest difference between a pass and the same pass with nothing attached."""
+    def unwatched(self, number: int, backward: bool) -> dict[Slot, Array]:
+        """A pass's outputs with nothing attached, and its parameters' gradients if those could differ.
+
+        Without `backward`, it runs with no gradients at all, as inference does.
+        """
 
     def repair(self, number: int, slots: Collection[Slot], backward: bool) -> list[Entry]:
         """Run free with a guided pass's error at `slots` taken out; measure outputs and gradients."""
@@ -176,6 +179,8 @@ class Receiver(Protocol):
 
     def generated(self, generation: Generation) -> None: ...
 
+    def summarised(self, step: StepSummary) -> None: ...
+
     def renumber(self, keys: dict[Key, Key]) -> None:
         """The calls so far were numbered as steps, and have turned out to precede a training."""
 
@@ -201,6 +206,9 @@ class Side(Judged, Protocol):
         """What another side needs to run the same step, if this side has it."""
 
     def run(self, step: int, source: Recording | None, part: int = 0) -> Pass: ...
+
+    def add_real_results(self, done: Pass, side: str) -> None:
+        """If the side can run unwatched, add what it then gives to the pass. `side` is its name in notes."""
 
     def end_step(self, step: int, done: Pass) -> None:
         """In a training, take the optimizer's step and add it to the pass."""

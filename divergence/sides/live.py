@@ -6,6 +6,7 @@ from divergence.errors import ReplayError
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference, measure
 from divergence.sides.base import Pass, Runner
+from divergence.sides.real_results import add_real_results
 from divergence.spec import Job
 from divergence.terms import Slot
 from divergence.trace.schema import Recording, Store
@@ -32,6 +33,9 @@ class LiveSide:
         elif self._job.training:
             recording.entries += self.runner.weights()
         return Pass(recording, self.info, self.runner, number)
+
+    def add_real_results(self, done: Pass, side: str) -> None:
+        add_real_results(done, self._job, self._store, side)
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
         if not self._job.training:  # there, the companion is the control

@@ -8,7 +8,7 @@ from collections import Counter
 from divergence.spec import Watchlist
 from divergence.trace.schema import Key
 
-FOLLOWED_CALLS, FOLLOWED_STEPS = 32, 4  # without --steps: in all, and of a training
+FOLLOWED_CALLS, FOLLOWED_STEPS = 32, 4  # by layer, without --steps: in all, and of a training
 MOST_IN_FULL = 8
 CALLS_IN_A_STEP = {False: 32, True: 256}  # without gradients, as in validation, and with them
 
@@ -19,7 +19,8 @@ class Numbering:
     def __init__(self, wanted: Watchlist) -> None:
         self._wanted = wanted
         self.trains = False
-        self.step, self.first, self.left = 0, wanted.first_step, 0
+        self.step, self.first = 0, wanted.first_step
+        self.left = 0  # calls that could not be seen at all
         self._first_model: weakref.ref[object] | None = None
         self._step_is_over = False
         self._recorded = self._parts = 0
@@ -47,7 +48,6 @@ class Numbering:
         if self.step < self.first:
             return None
         if self.is_done or self._in_step[with_gradients] >= CALLS_IN_A_STEP[with_gradients]:
-            self.left += 1
             return None
         self._in_step[with_gradients] += 1
         self._recorded, self._parts = self._recorded + 1, self._parts + 1

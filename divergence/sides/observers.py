@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it
     from divergence.spec import Watchlist
     from divergence.trace.generation import Generation
     from divergence.trace.schema import Key, Recording, SideInfo, Store, Unchecked
+    from divergence.trace.summaries import StepSummary
 
 GENERATION = "transformers.generation.utils"
 PACKAGES = ("torch", "keras", "tf_keras", GENERATION)
@@ -99,6 +100,10 @@ class _Gate:
     def generated(self, generation: Generation) -> None:
         if self._observers.owner == self._package:
             self._observers.receiver.generated(generation)
+
+    def summarised(self, step: StepSummary) -> None:
+        if self._observers.owner is None or self._observers.owner == self._package:
+            self._observers.receiver.summarised(step)
 
     def renumber(self, keys: dict[Key, Key]) -> None:
         if self._observers.owner == self._package:

@@ -20,8 +20,6 @@ from divergence.sides.subjects import Live
 from divergence.spec import KERAS_BACKENDS, ONEDNN_ISA, Job, SideSpec, Source
 from divergence.trace.schema import SideInfo, Store
 
-_FOR_GRADIENTS = "The model was compiled for a backward pass. Inference has another graph: use --no-backward."
-
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
     if "SIGKILL" in ending:
@@ -84,13 +82,15 @@ class Runners(ExitStack):
             self.notes.append(
                 f"A side is {what}, which has no backward pass, so only the forward pass was run."
             )
-        if is_compiled := any(info.is_compiled for info in infos):
-            self.notes += [_FOR_GRADIENTS] * (self.job.backward and _FOR_GRADIENTS not in self.notes)
-        share_no_draws |= is_compiled
+        share_no_draws |= any(info.is_compiled for info in infos)
         if job.train and job.share_draws and not job.no_dropout and share_no_draws:
             self.job = replace(self.job, no_dropout=True)
             self.notes.append("These sides cannot share their random draws, so dropout was set to zero.")
         return self.job != job
+
+    def drop_gradients(self) -> None:
+        """Runners that are opened from now on run as inference does."""
+        self.job = replace(self.job, backward=False, training=None)
 
     def open_sides(self, *specs: SideSpec, travels: bool = False) -> list[LiveSide]:
         """For `compare`, which hands a side with `batch=N` its rows itself."""

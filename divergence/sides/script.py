@@ -48,8 +48,9 @@ class _Sender:
     """The parent's `Receiver`, from here."""
 
     def __init__(self, parent: Parent) -> None:
-        self.describe, self.take, self.generated, self.renumber, self.end = (
-            partial(parent.send, name) for name in ("describe", "take", "generated", "renumber", "end")
+        self.describe, self.take, self.generated, self.summarised, self.renumber, self.end = (
+            partial(parent.send, name)
+            for name in ("describe", "take", "generated", "summarised", "renumber", "end")
         )
 
 

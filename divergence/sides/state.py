@@ -7,14 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from divergence.numerics import sketch
+from divergence.numerics import sketch, thresholds
 from divergence.numerics.formats import Array, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
 from divergence.terms import Role
 from divergence.trace.schema import Check, Stored
-
-_FLOAT32_SLACK = 2.5e-4  # a bias correction such as 1 - 0.999**step loses three digits in float32
 
 
 def fingerprint(array: Array) -> Stored:
@@ -49,5 +47,16 @@ def check_update(old: Array, update: np.ndarray, expected: np.ndarray, roundings
         slack = 0.5 * roundings * f.spacing(np.maximum(np.abs(before), np.abs(before + expected)))
         unexplained = update - np.clip(update - expected, -slack, slack)
     error = measure(Array.of(expected), Array.of(unexplained))
-    rel = max(2 * Limit.nominal(f.name).rel, _FLOAT32_SLACK if f.mantissa == 23 else 1e-9)
-    return Check(replace(error, identical=False), Limit(rel, 16 * rel, math.inf, math.inf))
+    rel = max(
+        2 * Limit.nominal(f.name).rel,
+        thresholds.UPDATE_FLOAT32 if f.mantissa == 23 else thresholds.UPDATE_FLOAT64,
+    )
+    limit = Limit(rel, thresholds.UPDATE_WORST_ELEMENT * rel, math.inf, math.inf)
+    return Check(replace(error, identical=False), limit, _applied(update, expected))
+
+
+def _applied(update: np.ndarray, expected: np.ndarray) -> float:
+    """The slope of an update over the one that was meant. Rounding to nearest keeps that at 1 on average."""
+    with np.errstate(all="ignore"):
+        slope = float(np.vdot(expected, update).real / np.vdot(expected, expected).real)
+    return round(slope, 3) if math.isfinite(slope) else 1.0

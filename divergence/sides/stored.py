@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
 from divergence.trace.generation import Generation
 from divergence.trace.reader import Trace
 from divergence.trace.schema import Key, Recording
+from divergence.trace.summaries import StepSummary
 from divergence.trace.writer import Writer
 
 
@@ -21,6 +25,7 @@ class StoredSide:
             )
         self.trace, self.info, self._writer = trace, trace.header.sides[0], writer
         self.calls = {(key.step, key.part): key for key in trace.keys if not key.guided}
+        self._shift = 0
         self._latest: tuple[Key, Recording] | None = None
         if not self.calls:
             raise DivergenceError(f"{trace.path} holds no step. Record it again.")
@@ -36,6 +41,7 @@ class StoredSide:
 
     def shift(self, steps: int) -> None:
         """Number the steps from a later start."""
+        self._shift += steps
         self.calls = {(step + steps, part): key for (step, part), key in self.calls.items()}
 
     def saved_weights(self, step: int) -> list[str]:
@@ -63,6 +69,17 @@ class StoredSide:
 
     def run(self, step: int, source: Recording | None, part: int = 0) -> Pass:
         return Pass(self.recording(step, part), self.info)
+
+    @property
+    def is_shifted(self) -> bool:
+        return self._shift != 0
+
+    def summaries(self) -> Iterator[StepSummary]:
+        for step in self.trace.summaries():
+            yield replace(step, step=step.step + self._shift)
+
+    def add_real_results(self, done: Pass, side: str) -> None:
+        """A trace holds those that it was recorded with."""
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
         """A trace holds the control that was run when it was recorded."""

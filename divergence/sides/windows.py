@@ -71,8 +71,11 @@ def as_leader(whole: Pass, part: Recording, window: Window, store: Store) -> Pas
     """`whole` in the form of `part`. What it has no values for is `part`'s own, with no values to hand on."""
     theirs, calls = whole.recording.slots(), {call.key: call for call in whole.recording.calls}
     made: dict[tuple[object, ...], Stored | None] = {}
+    own_slots = part.slots()
 
     def cut(entry: Entry) -> Stored | None:
+        if (item := _item_of_its_row(entry.slot, theirs, own_slots, window)) is not None:
+            return item.tensor if item.tensor.ref else None
         other = theirs.get(entry.slot)
         if other is None or not other.tensor.ref or not _is_by_token(entry, other, part):
             return None
@@ -99,6 +102,23 @@ def as_leader(whole: Pass, part: Recording, window: Window, store: Store) -> Pas
     recording = replace(part, calls=described, entries=entries, notes=[], unchecked=whole.recording.unchecked)
     runner = whole.runner and cast(Runner, _CutRunner(whole.runner, window, recording))
     return Pass(recording, whole.info, runner, whole.number, is_partial=True)
+
+
+def _item_of_its_row(
+    slot: Slot, whole: dict[Slot, Entry], part: dict[Slot, Entry], window: Window
+) -> Entry | None:
+    """For an item of a list that has one for each row, such as a label: that row's item in the whole batch."""
+    names = slot.path.split(".")
+    for at in (at for at, name in enumerate(names) if name.isdigit() and len(window.rows) < window.all_rows):
+
+        def item(number: int, at: int = at) -> Slot:
+            return slot._replace(path=".".join([*names[:at], str(number), *names[at + 1 :]]))
+
+        lengths = ((whole, window.all_rows), (part, len(window.rows)))
+        if all(item(count - 1) in slots and item(count) not in slots for slots, count in lengths):
+            found = whole.get(item(window.rows[int(names[at])]))
+            return found if found and found.tensor.shape == part[slot].tensor.shape else None
+    return None
 
 
 def _is_by_token(entry: Entry, other: Entry, part: Recording) -> bool:

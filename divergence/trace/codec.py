@@ -54,9 +54,9 @@ def dumps(value: object) -> bytes:
     return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False, check_circular=False).encode()
 
 
-def loads(cls: type[T], data: bytes) -> T:
+def loads(cls: type[T], data: bytes, migrate: Callable[[Any], Any] = lambda value: value) -> T:
     """Raises ValueError or TypeError if the data is not a `cls`."""
-    return _reader(cls)(json.loads(data))  # type: ignore[arg-type]
+    return _reader(cls)(migrate(json.loads(data)))  # type: ignore[arg-type]
 
 
 def _expect(kind: type, value: Any) -> Any:
@@ -91,7 +91,8 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if dataclasses.is_dataclass(hint):
         build: Any = hint
         hints = get_type_hints(build)
-        fields = {stored: (name, _reader(hints[name])) for name, stored, _ in _fields(build)}
+        given = {each.name for each in dataclasses.fields(build) if each.init}  # the others follow from these
+        fields = {stored: (name, _reader(hints[name])) for name, stored, _ in _fields(build) if name in given}
         # Unknown fields are skipped, so that a release can add one without a new format version.
         return lambda value: build(
             **{fields[k][0]: fields[k][1](v) for k, v in _expect(dict, value).items() if k in fields}

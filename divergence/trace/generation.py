@@ -28,6 +28,8 @@ class Generation:
     left_out: list[str] = field(default_factory=list)  # options for speed that were turned off
     words: dict[str, str] = field(default_factory=dict)  # the text of each token that was picked, by id
     calls: list[tuple[int, int]] = field(default_factory=list)  # in a script: each step's recorded call
+    returned: str = ""  # in a script: a checksum of the tokens that `generate` gave it
+    search: dict[str, str] = field(default_factory=dict)  # the options that choose among the scored tokens
 
     @property
     def tokens(self) -> list[list[int]]:

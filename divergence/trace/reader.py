@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,13 +17,25 @@ from divergence.errors import DivergenceError
 from divergence.numerics import sketch
 from divergence.numerics.formats import DTYPES, Array, storage_of
 from divergence.terms import Role
-from divergence.trace import codec
+from divergence.trace import codec, summaries
+from divergence.trace.migrate import migrated
 from divergence.trace.result import Result
 from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Stored, state_name
+from divergence.trace.summaries import StepSummary
 
 T = TypeVar("T")
 MAX_INDEX_BYTES = 1 << 29
 _KEY = re.compile(r"side(\d+)/rank(\d+)/run(\d+)/step(\d+)/(?:part(\d+)/)?(free|guided)/index")
+_SIGNS_OF_CORRUPTION = (
+    OSError,
+    KeyError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    OverflowError,
+    zlib.error,
+)
 _FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_FLETCHER32}
 
 
@@ -67,7 +80,7 @@ class Trace:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, zlib.error) as error:
+        except _SIGNS_OF_CORRUPTION as error:
             reason = str(error).partition("\n")[0][:160]
             raise DivergenceError(
                 f"{self.path} is truncated or corrupt ({reason}). Copy or record it again."
@@ -84,9 +97,10 @@ class Trace:
             raise DivergenceError(
                 f"{self.path} is an HDF5 file, but not a divergence trace. Make one with divergence record."
             )
-        if (version := int(self._file.attrs["version"])) > VERSION:
+        self._version = int(self._file.attrs["version"])
+        if self._version > VERSION:
             raise DivergenceError(
-                f"{self.path} has format version {version}, and this release reads up to {VERSION}. "
+                f"{self.path} has format version {self._version}, and this release reads up to {VERSION}. "
                 "Upgrade divergence-cli."
             )
 
@@ -118,7 +132,7 @@ class Trace:
             dataset = self._file[name]
             if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind != "S" or dataset.shape != (1,):
                 raise ValueError(f"{name} is not text")
-            return codec.loads(cls, bytes(dataset[0]))
+            return codec.loads(cls, bytes(dataset[0]), lambda value: migrated(name, value, self._version))
 
     def result(self) -> Result:
         """The stored verdict."""
@@ -138,6 +152,19 @@ class Trace:
         with self._reading():
             _validate(recording)
         return recording
+
+    def summaries(self) -> Iterator[StepSummary]:
+        """Those of every step of a script, in order. A trace from before format 3 has none."""
+        return summaries.as_numbered(self._stored_summaries(), self.header.training_from)
+
+    def _stored_summaries(self) -> Iterator[StepSummary]:
+        repeats = summaries.Repeats()
+        for chunk in range(math.ceil(self.header.summaries / summaries.STEPS_IN_A_CHUNK)):
+            for step in self._text(f"summaries/{chunk}", list[StepSummary]):
+                repeats.put_back(step)
+                with self._reading():
+                    summaries.validate(step)
+                yield step
 
     def get(self, stored: Stored) -> Array:
         if stored.ref is None:

@@ -9,6 +9,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
+from divergence.reasons import MEANINGS, OF_THE_BATCHING, Reason
 from divergence.terms import Cause, Phase, Role, RowStatus, Verdict
 from divergence.trace.generation import Parting
 from divergence.trace.schema import Experiment, Graph, Header, Op, Stored, Unchecked
@@ -30,7 +31,7 @@ class Finding:
     layer: str
     call: int
     phase: Phase  # the JSON report's "pass"
-    cause: Cause
+    reason: Reason
     step: int = 0
     rank: int = 0
     ranks: list[int] = field(default_factory=list)  # all that it shows on, where shards were put together
@@ -50,18 +51,28 @@ class Finding:
     op: Op | None = None
     counterpart: str | None = None  # with two models: the second one's layer or node
     stage: str | None = None  # of a compiler or an export, that brings it
-    depends_on: str | None = None  # "rows", "padding" or "cache", if that is what sets the sides apart
     graph: Graph | None = None  # the layer's ops, if it is wrong only when compiled
     experiments: list[Experiment] = field(default_factory=list)
-    setting: str | None = None  # the one setting that explains all of `layers`: tf32, bfloat16 or mode
+    format: str | None = None  # the narrow dtype, or the scheme of a quantisation
     layers: list[str] = field(default_factory=list)
     cost: Cost | None = None
     fix: Fix | None = None
-    unsaved: bool = False  # about state that no checkpoint holds
     operands: dict[str, Stored] = field(default_factory=dict)  # the layer's inputs and weights
     allowed: bool = False
     order: float = 0.0  # when it happened, within its pass
     slots: list[tuple[str, int, Role, str]] = field(default_factory=list)  # the tensors that are wrong
+    # These follow from the reason.
+    cause: Cause = field(init=False)
+    setting: str | None = field(init=False, default=None)  # the one that explains all of `layers`
+    depends_on: str | None = field(init=False, default=None)  # "rows", "padding" or "cache"
+    unsaved: bool = field(init=False, default=False)  # about state that no checkpoint holds
+
+    def __post_init__(self) -> None:
+        meaning = MEANINGS[self.reason]
+        self.cause = meaning.cause
+        self.setting = meaning.setting and meaning.setting.format(self.format)
+        self.depends_on = self.reason if self.reason in OF_THE_BATCHING else None
+        self.unsaved = self.reason == "unsaved_weights"
 
 
 @dataclass(frozen=True)
@@ -138,6 +149,16 @@ class Repeats:
     no_deterministic_version: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Followed:
+    """How far two scripts were compared."""
+
+    steps: int
+    by_layer: int  # how many of those were recorded layer by layer
+    # Each kind of result that rounding took too far apart to judge, with the last step that was judged.
+    held_until: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass
 class Result:
     header: Header
@@ -149,6 +170,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     outputs: list[Effect] = field(default_factory=list)
+    shown_step: int = 0  # that of `rows` and `outputs`
+    followed: Followed | None = None
     first_bits: Place | None = None  # where the sides first differ at all
     curves: Curves | None = None
     repeats: Repeats | None = None

@@ -19,7 +19,7 @@ from divergence.trace.codec import stored_as
 from divergence.trace.generation import Generation
 
 FORMAT = "divergence"
-VERSION = 2
+VERSION = 3
 
 COMPILED = "compiled"  # in `Call.ops`, stands for all that a compiled, scripted or quantised layer ran
 NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed its batch
@@ -85,6 +85,7 @@ class Check:
 
     error: Difference
     limit: Limit
+    applied: float = 1.0  # of an update: the share of float64's step that the weights' dtype took
 
     @property
     def failed(self) -> bool:
@@ -306,6 +307,7 @@ class Recording:
     loss_scale: float | None = None
     clipping: Clipping | None = None
     padding: Padding | None = None  # by the first attention mask that a layer was given
+    dropout: dict[str, float] | None = None  # the rates that were set to zero for the comparison, by name
     unwatched: float = 0.0  # how far its results are from those of the same pass with nothing attached
     optimised: Inner | None = None  # the node that is wrong only when the whole graph is optimised
     holds_state: bool = False  # also written state and results that are no tensors, which format 1 lacks
@@ -339,6 +341,16 @@ class Recording:
         """What the step as a whole comes to. The rest is how it got there."""
         return [entry for entry in self.entries if is_result(entry.slot)]
 
+    def as_shipped(self) -> Recording:
+        """With the results of the pass that had nothing attached, where those differ."""
+        roles: dict[Role, Role] = {"plain_output": "output", "plain_grad": "param_grad"}
+        plain = {e.slot.with_role(roles[e.role]): e.tensor for e in self.role(*roles)}
+        if not plain:
+            return self
+        return replace(
+            self, entries=[replace(e, tensor=plain[e.slot]) if e.slot in plain else e for e in self.entries]
+        )
+
     def outputs(self) -> list[Entry]:
         """What the model returned."""
         return [e for e in self.role("output") if e.layer == "" and e.call == 0 and not e.slot.is_effect]
@@ -348,7 +360,9 @@ def is_result(slot: Slot) -> bool:
     """The model's outputs and their gradients, its inputs' and parameters' gradients, and its state."""
     if slot.role in ("output", "output_grad", "input_grad") and slot.call_key == ("", 0):
         return slot.role == "output" or not slot.is_effect
-    return slot.role in ("param_grad", "state", "update") or (slot.role == "output" and slot.is_written_state)
+    if slot.role == "output":
+        return slot.is_written_state
+    return slot.role in ("param_grad", "state", "update", "inference_output")
 
 
 def flat_structure(positional: int, named: Iterable[str] = ()) -> dict[str, Any]:
@@ -412,7 +426,9 @@ class Header:
     generate: int | None = None
     generations: list[Generation] = field(default_factory=list)  # of one side's trace
     resumed: bool = False  # a script whose optimizer had stepped before
-    follows: bool = False  # a script, recorded for as many calls as the default allows
+    follows: bool = False  # a script, recorded by layer for as many calls as the default allows
+    summaries: int = 0  # how many steps of a script have a summary
+    training_from: int | None = None  # the step at which a script's training began
     gaps: list[Unchecked] = field(default_factory=list)  # what was not recorded of a script
     notes: list[str] = field(default_factory=list)
 

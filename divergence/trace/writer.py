@@ -27,6 +27,7 @@ from divergence.trace import codec
 from divergence.trace.files import partial_name, unused_name, write_failure
 from divergence.trace.result import Result
 from divergence.trace.schema import FORMAT, VERSION, Header, Key, Recording, Store, Stored
+from divergence.trace.summaries import STEPS_IN_A_CHUNK, StepSummary
 
 Form = Literal["full", "sketch", "checksum"]
 _SCRATCH = "scratch:"
@@ -72,6 +73,8 @@ class Writer:
         self._offsets: dict[str, int] = {}
         self._group: tuple[str, Any] = "", None  # the last one written to
         self._lenders: list[Store] = []
+        self._summaries: list[StepSummary] = []  # not yet written
+        self._chunks = 0
         self._untimed = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         self._untimed.set_obj_track_times(False)
         with self._writing():
@@ -252,6 +255,16 @@ class Writer:
             text = np.array([data], f"S{len(data)}")
             self._file.create_dataset(name, data=text, compression="gzip", fletcher32=True)
 
+    def add_summary(self, step: StepSummary) -> None:
+        self._summaries.append(step)
+        if len(self._summaries) == STEPS_IN_A_CHUNK:
+            self._write_summaries()
+
+    def _write_summaries(self) -> None:
+        if self._summaries:
+            self._text(f"summaries/{self._chunks}", self._summaries)
+            self._summaries, self._chunks = [], self._chunks + 1
+
     def rename(self, keys: dict[Key, Key]) -> None:
         """Give recordings other places. Their tensors stay where they are."""
         with self._writing():
@@ -268,6 +281,7 @@ class Writer:
         return codec.loads(Recording, bytes(self._file[f"{key}/index"][0]))
 
     def publish(self, header: Header, result: Result | None = None) -> Path:
+        self._write_summaries()
         self._text("header", header)
         if result is not None:
             self._text("result", result)

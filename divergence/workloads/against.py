@@ -5,8 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from divergence.diagnosis import table
 from divergence.diagnosis.checks import setup
-from divergence.diagnosis.explain import rounding
+from divergence.diagnosis.gaps import Gap
+from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
@@ -16,13 +18,11 @@ from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.spec import Job, SideSpec, Training
 from divergence.trace.result import Effect, Result
-from divergence.trace.schema import Key, Recording, Unchecked
+from divergence.trace.schema import Key, Recording
 from divergence.workloads import generate, two_models, windowed
 from divergence.workloads.context import Context
 from divergence.workloads.diff import suggest_next
 from divergence.workloads.steps import compare_steps
-
-_PREPROCESSING = "the batch came from the trace; pass --input, or record each script with `divergence run`"
 
 
 def _refuse_other_options(
@@ -69,10 +69,31 @@ def job_of(stored: StoredSide, asked: Job) -> Job:
 
 def _outputs_on_own_batch(context: Context, live: LiveSide, theirs: Recording, step: int) -> list[Effect]:
     with suppress(DivergenceError):  # the finding says what is wrong with that batch
-        return rounding.effects(
+        return table.outputs(
             Pair(theirs, live.runner.record(step, live.batch(step))[1], context.writer, step)
         )
     return []
+
+
+def _batch_of(stored: StoredSide, job: Job, own_batch: bool) -> Recording | None:
+    source = stored.batch(min(stored.steps))
+    if source is None and not own_batch:
+        raise DivergenceError(
+            f"{stored.trace.path} is a light trace without its batch. Pass the same batch with --input."
+        )
+    return prompt_of(source, stored.generation()) if source is not None and job.generate else source
+
+
+def _list_what_a_script_lacks(summary: Summary, stored: StoredSide, first: Recording) -> None:
+    if first.prefix:
+        raise DivergenceError(
+            f"The script called the parts of {first.model} one by one, so its trace cannot guide the whole. "
+            "Record the script here too, and use `divergence diff`."
+        )
+    if len(stored.calls) > 1:
+        summary.skip("the script's later calls", Gap.LATER_CALLS)
+    if first.backward and not all(entry.tensor.ref for entry in first.outputs()):
+        summary.skip("the backward pass", Gap.NO_LOSS_GRADIENT)
 
 
 def against(
@@ -89,31 +110,15 @@ def against(
     header = context.header("compare", runners, runner, [stored.info, live.info])
     header.batch = f"the trace's ({trace.header.batch})"
     summary = Summary(header, context.allow, context.tolerance)
-    theirs, source = stored.recording(first), stored.batch(first)
-    if source is None and not own_batch:
-        raise DivergenceError(
-            f"{trace.path} is a light trace without its batch. Pass the same batch with --input."
-        )
-    if source is not None and job.generate:
-        source = prompt_of(source, stored.generation())
+    theirs, source = stored.recording(first), _batch_of(stored, job, own_batch)
     if not own_batch:
-        summary.skip(Unchecked("preprocessing", _PREPROCESSING))
+        summary.skip("preprocessing", Gap.PREPROCESSING)
     elif source is not None:
-        summary.result.findings += setup.inputs(
-            Pair(theirs, theirs, context.writer, first), (source, runner.batch(0))
-        )
-    is_script = trace.header.command == "run"
-    if is_script and len(stored.calls) > 1:
-        summary.skip(Unchecked("the script's later calls", "only `divergence run` follows a script's loop"))
-    if is_script and theirs.backward and not all(entry.tensor.ref for entry in theirs.outputs()):
-        summary.skip(
-            Unchecked("the backward pass", "a light trace lacks the loss's gradient", essential=True)
-        )
-    if theirs.prefix:
-        raise DivergenceError(
-            f"The script called the parts of {theirs.model} one by one, so its trace cannot guide the whole. "
-            "Record the script here too, and use `divergence diff`."
-        )
+        ledger = Ledger()
+        ledger.add(setup.inputs(Pair(theirs, theirs, context.writer, first), (source, runner.batch(0))))
+        summary.enter(ledger)
+    if is_script := trace.header.command == "run":
+        _list_what_a_script_lacks(summary, stored, theirs)
     for each in filter(None, (runner, live.companion)):
         each.imitate(theirs, freeze=is_script and theirs.backward)
     if not job.generate:

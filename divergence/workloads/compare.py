@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
 from divergence.sides.opening import Runners
@@ -33,13 +34,15 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
         context.allow,
         context.tolerance,
     )
+    ledger = Ledger()
     for number, side in enumerate(sides):
-        summary.result.findings += [
+        ledger.add(
             Finding(
                 layer, 0, "setup", "overflow", side=number, confirmed=True, tensor=path, detail=_OVERFLOWED
             )
             for layer, path in side.runner.overflowed()
-        ]
+        )
+    summary.enter(ledger)
     if job.generate:
         with context.writer.keeping(Key()):
             prompt = first.batch(0)
@@ -50,4 +53,7 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
         windowed.compare_rows(context, summary, sides, small)
     else:
         compare_steps(context, summary, sides, ((step, 0) for step in range(job.steps)), lead)
+    if summary.differs_only_in_inference:
+        runners.drop_gradients()
+        compare_steps(context, summary, runners.open_sides(*specs), [(0, 1)], lead)
     return context.publish(summary.finish())

@@ -64,7 +64,7 @@ class Context:
             return self.writer.keep(stored, "input", key, "checksum")
 
         # TF32 is expected, so a light result has room for the other findings first.
-        for finding in sorted(findings, key=lambda finding: finding.setting == "tf32"):
+        for finding in sorted(findings, key=lambda finding: finding.reason == "tf32"):
             change = keep if not self.writer.is_light or self._has_room_for(finding) else describe
             finding.op = finding.op and finding.op.with_operands(change)
             finding.graph = finding.graph and finding.graph.with_operands(change)

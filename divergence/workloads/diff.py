@@ -8,17 +8,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from divergence.diagnosis.checks.ranks.faults import is_of_ranks
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
+from divergence.reasons import OF_A_SCRIPT, OF_RANKS
 from divergence.sides.stored import StoredSide
 from divergence.sides.stored_ranks import Launch, open_launch
 from divergence.trace.files import launch_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
-from divergence.trace.schema import Header, Unchecked
-from divergence.workloads import generate, joined_ranks, two_models
+from divergence.trace.schema import Header
+from divergence.workloads import generate, joined_ranks, to_the_end, two_models
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
@@ -34,7 +35,7 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         else:
             for rank in sorted(a.ranks.keys() & b.ranks.keys()):
                 _one_rank(context, summary, a.ranks[rank], b.ranks[rank], rank)
-        summary.skip(*a.gaps(0), *b.gaps(1))
+        summary.carry(*a.gaps(0), *b.gaps(1))
         result = summary.finish()
         suggest_next(summary, a.first.trace, has_model=False)
         return context.publish(result)
@@ -56,8 +57,10 @@ def _require_whole_runs(a: Launch, b: Launch) -> None:
 def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, rank: int) -> None:
     if two_models.are_meant(context, a, b.trace.header.model, b.recording(*min(b.calls))):
         two_models.compare_passes(context, summary, [a, b])
-        if len(a.calls) + len(b.calls) > 2:
-            summary.skip(Unchecked("the scripts' later calls", "two models are compared on one batch"))
+        if to_the_end.have_summaries(a, b):
+            to_the_end.follow(summary, ([a], [b]), forms_differ=True)
+        elif len(a.calls) + len(b.calls) > 2:
+            _lone_calls(summary, a, b, (a.calls.keys() | b.calls.keys()) - {(0, 0)})
         return
     scripts = any(side.trace.header.command == "run" for side in (a, b))
     if scripts and not _line_up(summary, a, b):
@@ -66,8 +69,10 @@ def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, 
     calls = [call for call in sorted(a.calls.keys() & b.calls.keys()) if texts.is_alike_at(call)]
     compare_steps(context, summary, [a, b], calls, 0, scripts, rank)
     texts.settle(calls)
-    if not (texts.have_parted or summary.result.header.generate):
-        summary.skip(*_lone_calls(a, b, a.calls.keys() ^ b.calls.keys()))
+    if to_the_end.have_summaries(a, b):
+        to_the_end.follow(summary, ([a], [b]), rank=rank, until=texts.last_step)
+    elif not (texts.have_parted or summary.result.header.generate):
+        _lone_calls(summary, a, b, a.calls.keys() ^ b.calls.keys())
 
 
 def _joined(context: Context, summary: Summary, a: Launch, b: Launch) -> None:
@@ -77,8 +82,12 @@ def _joined(context: Context, summary: Summary, a: Launch, b: Launch) -> None:
     for launch, start in zip((a, b), starts):
         for rank in range(1, launch.size):
             launch.ranks[rank].shift(launch.first.steps[0] - start)
-    lone = joined_ranks.compare(context, summary, (a, b))
-    summary.skip(*_lone_calls(a.first, b.first, lone))
+    lone, last_step = joined_ranks.compare(context, summary, (a, b))
+    ranks = [list(launch.ranks.values()) for launch in (a, b)]
+    if to_the_end.have_summaries(*ranks[0], *ranks[1]):
+        to_the_end.follow(summary, ranks, forms_differ=True, until=last_step)
+    else:
+        _lone_calls(summary, a.first, b.first, lone)
 
 
 def _line_up(summary: Summary, a: StoredSide, b: StoredSide) -> bool:
@@ -98,10 +107,7 @@ def _line_up(summary: Summary, a: StoredSide, b: StoredSide) -> bool:
         return True
     side = int(b.trace.header.resumed)
     straight, option = (b, a)[side], f"--step {first}" if first else "--step N, the step of the checkpoint"
-    reason = (
-        f"side {side} resumes from weights that the other trace lacks; record side {1 - side} with {option}"
-    )
-    summary.skip(Unchecked("the training", reason, essential=True))
+    summary.skip("the training", Gap.OTHER_START, side=side, other=1 - side, option=option)
     summary.result.next_command = _again(straight.trace, "--step", first) if first else None
     return False
 
@@ -115,17 +121,17 @@ def _again(trace: Trace, option: str, step: int) -> str:
     return shlex.join([*words[:2], option, str(step), *words[2:]])
 
 
-def _lone_calls(a: StoredSide, b: StoredSide, lone: Iterable[tuple[int, int]]) -> list[Unchecked]:
-    """What only one trace has. That is expected before a resumed run starts, or without --steps."""
+def _lone_calls(summary: Summary, a: StoredSide, b: StoredSide, lone: Iterable[tuple[int, int]]) -> None:
+    """What only one trace has, where a trace has no summaries. That is expected before a resumed run starts."""
     first, last = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
     open_ended = a.steps[0] != b.steps[0] or a.trace.header.follows or b.trace.header.follows
-    groups: dict[bool, list[str]] = {}
+    groups: dict[Gap, list[str]] = {}
     for step, part in sorted(lone):
         expected = open_ended and (step < first or step >= last) and a.trace.header.command == "run"
-        groups.setdefault(not expected, []).append(f"call {part} of step {step}" if part else f"step {step}")
-    return [
-        Unchecked(listed(names), "only one trace has it", essential) for essential, names in groups.items()
-    ]
+        names = groups.setdefault(Gap.BEYOND_ONE_TRACE if expected else Gap.ONE_TRACE, [])
+        names.append(f"call {part} of step {step}" if part else f"step {step}")
+    for gap, names in groups.items():
+        summary.skip(listed(names), gap)
 
 
 def _joint_header(context: Context, a: Header, b: Header) -> Header:
@@ -153,7 +159,7 @@ def _joint_header(context: Context, a: Header, b: Header) -> Header:
 
 def _is_in_doubt(finding: Finding) -> bool:
     """Whether a closer look at the layers could say more. It cannot of a script's own code."""
-    return not finding.confirmed and finding.setting != "script" and not is_of_ranks(finding)
+    return not finding.confirmed and finding.reason not in OF_A_SCRIPT | OF_RANKS
 
 
 def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from divergence.diagnosis.checks.tokens import JUMP, TokenJudge
+from divergence.diagnosis.checks.tokens import TokenCheck
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
+from divergence.numerics import thresholds
 from divergence.sides import rows
 from divergence.sides.base import Prompting, Side
 from divergence.sides.generating import GeneratingSide
 from divergence.sides.stored import StoredSide
 from divergence.sides.windows import Window
 from divergence.trace.generation import Generation
-from divergence.trace.schema import Call, Key, Recording, Store, Unchecked
+from divergence.trace.schema import Call, Key, Recording, Store
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 from divergence.workloads.windowed import Windowed, smaller_side
@@ -42,7 +44,7 @@ def compare(context: Context, summary: Summary, sides: Sequence[Side], prompt: R
     asked = Prompting(None, usual_steps(summary.result.header.generate or 1), whole=by_cache)
     first = _generation(context, sides[0], prompt, asked)
     asked = replace(asked, forced=first.tokens)
-    judge = TokenJudge(summary, first, _generation(context, sides[1], prompt, asked), forced=True)
+    judge = TokenCheck(summary, first, _generation(context, sides[1], prompt, asked), forced=True)
     steps = judge.steps_that_matter(with_last=not by_cache)
     if isinstance(sides[0], StoredSide):
         steps = sorted({*sides[0].steps} & {*steps} if by_cache else sides[0].steps)
@@ -64,7 +66,7 @@ def note_steps(summary: Summary, steps: Sequence[int], count: int) -> None:
     if len(steps) < count:
         summary.note(
             f"The layers were compared at steps {listed(list(map(str, steps)), 8)}. "
-            f"At the others, the logits were held to {JUMP} times their error at those."
+            f"At the others, the logits were held to {thresholds.LOGITS_JUMP:g} times their error at those."
         )
 
 
@@ -141,29 +143,41 @@ class OfTraces:
 
     def __init__(self, summary: Summary, a: StoredSide, b: StoredSide) -> None:
         self._summary, self._first = summary, a
-        self._judges: list[tuple[TokenJudge, list[tuple[int, int]]]] = []
+        self._judges: list[tuple[TokenCheck, list[tuple[int, int]]]] = []
         self._last: tuple[int, int] | None = None  # the call after which the sides' inputs differ
         generations = a.trace.header.generations, b.trace.header.generations
         for number, (mine, theirs) in enumerate(zip(*generations)):
             if mine.prompt != theirs.prompt or len(mine.rows) != len(theirs.rows):
-                what = f"generation {number}"
-                summary.skip(Unchecked(what, "its prompts differ", essential=not self.have_parted))
+                summary.skip(
+                    f"generation {number}", Gap.AFTER_THE_PARTING if self.have_parted else Gap.OTHER_PROMPTS
+                )
                 continue
             if (mine.options.get("use_cache") == "False") != (theirs.options.get("use_cache") == "False"):
-                reason = "only one side has a cache; use `compare --generate N` with cache=off on one side"
-                summary.skip(Unchecked(f"the layers of generation {number}", reason, essential=True))
+                summary.skip(f"the layers of generation {number}", Gap.ONE_CACHE)
                 self._last = -1, 0
             is_script = a.trace.header.command == "run"
             calls = mine.calls if is_script else [(step, 0) for step in range(mine.steps)]
-            self._judges.append((judge := TokenJudge(summary, mine, theirs, False, number), calls))
+            self._judges.append((judge := TokenCheck(summary, mine, theirs, False, number), calls))
             if self._last is None and judge.first_parting is not None and judge.first_parting < len(calls):
                 self._last = calls[judge.first_parting]
         if len(generations[0]) != len(generations[1]) and all(generations) and not self.have_parted:
-            summary.skip(Unchecked("the later generations", "only one trace has them", essential=True))
+            summary.skip("the later generations", Gap.ONE_TRACE)
 
     @property
     def have_parted(self) -> bool:
         return any(judge.first_parting is not None for judge, _ in self._judges)
+
+    @property
+    def last_step(self) -> int | None:
+        """After this step of the scripts, their models are given other tokens."""
+        if self._last is not None:
+            return self._last[0]
+        parted = (
+            judge.place(judge.first_parting)[0]
+            for judge, _ in self._judges
+            if judge.first_parting is not None
+        )
+        return next(parted, None)
 
     def is_alike_at(self, call: tuple[int, int]) -> bool:
         return self._last is None or call <= self._last
@@ -176,5 +190,4 @@ class OfTraces:
             judge.settle(steps, head_of(self._first.recording(*call)), vouched)
             vouched = judge.vouched
         if self.have_parted:
-            reason = "each trace went on with its own; `compare --against` gives both the same"
-            self._summary.skip(Unchecked("the tokens after the first that differs", reason))
+            self._summary.skip("the tokens after the first that differs", Gap.AFTER_THE_PARTING)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 
 from divergence.diagnosis.align import by_name
 from divergence.diagnosis.align.shards import obstacles, rows
@@ -11,9 +11,11 @@ from divergence.diagnosis.align.shards.group import Group
 from divergence.diagnosis.align.shards.joining import Joiner
 from divergence.diagnosis.align.shards.level import Level
 from divergence.diagnosis.align.shards.readings import Sketches
-from divergence.diagnosis.checks.ranks.check import RankJudge, Share
+from divergence.diagnosis.checks.ranks.check import RankCheck, Share, with_ranks
 from divergence.diagnosis.checks.ranks.unread_tensors import calls_with_gaps
-from divergence.diagnosis.comparison import Comparison
+from divergence.diagnosis.comparison import Comparison, Step
+from divergence.diagnosis.gaps import Gap
+from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics.formats import coarsest
@@ -21,13 +23,9 @@ from divergence.sides.base import Pass
 from divergence.sides.stored import StoredSide
 from divergence.sides.stored_ranks import Launch
 from divergence.terms import rank_list
-from divergence.trace.schema import Grid, Key, Unchecked
+from divergence.trace.schema import Grid, Key
 from divergence.workloads import generate, two_models
 from divergence.workloads.context import Context
-
-_OTHER_BATCHES = Unchecked(
-    "some calls without gradients", "the sides batch them differently, as in a validation"
-)
 
 
 def are_needed(context: Context, a: Launch, b: Launch) -> bool:
@@ -56,42 +54,31 @@ def are_needed(context: Context, a: Launch, b: Launch) -> bool:
     )
 
 
-def compare(context: Context, summary: Summary, launches: tuple[Launch, Launch]) -> list[tuple[int, int]]:
-    """Gives the steps and parts that only one side has."""
+def compare(
+    context: Context, summary: Summary, launches: tuple[Launch, Launch]
+) -> tuple[list[tuple[int, int]], int | None]:
+    """Gives the steps and parts that only one side has, and the last step that counts if not all do."""
     a, b = launches
     ends = [_first_incomplete_step(launch.ranks[rank]) for launch in launches for rank in launch.failed]
     steps = sorted({step for launch in launches for side in launch.ranks.values() for step in side.steps})
-    judge, lone, compared = _CallJudge(context, summary, launches), [], []
-    has_gradients = False
-    shares = {_shares_of_the_batch(launch) for launch in launches}
-    texts = generate.OfTraces(summary, a.first, b.first) if shares == {1} else None
+    judge = _JoinedCalls(context, summary, launches)
+    texts = generate.OfTraces(summary, a.first, b.first) if judge.shares == {1} else None
     if texts is None and (a.first.trace.header.generations or b.first.trace.header.generations):
-        summary.skip(Unchecked("the generated tokens", "each rank generates for its own rows"))
+        summary.skip("the generated tokens", Gap.OWN_ROWS)
     for step in (step for step in steps if step < min(ends, default=step + 1)):
         context.progress(f"Putting the ranks together, step {step}")
         for call in calls_of_step(launches, step):
-            if texts and not texts.is_alike_at((step, call.part)):
-                continue
-            validates = summary.result.header.backward and not call.is_backward
-            if validates and len(shares) > 1 and _is_batched_otherwise(context, call):
-                made = call.sides[0] or call.sides[1]
-                summary.skip_calls(len(made[min(made)].calls), _OTHER_BATCHES)
-            elif not all(call.sides):
-                lone.append((step, call.part))
-            elif gap := _with_too_few_ranks(call, launches) or obstacles.unreadable(call.sides):
-                summary.skip(replace(gap, essential=not validates))
-            else:
-                judge.run(step, call)
-                compared.append((step, call.part))
-                has_gradients |= call.has_gradients
-    if compared and summary.result.header.backward and not has_gradients:
-        reason = "they are read as an optimizer steps after the backward pass, and none did"
-        summary.skip(Unchecked("the reduced gradients", reason, essential=True))
+            if not texts or texts.is_alike_at((step, call.part)):
+                judge.take(step, call)
+    if judge.compared and summary.result.header.backward and not judge.has_gradients:
+        summary.skip("the reduced gradients", Gap.NO_OPTIMIZER_STEP)
     if texts:
-        texts.settle(compared)
+        texts.settle(judge.compared)
     for finding in summary.result.findings:
         finding.rank = min(finding.ranks, default=finding.rank)
-    return [] if texts and texts.have_parted else lone
+    if texts and texts.have_parted:
+        return [], texts.last_step
+    return judge.lone, min(ends) - 1 if ends else None
 
 
 def _first_incomplete_step(failed: StoredSide) -> int:
@@ -115,7 +102,7 @@ def _shares_of_the_batch(launch: Launch) -> int:
     return grid.data_size if grid else launch.size
 
 
-def _with_too_few_ranks(call: SharedCall, launches: tuple[Launch, Launch]) -> Unchecked | None:
+def _with_too_few_ranks(call: SharedCall, launches: tuple[Launch, Launch]) -> tuple[str, str] | None:
     """One rank may make a call alone, as when it validates. Then it stands for a single process."""
     for side, (ranks, launch) in enumerate(zip(call.sides, launches)):
         first = ranks[min(ranks)]
@@ -123,16 +110,20 @@ def _with_too_few_ranks(call: SharedCall, launches: tuple[Launch, Launch]) -> Un
             first.grid = Grid()
         elif len(ranks) < launch.size:
             reason = f"only {rank_list(ranks)} of side {side} made it"
-            return Unchecked(f"a call of {first.model}", reason, essential=True)
+            return f"a call of {first.model}", reason
     return None
 
 
-class _CallJudge:
+class _JoinedCalls:
     def __init__(self, context: Context, summary: Summary, launches: tuple[Launch, Launch]) -> None:
-        self._context, self._summary = context, summary
+        self._context, self._summary, self._launches = context, summary, launches
+        self.shares = {_shares_of_the_batch(launch) for launch in launches}
+        self.compared: list[tuple[int, int]] = []
+        self.lone: list[tuple[int, int]] = []
+        self.has_gradients = False
         self._firsts = [launch.first for launch in launches]
         self._comparisons: dict[int, Comparison] = {}
-        self._ranks = RankJudge()
+        self._ranks = RankCheck()
         self._levels: dict[int, Level] = {}  # that of the latest step, whose gradients add up over its calls
 
     def _comparison(self, rank: int) -> Comparison:
@@ -143,7 +134,22 @@ class _CallJudge:
             )
         return self._comparisons[rank]
 
-    def run(self, step: int, call: SharedCall) -> None:
+    def take(self, step: int, call: SharedCall) -> None:
+        summary = self._summary
+        validates = summary.result.header.backward and not call.is_backward
+        if validates and len(self.shares) > 1 and _is_batched_otherwise(self._context, call):
+            made = call.sides[0] or call.sides[1]
+            summary.skip("some calls without gradients", Gap.OTHER_BATCHING, calls=len(made[min(made)].calls))
+        elif not all(call.sides):
+            self.lone.append((step, call.part))
+        elif obstacle := _with_too_few_ranks(call, self._launches) or obstacles.unreadable(call.sides):
+            summary.skip(obstacle[0], Gap.UNREAD_VALIDATION if validates else Gap.UNREADABLE, why=obstacle[1])
+        else:
+            self._judge(step, call)
+            self.compared.append((step, call.part))
+            self.has_gradients |= call.has_gradients
+
+    def _judge(self, step: int, call: SharedCall) -> None:
         writer, sketches = self._context.writer, Sketches(self._context.writer)
         names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
         sides = [{rank: by_name.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
@@ -152,23 +158,24 @@ class _CallJudge:
         if call.is_backward:
             level = self._levels.get(step, level)
             self._levels = {step: level}
-        joiner, shares = Joiner(sketches, level), {}
+        joiner, shares = Joiner(sketches, level), dict[int, tuple[Share, Step]]()
         is_alike = rows.are_shared_alike(groups, sketches)
         with writer.keeping(None):
             for both in zip(*(group.shares() if is_alike else [group] for group in groups)):
                 joined, rank = joiner.join(both, call.obstacle), min(both[1].recordings) if is_alike else 0
                 passes = [Pass(whole, first.info) for whole, first in zip(joined.recordings, self._firsts)]
-                ledger = self._comparison(rank).judge_layers(step, call.part, passes, calls_with_gaps(joined))
                 pair = Pair(passes[0].recording, passes[1].recording, writer, step, part=call.part)
-                shares[rank] = Share(joined, pair, ledger), passes
-        self._ranks.revise([share for share, _ in shares.values()], call, level)
-        for rank, (share, passes) in shares.items():
-            findings = self._comparison(rank).close_step(step, passes, share.ledger)
-            self._context.keep_evidence(findings, Key(0, rank, step=step))
-            for finding in (finding for finding in findings if not finding.ranks):
-                is_of_the_step = finding.phase == "optimizer" and finding.setting == "script"
-                is_of_all = finding.cause == "weights" or is_of_the_step
-                among = sides if is_of_all else [g.recordings for g in share.joined.groups]
-                finding.ranks = sorted(among[len(among[1]) >= len(among[0])])
+                judged = Step(
+                    step,
+                    call.part,
+                    passes,
+                    Ledger(partial(with_ranks, joined, pair)),
+                    calls_with_gaps(joined),
+                )
+                self._comparison(rank).judge_layers(judged)
+                shares[rank] = Share(joined, pair, judged.ledger), judged
+        self._ranks.run([share for share, _ in shares.values()], call, level)
+        for rank, (_, judged) in shares.items():
+            self._context.keep_evidence(self._comparison(rank).judge_results(judged), Key(0, rank, step=step))
         self._summary.differs |= joiner.is_estimate
         writer.clear_scratch()

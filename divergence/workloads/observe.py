@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from divergence.diagnosis.checks.float64 import SelfCheck
+from divergence.diagnosis.checks.float64 import Float64Check
 from divergence.diagnosis.single_trace import TraceSummary
 from divergence.errors import summary
 from divergence.sides.base import Pass, Runner
@@ -15,6 +15,7 @@ from divergence.terms import SCRIPT_END
 from divergence.trace.generation import Generation
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Key, Recording, SideInfo, Unchecked
+from divergence.trace.summaries import StepSummary
 from divergence.workloads.context import Context
 from divergence.workloads.record import store_step
 
@@ -58,6 +59,12 @@ class Collector:
     def generated(self, generation: Generation) -> None:
         self._header.generations.append(generation)
 
+    def summarised(self, step: StepSummary) -> None:
+        self._header.summaries += 1
+        if step.trains and self._header.training_from is None:
+            self._header.training_from = step.step
+        self._context.writer.add_summary(step)
+
     def renumber(self, keys: dict[Key, Key]) -> None:
         rank = self._header.rank
         self._context.writer.rename(
@@ -73,11 +80,9 @@ class Collector:
         self._has_ended, self._header.model = True, ", ".join(models)
         self._header.gaps, self._header.resumed = gaps, resumed
         if calls_left:
-            more = "--steps N" if self._wanted.steps is None else "more --steps"
-            calls = f"{calls_left:,} later call{'s' * (calls_left > 1)}"
-            self._header.gaps.append(
-                Unchecked(f"{calls} of the script", f"they were left; record them with {more}")
-            )
+            calls = f"{calls_left:,} call{'s' * (calls_left > 1)} of the script"
+            reason = "they ran beside another thread's, under torch.func, or as a CUDA graph was captured"
+            self._header.gaps.append(Unchecked(calls, reason))
 
     def _store(self, key: Key, recording: Recording, in_full: bool) -> None:
         self._header.backward |= recording.backward
@@ -106,8 +111,10 @@ class Collector:
     def _check(self, key: Key, done: Pass) -> None:
         self._context.progress("Checking each layer against float64")
         try:
-            SelfCheck(done, self._context.writer).run(skip_root=bool(self._wanted.layers))
+            Float64Check(done, self._context.writer).run(skip_root=bool(self._wanted.layers))
             add_control(done, key.step, everywhere=True)
         except Exception as error:  # what the script took hours to make must not be lost with it
             reason = f"it failed ({summary(error)}); please report this"
-            done.recording.unchecked.append(Unchecked(f"the float64 check of step {key.step}", reason))
+            done.recording.unchecked.append(
+                Unchecked(f"the float64 check of step {key.step}", reason, essential=True)
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from divergence.diagnosis.checks.float64 import SelfCheck, note_watching
+from divergence.diagnosis.checks.float64 import Float64Check
 from divergence.diagnosis.single_trace import TraceSummary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import storage_of
@@ -55,11 +55,11 @@ def record(
         key, full = Key(step=step), step in checked and not light
         with writer.keeping(key if full else None):
             done = side.run(step, None)
-        if step == 0:
-            note_watching(done, side.info.spec)
+            if step == 0:
+                side.add_real_results(done, side.info.spec)
         if step in checked:
             context.progress("Checking each layer against float64")
-            SelfCheck(done, writer).run(skip_root=bool(job.layers))
+            Float64Check(done, writer).run(skip_root=bool(job.layers))
             side.add_control(step, done, everywhere=True)
         side.end_step(step, done)
         store_step(writer, key, done.recording, full, step == 0)

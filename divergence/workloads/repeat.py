@@ -5,17 +5,22 @@ from __future__ import annotations
 import hashlib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 
-from divergence.diagnosis.checks import optimizer, results
-from divergence.diagnosis.checks.reruns import RerunJudge
+from divergence.diagnosis.checks import coverage
+from divergence.diagnosis.checks.reruns import RerunCheck, other_loads
+from divergence.diagnosis.curves import gap as gap_between
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.verdict import Summary
+from divergence.errors import DivergenceError
 from divergence.sides.base import Pass, Runner
 from divergence.sides.opening import Runners
 from divergence.spec import SideSpec, Tolerance
+from divergence.terms import Role
 from divergence.trace.result import Place, Repeats, Result
-from divergence.trace.schema import Key, Recording, Unchecked, is_result
+from divergence.trace.schema import Entry, Key, Recording, is_result
 from divergence.workloads import remedies
 from divergence.workloads.context import Context
 from divergence.workloads.repeated_generation import RepeatedGeneration
@@ -34,7 +39,7 @@ class _Repeater:
         self._fresh = runs // 2 if runners.can_start_processes else 0
         (self._main,) = runners.open_together(side)
         self._runs, self._job = runs, runners.job
-        self._info, self._judge = self._main.info(), RerunJudge()
+        self._info, self._judge = self._main.info(), RerunCheck()
         self._summary = Summary(
             context.header("repeat", runners, self._main, [self._info] * 2), context.allow
         )
@@ -54,11 +59,27 @@ class _Repeater:
         for step in range(count):
             self._writer.clear_scratch()
             number, recording = runner.record(step, self._main.batch(step))
+            if not step:
+                self._add_unwatched(runner, number, recording)
             if self._job.training and (last_update or step < count - 1):
                 recording.entries += runner.fingerprints()
                 recording.optimizer, updates = runner.update(number, check=False)
                 recording.entries += updates
             yield recording
+
+    def _add_unwatched(self, runner: Runner, number: int, recording: Recording) -> None:
+        """What the user's own program would give must repeat too, and in eval mode also without gradients."""
+        passes: dict[Role, bool] = {"plain_output": self._job.backward}
+        if self._job.backward and self._job.train is False:
+            passes["inference_output"] = False
+        for role, backward in passes.items():
+            with (
+                suppress(DivergenceError) if role == "inference_output" else nullcontext()
+            ):  # it may need gradients
+                outputs = {s: a for s, a in runner.unwatched(number, backward).items() if s.role == "output"}
+                recording.entries += [
+                    Entry(*s.with_role(role), self._writer.put(a, role)) for s, a in outputs.items()
+                ]
 
     def _first_run(self) -> None:
         """The run that the others must match. By itself, it shows what there is to compare."""
@@ -67,9 +88,10 @@ class _Repeater:
             self._outcomes[0].append(_digest(recording))
             self._writer.add(Key(step=step), recording, "checksum")
             pair = Pair(recording, recording, self._writer, step)
-            ledger = Ledger(pair, skip_root=bool(self._job.layers))
-            results.nothing_tested(pair, ledger)
-            results.missing_backward(pair, ledger, self._job.backward)
+            ledger = Ledger()
+            ledger.open_calls(pair, skip_root=bool(self._job.layers))
+            coverage.require_numbers(pair, ledger)
+            coverage.require_backward(pair, ledger, self._job.backward)
             self._summary.add(pair, ledger)
 
     def _another_run(self, run: int, runner: Runner) -> int | None:
@@ -87,7 +109,7 @@ class _Repeater:
                 if not self._generation or len(recording.calls) > 1:  # else `_locate` watches that step
                     self._judge.from_checksums(pair)
             # The curves show, at each step, the run that is furthest from the first.
-            if (gap := optimizer.gap(curves.losses[0][step], recording.loss)) and gap > (
+            if (gap := gap_between(curves.losses[0][step], recording.loss)) and gap > (
                 curves.loss_gap[step] or 0
             ):
                 curves.loss_gap[step], curves.losses[1][step] = gap, recording.loss
@@ -147,20 +169,28 @@ class _Repeater:
                 self._runners.release(runner)
         return True
 
+    def _fresh_runner(self) -> Runner:
+        """It loads the model by itself, and then takes the first run's weights, so that other faults show too."""
+        runner, ledger = self._runners.open(self._side, fresh=True), Ledger()
+        self._main.reset()
+        ledger.add(other_loads(self._main.fingerprints(), runner.fingerprints()))
+        if ledger.findings:
+            self._summary.enter(ledger)
+            runner.adopt(self._main.weights(as_loaded=True))
+        return runner
+
     def repeat(self) -> Result:
         context, runners, main, summary = self._context, self._runners, self._main, self._summary
         if not self._generation:
             context.require_space(main, main.batch(0), 3)
         if not self._fresh:
-            summary.skip(
-                Unchecked("fresh processes", "a live model cannot be loaded again; pass a reference")
-            )
+            summary.skip("fresh processes", Gap.NO_FRESH_PROCESS)
         context.progress(f"Run 1 of {self._runs}")
         self._first_run()
         for run in range(1, self._runs):
             context.progress(f"Run {run + 1} of {self._runs}")
             is_fresh = run >= self._runs - self._fresh
-            runner = runners.open(self._side, like=main, fresh=True) if is_fresh else main
+            runner = self._fresh_runner() if is_fresh else main
             if (step := self._another_run(run, runner)) is not None:
                 self._varies_here |= not is_fresh
                 self._locate(runner, step)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from divergence.diagnosis.checks.tokens import TokenJudge
+from divergence.diagnosis.checks.tokens import TokenCheck
 from divergence.diagnosis.verdict import Summary
 from divergence.sides.base import Prompting, Runner
 from divergence.trace.generation import Generation
@@ -37,6 +37,6 @@ class RepeatedGeneration:
 
     def report(self, summary: Summary) -> None:
         """The tokens of the run that parts from the first one soonest."""
-        judges = (TokenJudge(summary, self._runs[0], run, forced=True) for run in self._runs[1:])
+        judges = (TokenCheck(summary, self._runs[0], run, forced=True) for run in self._runs[1:])
         first = min(judges, key=lambda j: (j.first_parting is None, j.first_parting or 0, -max(j.errors)))
         summary.result.generation = first.rows()

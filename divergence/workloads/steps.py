@@ -1,13 +1,13 @@
-"""The one loop over the steps of two sides, for `compare`, `--against` and `diff`."""
+"""The loop over steps that are compared by layer, and the passes that most commands feed it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from divergence.diagnosis.comparison import Comparison
+from divergence.diagnosis.comparison import Comparison, Step
 from divergence.diagnosis.verdict import Summary
-from divergence.sides.base import Pass, Side
+from divergence.sides.base import Side
 from divergence.trace.schema import Entry, Key, Recording
 from divergence.workloads.context import Context
 
@@ -24,22 +24,25 @@ def compare_steps(
     """`calls` are steps, each with a part: a script may call its models several times in one."""
     writer, result = context.writer, summary.result
     comparison = Comparison(summary, sides, writer, context.progress, lead, scripts, rank)
-    training = result.header.training is not None
-    for step, part in calls:
-        waits = training or bool(result.header.generate and step)
-        passes = _run(context, comparison, sides, step, part, lead, waits)
-        ledger = comparison.judge_layers(step, part, passes)
-        for side, done in zip(sides, passes):
-            side.end_step(step, done)
+    for step, waits in _steps(context, summary, comparison, sides, calls, lead):
+        comparison.judge_layers(step)
+        for side, done in zip(sides, step.passes):
+            side.end_step(step.number, done)
         context.progress("Measuring how the error builds up")
         before = bool(result.findings), result.first_bits is not None
-        context.keep_evidence(comparison.close_step(step, passes, ledger), Key(lead, rank, step=step))
+        context.keep_evidence(comparison.judge_results(step), Key(lead, rank, step=step.number))
         # Of many steps, the tensors are kept of the first that differs, and of the first with a finding.
         matters = not waits or (bool(result.findings), result.first_bits is not None) != before
-        for number, done in enumerate(passes if any(done.runner for done in passes) else ()):
-            writer.add(Key(number, step=step), done.recording, "full" if matters else "checksum")
-        if comparison.guided and matters:
-            writer.add(Key(1 - lead, step=step, guided=True), _with_suspects_only(comparison.guided))
+        for number, done in enumerate(step.passes if any(done.runner for done in step.passes) else ()):
+            writer.add(
+                Key(number, step=step.number, part=step.part),
+                done.recording,
+                "full" if matters else "checksum",
+            )
+        if step.guided and matters:
+            writer.add(
+                Key(1 - lead, step=step.number, guided=True, part=step.part), _with_suspects_only(step.guided)
+            )
         writer.clear_scratch()
 
 
@@ -53,24 +56,31 @@ def _with_suspects_only(guided: Recording) -> Recording:
     return replace(guided, entries=entries)
 
 
-def _run(
+def _steps(
     context: Context,
+    summary: Summary,
     comparison: Comparison,
     sides: Sequence[Side],
-    step: int,
-    part: int,
+    calls: Iterable[tuple[int, int]],
     lead: int,
-    waits: bool,
-) -> list[Pass]:
-    """Each side's free pass on side 0's batch. If it `waits`, that is in the scratch file."""
-    writer, passes = context.writer, {}
-    with writer.keeping(None if waits else Key(step=step)):
-        source = None if part else sides[0].batch(step)
-    for number in (lead, 1 - lead):
-        context.progress(f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if waits else ""))
-        with writer.keeping(None if waits else Key(number, step=step)):
-            passes[number] = sides[number].run(step, source, part)
-    renamed = comparison.aligned(passes[0].recording, passes[1].recording)
-    if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):
-        passes[1] = sides[1].run(step, renamed)  # a trace's draws are found only under this side's names
-    return [replace(passes[0], recording=renamed), passes[1]]
+) -> Iterator[tuple[Step, bool]]:
+    """Each side's free pass on side 0's batch, and whether that waits in the scratch file."""
+    writer, header = context.writer, summary.result.header
+    for count, (step, part) in enumerate(calls):
+        waits, passes = header.training is not None or bool(header.generate and step), {}
+        with writer.keeping(None if waits else Key(step=step, part=part)):
+            source = None if part and count else sides[0].batch(step)
+        for number in (lead, 1 - lead):
+            context.progress(
+                f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if waits else "")
+            )
+            with writer.keeping(None if waits else Key(number, step=step, part=part)):
+                passes[number] = sides[number].run(step, source, part)
+        renamed = comparison.aligned(passes[0].recording, passes[1].recording)
+        if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):
+            passes[1] = sides[1].run(step, renamed)  # a trace's draws are found only under this side's names
+        for number, side in enumerate(sides if not count else ()):
+            with writer.keeping(None if waits else Key(number, step=step, part=part)):
+                side.add_real_results(passes[number], f"side {number}")
+        passes[0] = replace(passes[0], recording=comparison.aligned(passes[0].recording, passes[1].recording))
+        yield Step(step, part, [passes[0], passes[1]]), waits

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from divergence.diagnosis.checks.float64 import note_watching
 from divergence.diagnosis.checks.two_models.check import TwoModels, differ_in_form
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
@@ -40,6 +39,14 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
     summary = Summary(header, context.allow, context.tolerance)
     context.require_space(runners[0], runners[0].batch(0), 2)
     compare_passes(context, summary, sides)
+    if summary.differs_only_in_inference:
+        for each in models:
+            each.drop_gradients()
+        sides = [
+            LiveSide(each.open(spec), each.job, context.writer, travels=True)
+            for each, spec in zip(models, specs)
+        ]
+        compare_passes(context, summary, sides, part=1)
     return context.publish(summary.finish())
 
 
@@ -51,7 +58,7 @@ def are_meant(context: Context, stored: StoredSide, name: str, recording: Record
     return bool(context.pairs) or (header.model != name and differ_in_form(stored.recording(0), recording))
 
 
-def compare_passes(context: Context, summary: Summary, sides: Sequence[Side]) -> None:
+def compare_passes(context: Context, summary: Summary, sides: Sequence[Side], part: int = 0) -> None:
     """Also for traces, of either model or both."""
     writer = context.writer
     with writer.keeping(Key()):
@@ -71,11 +78,11 @@ def compare_passes(context: Context, summary: Summary, sides: Sequence[Side]) ->
         sides[1].add_control(0, second, everywhere=True)  # a trace's control is of its own arithmetic
     passes: list[Pass] = [first, second]
     for number, done in enumerate(passes):
-        if done.runner:
-            note_watching(done, f"side {number}")
+        with writer.keeping(Key(number, part=part)):
+            sides[number].add_real_results(done, f"side {number}")
     context.keep_evidence(TwoModels(summary, passes, writer, context.progress).judge(context.pairs), Key())
     for number, done in enumerate(passes if any(done.runner for done in passes) else ()):
-        writer.add(Key(number), done.recording)
+        writer.add(Key(number, part=part), done.recording)
     writer.clear_scratch()
 
 

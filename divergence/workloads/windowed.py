@@ -8,20 +8,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from divergence.diagnosis.comparison import Comparison
+from divergence.diagnosis.comparison import Comparison, Step
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import coarsest
+from divergence.reasons import Reason
 from divergence.sides import rows
 from divergence.sides.base import Judged, Pass, Side
 from divergence.sides.live import LiveSide
 from divergence.sides.windows import Window, as_leader
-from divergence.trace.schema import Key, Recording, SideInfo, Unchecked
+from divergence.terms import CallKey
+from divergence.trace import traits
+from divergence.trace.result import Finding
+from divergence.trace.schema import Key, Recording, SideInfo
 from divergence.workloads.context import Context
 
-_DEPENDS = {
+_DEPENDS: dict[Reason, str] = {
     "rows": "a row's result depends on the other rows in its batch, as with batch statistics",
     "padding": "a row's result depends on its padding, which leaks in here",
     "cache": "it gives another result from the cache than from reading all the tokens",
@@ -78,6 +83,8 @@ class Windowed:
         self._context.progress(f"Side {key.side}, {self.leader.info.spec}")
         with writer.keeping(key):
             done = self.leader.run(step, source)
+            if not step:
+                self.leader.add_real_results(done, f"side {key.side}")
         if not done.can_lead:
             raise DivergenceError("A light trace cannot be cut down to the other side. Record it in full.")
         if not done.runner and step:  # a trace has its weights at the first step
@@ -90,20 +97,24 @@ class Windowed:
     def judge(self, whole: Pass, part: Pass, window: Window, step: int, number: int = 0) -> None:
         """`number` counts the parts of a batch."""
         context, writer = self._context, self._context.writer
+        if not step:
+            self.follower.add_real_results(part, f"side {self._small}")
         leader = as_leader(whole, part.recording, window, writer)
         is_by_rows = len(window.rows) < window.all_rows
         if self._carried and not is_by_rows:
             _carry_cache(self._carried, leader.recording)
-        passes = [leader, part][:: 1 if self._small else -1]
-        ledger = self._comparison.judge_layers(step, number, passes)
-        self._carried = self._comparison.guided or part.recording
-        _leave_out_what_has_no_values(leader.recording, whole.recording, ledger)
-        reason = "cache" if not is_by_rows else "padding" if window.is_trimmed else "rows"
-        for finding in ledger.findings:
-            if finding.cause == "code":
-                finding.detail, finding.depends_on = _DEPENDS[reason], reason
+        reason: Reason = "cache" if not is_by_rows else "padding" if window.is_trimmed else "rows"
+
+        def reword(found: Finding) -> Finding:
+            return replace(found, reason=reason, detail=_DEPENDS[reason]) if found.cause == "code" else found
+
+        ledger = Ledger(reword)
+        compared = _calls_with_values(leader.recording, whole.recording, ledger)
+        judged = Step(step, number, [leader, part] if self._small else [part, leader], ledger, only=compared)
+        self._comparison.judge_layers(judged)
+        self._carried = judged.guided or part.recording
         key = Key(self._small, step=step, part=number)
-        new = self._comparison.close_step(step, passes, ledger)
+        new = self._comparison.judge_results(judged)
         context.keep_evidence(new, key)
         writer.add(key, part.recording, "full" if new or not (step or number) else "checksum")
 
@@ -118,18 +129,23 @@ def _carry_cache(before: Recording, leader: Recording) -> None:
             entry.tensor = tensor
 
 
-def _leave_out_what_has_no_values(cut: Recording, whole: Recording, ledger: Ledger) -> None:
-    """Those entries are the follower's own, so their equal bits are no evidence."""
+def _calls_with_values(cut: Recording, whole: Recording, ledger: Ledger) -> set[CallKey]:
+    """The other entries are the follower's own, so their equal bits are no evidence. The ledger is told of those."""
     compared = {e.slot.call_key for e in cut.role("output") if e.tensor.ref}
     compared |= {cut.calls[e.owner].key for e in cut.entries if e.is_own_work and e.tensor.ref}
-    ledger.keep_calls(compared, "they are not by row and position; they were compared by their effect")
+    if others := [call.layer for call in cut.calls if call.key not in compared]:
+        ledger.skip(listed(others), Gap.NOT_BY_ROW)
     shapes = {entry.path: entry.tensor.shape for entry in whole.outputs()}
     outputs = [entry for entry in cut.outputs() if not entry.slot.is_carried]
-    if lone := [entry for entry in outputs if not entry.tensor.ref]:
+    lone = [entry for entry in outputs if not entry.tensor.ref]
+    for entry in lone:
         # A loss is of the whole batch, and has the same shape for any part of it.
-        essential = len(lone) == len(outputs) or any(shapes.get(e.path) != e.tensor.shape for e in lone)
-        what = listed([f"the model's output {entry.path}".strip() for entry in lone])
-        ledger.gaps.append(Unchecked(what, "its rows and positions could not be told apart", essential))
+        is_a_statistic = shapes.get(entry.path) == entry.tensor.shape and len(lone) < len(outputs)
+        ledger.skip(
+            f"the model's output {entry.path}".strip(),
+            Gap.OF_THE_WHOLE_BATCH if is_a_statistic else Gap.ROWS_NOT_TOLD_APART,
+        )
+    return compared
 
 
 def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], small: int) -> None:
@@ -139,9 +155,7 @@ def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], smal
         source = sides[0].batch(0) or windowed.follower.batch(0)
     windows = rows.windows_of(source, int(windowed.follower.info.settings["batch"]), writer)
     if not any(window.is_trimmed for window in windows):
-        summary.skip(
-            Unchecked("whether padding leaks", "no padding was found that some rows could go without")
-        )
+        summary.skip("whether padding leaks", Gap.NO_PADDING)
     whole = windowed.whole(0, source)
     _require_rows_first(whole.recording)
     for number, window in enumerate(windows):
@@ -151,7 +165,7 @@ def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], smal
         except DivergenceError:
             if not window.is_trimmed:
                 raise
-            summary.skip(Unchecked("whether padding leaks", "the model does not run without its padding"))
+            summary.skip("whether padding leaks", Gap.NEEDS_PADDING)
             window = Window(window.rows, window.all_rows)
             part = windowed.follower.run(0, rows.part_of(source, window, writer))
         windowed.judge(whole, part, window, 0, number)
@@ -160,7 +174,7 @@ def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], smal
 
 def _require_rows_first(recording: Recording) -> None:
     shape, inputs = recording.role("batch")[0].tensor.shape[:2], recording.slots()
-    for call in (call for call in recording.calls if call.arguments.get("batch_first") == "False"):
+    for call in filter(traits.takes_positions_first, recording.calls):
         given = next((e for s, e in inputs.items() if s[:3] == (*call.key, "input")), None)
         if given and len(given.tensor.shape) == 3 and given.tensor.shape[:2] == shape != shape[::-1]:
             raise DivergenceError(

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import divergence
-from divergence.diagnosis.checks.growth import UnguidedJudge
-from divergence.diagnosis.checks.replay import GuidedJudge
+from divergence.diagnosis.checks.growth import GrowthCheck
+from divergence.diagnosis.checks.replay import ReplayCheck
 from divergence.errors import ReplayError
 from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Training
@@ -61,8 +61,8 @@ def test_tf32_that_is_allowed_does_not_switch_the_guard_off():
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_judge_that_says_nothing_settles_nothing(way, tmp_path, monkeypatch):
-    monkeypatch.setattr(GuidedJudge, "run", lambda *_, **__: None)
-    monkeypatch.setattr(UnguidedJudge, "run", lambda *_, **__: None)
+    monkeypatch.setattr(ReplayCheck, "run", lambda *_, **__: None)
+    monkeypatch.setattr(GrowthCheck, "run", lambda *_, **__: None)
     result = compared(way, tmp_path, zoo.cnn(), sides=("cpu", "cpu+dtype=float64"))
     assert result.verdict == "inconclusive" and result.coverage < 0.5
 
@@ -115,9 +115,9 @@ def test_adam_may_take_a_whole_step_on_a_gradient_that_is_all_rounding(seed):
 
 def test_a_call_that_nothing_judged_blocks_agreement_by_itself(monkeypatch):
     monkeypatch.setattr(
-        GuidedJudge,
+        ReplayCheck,
         "_examine",
-        lambda _, key, phase, entries, line: line.agree() or [] if key.layer != "mix" else [],
+        lambda check, line, entries: check._ledger.agree(line, 0, 0) or [] if line[0].layer != "mix" else [],
     )
     result = divergence.compare(*zoo.cnn(), devices="cpu,cpu+dtype=float64")
     assert blocked_by(result) == "mix: nothing compared it"

@@ -55,7 +55,7 @@ def fault(layer: str = "block2.conv", **fields) -> Finding:
 
 def tf32(**fields) -> Finding:
     finding = fault(
-        "stem", cause="precision", setting="tf32", layers=["stem", "block1.conv", "head"],
+        "stem", reason="tf32", layers=["stem", "block1.conv", "head"],
         detail="TF32 keeps 10 of float32's 23 mantissa bits", cost=Cost("outputs", 4e-3, 3.9e-3),
         experiments=[Experiment("tf32=off", 1, 0.0, True)],
     )  # fmt: skip

@@ -66,7 +66,7 @@ CROWDED = {
     "wide": named("\u5c64" * 200),
     "escapes": named("\x1b[2J\n" * 50),
     "tf32": replace(huge(calls=9), findings=[tf32(layers=[f"layer{n}" for n in range(999)])]),
-    "repeat": repeated(fault(cause="nondeterministic"), outcomes=2, remedy=LONGEST_REMEDY),
+    "repeat": repeated(fault(reason="nondeterministic"), outcomes=2, remedy=LONGEST_REMEDY),
     "steps": trained(1000),
     "recorded": recorded(*[fault(side=0)] * 50),
     "inconclusive": result(verdict="inconclusive", unchecked=[Unchecked("x" * 300, "why " * 99, True)] * 40),

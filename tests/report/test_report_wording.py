@@ -113,7 +113,7 @@ def test_a_clean_repeat_claims_only_its_runs(say):
 
 
 def test_a_repeat_that_varies_gives_its_remedy_and_price(say):
-    flaky = fault(cause="nondeterministic", side=None, experiments=[])
+    flaky = fault(reason="nondeterministic", side=None, experiments=[])
     made = repeated(
         flaky, outcomes=4, spread=apart(3e-7), remedy=("deterministic=on", "threads=1"), slowdown=1.4,
         no_deterministic_version=("grid_sampler_2d_backward",),
@@ -180,8 +180,8 @@ def test_nan_is_counted_not_measured():
 
 def test_each_cause_has_advice_of_its_own():
     made = result()
-    texts = {advice.remedy(made, fault(cause=cause, experiments=[])).text for cause in (*CAUSES, "unknown")}
-    assert len(texts) == len(CAUSES) + 1
+    texts = {advice.remedy(made, fault(reason=cause, experiments=[])).text for cause in CAUSES}
+    assert len(texts) == len(CAUSES)
 
 
 def test_a_strangers_switch_gives_no_code():
@@ -199,7 +199,7 @@ _finding = st.builds(
     fault, side=st.none() | st.integers(-3, 3), difference=st.none() | _difference,
     errors=st.tuples(_figure, _figure), limit=st.none() | st.builds(Limit, st.floats(), st.floats()),
     cost=st.none() | st.builds(Cost, st.just("outputs"), st.floats(), st.floats()),
-    op=st.sampled_from([None, replace(fault().op, operands=())]), setting=st.sampled_from([None, "tf32"]),
+    op=st.sampled_from([None, replace(fault().op, operands=())]), reason=st.sampled_from(["kernel", "tf32"]),
     pattern=_heatmap.map(lambda cells: replace(fault().pattern, heatmap=cells)),
 )  # fmt: skip
 _row = st.builds(

@@ -238,7 +238,7 @@ def test_the_default_finding_is_a_real_fault():
     op = Op("mm", "forward", "mm.default", operands=(Stored("float32", (1,), ref="x"),))
     findings = [
         Finding("a", 0, "setup", "weights"),
-        Finding("b", 0, "forward", "precision", op=op, setting="tf32"),
+        Finding("b", 0, "forward", "tf32", op=op),
         Finding("c", 0, "forward", "kernel", op=op),
     ]
     result = Result(Header("compare"), findings=findings)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import divergence
+from divergence.diagnosis.checks import earlier_calls
 from divergence.sides.torch import loaders, on_demand, placing
 from divergence.sides.torch.capture import counting
 from divergence.sides.torch.capture.capture import Capture

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from divergence.terms import CallKey
-from divergence.trace.schema import COMPILED, Call, Recording, is_fused, state_name
+from divergence.trace import traits
+from divergence.trace.schema import Call, Recording, state_name
 
 
 def renames(a: Recording, b: Recording) -> dict[str, str]:
@@ -76,7 +77,7 @@ def structure(a: Recording, b: Recording) -> Structure:
                 shared_children[side].setdefault(parent, []).append(call.key)
             elif parent in found.absorbed:
                 found.absorbed[call.key] = found.absorbed[parent]
-            elif parent in other and (call.layer in opaque or _hides(other[parent])):
+            elif parent in other and (call.layer in opaque or traits.hides_its_children(other[parent])):
                 found.absorbed[call.key] = parent
             elif parent in other:
                 found.extra.append((side, call))
@@ -86,7 +87,3 @@ def structure(a: Recording, b: Recording) -> Structure:
         if children != theirs and set(children) == set(theirs):
             found.reordered.append(keyed[0][parent])
     return found
-
-
-def _hides(call: Call) -> bool:
-    return COMPILED in call.ops or any(is_fused(op) and "scaled_dot_product" not in op for op in call.ops)

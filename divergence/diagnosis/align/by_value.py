@@ -15,12 +15,13 @@ from itertools import islice
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.pair import Pair
 from divergence.errors import DivergenceError
-from divergence.numerics import sketch
+from divergence.numerics import sketch, thresholds
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
 from divergence.sides.base import Pass
 from divergence.sides.matching import Pairing, is_boundary
 from divergence.terms import Slot
+from divergence.trace import traits
 from divergence.trace.schema import Call, Entry, Recording, Store
 
 _MOST_WRAPPERS = 5
@@ -96,7 +97,7 @@ class LineUp:
             if is_boundary(entry) and entry.alias_of is None and (entry.tensor.ref or entry.tensor.sketch)
         }
         self.dtype = coarsest([done.info.noise_dtype for done in passes]) or "float32"
-        self._reach = {place: self._reach_of(self.leader.entries[place]) for place in self._sketches}
+        self.reach = {place: self._reach_of(self.leader.entries[place]) for place in self._sketches}
         self.names = _without_prefix(self.leader.calls, self._other.calls)
         self.own_names = {theirs: mine for mine, theirs in self.names.items()}
         self.ends = {b.slot: self.place(a.slot) for a, b in paired_outputs(self.leader, self._other)}
@@ -115,14 +116,14 @@ class LineUp:
     def _reach_of(self, entry: Entry) -> float:
         least = 2 * Limit.nominal(coarsest([self.dtype, entry.tensor.dtype])).rel
         reach = max(least, entry.control.rel if entry.control else 0.0)
-        return min(reach if self.is_guided else 4 * reach, 0.25)
+        return min(reach if self.is_guided else thresholds.CONTROL_MARGIN * reach, thresholds.GROSS)
 
     def run(self, forced: Mapping[Slot, int | None], keeps: bool = False) -> Match:
         if not self.is_guided:
             return self._from_free_passes(forced)
         runner = self._passes[1].runner
         assert runner is not None
-        pairing = Pairing(self.leader.entries, self._sketches, self._reach, forced, keeps)
+        pairing = Pairing(self.leader.entries, self._sketches, self.reach, forced, keeps)
         return Match(runner.match(source_of(self._other), pairing), forced)
 
     def _from_free_passes(self, forced: Mapping[Slot, int | None]) -> Match:
@@ -133,7 +134,7 @@ class LineUp:
             elif is_boundary(entry) and entry.alias_of is None:
                 gaps = {place: self._estimate(place, entry) for place in self._sketches}
                 entry.partner = min(
-                    (p for p in gaps if gaps[p] <= self._reach[p]), key=gaps.__getitem__, default=None
+                    (p for p in gaps if gaps[p] <= self.reach[p]), key=gaps.__getitem__, default=None
                 )
             if entry.partner is not None:
                 theirs = self.leader.entries[entry.partner].tensor
@@ -166,8 +167,8 @@ class LineUp:
 
         A tensor's last name is that of the last layer that was fused into its maker.
         """
-        schemes = {call.quantisation.scheme for call in self._other.calls if call.quantisation}
-        if not self.is_guided or not schemes or "onnx" in schemes:
+        quantised = [call for call in self._other.calls if call.quantisation]
+        if not self.is_guided or not quantised or any(map(traits.is_quantised_export, quantised)):
             return {}
         entries, forced = self._other.entries, dict[Slot, int | None]()
         for place, entry in enumerate(entries):

@@ -6,56 +6,55 @@ from dataclasses import replace
 
 from divergence.diagnosis.index import Index
 from divergence.numerics.formats import Array
-from divergence.terms import CallKey
-from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, state_name
+from divergence.terms import LAYER_PHASES, CallKey
+from divergence.trace import traits
+from divergence.trace.schema import Entry, Recording, Store, Stored, state_name
 
 
 def completed(recording: Recording, other: Recording, store: Store) -> Recording:
     """With the gradients and written state that `other`'s pieces have, gathered from the layers inside."""
-    if not any(COMPILED in call.ops for call in other.calls):
+    if not any(map(traits.is_one_piece, other.calls)):
         return recording
     mine, theirs, added = Index(recording), Index(other), []
-    positions = {call.key: position for position, call in enumerate(recording.calls)}
-    totals = {e.point: e for e in reversed(other.role("input", "param_grad")) if e.point is not None}
-    for call in other.calls:
-        if COMPILED not in call.ops or call.key not in mine.calls or COMPILED in mine.calls[call.key].ops:
-            continue
-        made = [
-            e
-            for key in _family(mine, call.key)
-            for p in ("forward", "backward")
-            for e in mine.made.get((key, p), [])
-        ]
-        written = {
-            _written_name(entry): entry
-            for entry in sorted(made, key=lambda e: mine.places[e.slot])
-            if entry.slot.is_written_state
-        }
-        gradients: dict[int | None, list[Entry]] = {}
-        for entry in made:
-            if entry.role == "grad":
-                gradients.setdefault(entry.point, []).append(entry)
-        for wanted in (e for p in ("forward", "backward") for e in theirs.made.get((call.key, p), [])):
-            if wanted.slot.is_written_state and wanted.slot not in mine.entries:
-                if source := written.get(_written_name(wanted)):
-                    added.append(
-                        Entry(*wanted.slot, source.tensor, positions[call.key], control=source.control)
-                    )
-            elif wanted.role == "grad" and wanted.point in totals:
-                point = getattr(mine.entries.get(totals[wanted.point].slot), "point", None)
-                parts = gradients.get(point, []) if point is not None else []
-                if parts and (tensor := _sum(parts, store)):
-                    control = parts[0].control if len(parts) == 1 else None
-                    added.append(
-                        Entry(*wanted.slot, tensor, positions[call.key], point=point, control=control)
-                    )
-        for output in (
-            e for e in recording.role("output") if e.slot.call_key == call.key and e.point in gradients
-        ):
-            added += _from_outside(mine, output, gradients[output.point], store)
+    for position, call in enumerate(recording.calls):
+        piece = theirs.calls.get(call.key)
+        if piece and traits.is_one_piece(piece) and not traits.is_one_piece(call):
+            added += _entries_of_a_piece(mine, theirs, position, store)
     by_slot = {entry.slot: entry for entry in added}
     entries = [by_slot.pop(entry.slot, entry) for entry in recording.entries]  # its own share of a gradient
     return replace(recording, entries=entries + list(by_slot.values()))
+
+
+def _made(index: Index, keys: list[CallKey]) -> list[Entry]:
+    return [entry for key in keys for phase in LAYER_PHASES for entry in index.made.get((key, phase), [])]
+
+
+def _entries_of_a_piece(mine: Index, theirs: Index, position: int, store: Store) -> list[Entry]:
+    key, added = mine.recording.calls[position].key, []
+    made = _made(mine, _family(mine, key))
+    in_order = sorted(made, key=lambda entry: mine.places[entry.slot])
+    written = {_written_name(entry): entry for entry in in_order if entry.slot.is_written_state}
+    totals = {
+        e.point: e for e in reversed(theirs.recording.role("input", "param_grad")) if e.point is not None
+    }
+    gradients: dict[int | None, list[Entry]] = {}
+    for entry in made:
+        if entry.role == "grad":
+            gradients.setdefault(entry.point, []).append(entry)
+    for wanted in _made(theirs, [key]):
+        if wanted.slot.is_written_state and wanted.slot not in mine.entries:
+            if source := written.get(_written_name(wanted)):
+                added.append(Entry(*wanted.slot, source.tensor, position, control=source.control))
+        elif wanted.role == "grad" and wanted.point in totals:
+            point = getattr(mine.entries.get(totals[wanted.point].slot), "point", None)
+            parts = gradients.get(point, []) if point is not None else []
+            if parts and (tensor := _sum(parts, store)):
+                control = parts[0].control if len(parts) == 1 else None
+                added.append(Entry(*wanted.slot, tensor, position, point=point, control=control))
+    for output in mine.recording.role("output"):
+        if output.slot.call_key == key and output.point in gradients:
+            added += _from_outside(mine, output, gradients[output.point], store)
+    return added
 
 
 def _from_outside(index: Index, output: Entry, inside: list[Entry], store: Store) -> list[Entry]:

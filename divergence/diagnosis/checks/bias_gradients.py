@@ -10,11 +10,7 @@ import numpy as np
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.limits import Limit
 from divergence.terms import Slot
-
-_CHANNEL_AXIS = {"Linear": -1} | {
-    f"Conv{kind}{rank}d": -1 - rank for kind in ("", "Transpose") for rank in (1, 2, 3)
-}
-_PLAIN_OPS = (["addmm"], ["convolution"])  # with any other, a hook or a padding mode has a part in it
+from divergence.trace import traits
 
 
 def rounding_of_bias(pair: Pair, slot: Slot, lead: int) -> float | None:
@@ -26,9 +22,8 @@ def rounding_of_bias(pair: Pair, slot: Slot, lead: int) -> float | None:
     calls = [side.calls.get(slot.call_key) for side in pair.sides]
     if slot.role not in ("grad", "param_grad") or slot.path != "bias":
         return None
-    if not all(
-        call and call.builtin and call.type in _CHANNEL_AXIS and call.ops in _PLAIN_OPS for call in calls
-    ):
+    axes_of_sides = [traits.bias_axis(call) if call else None for call in calls]
+    if (axis := axes_of_sides[lead]) is None or None in axes_of_sides:
         return None
     given = pair.sides[lead].entries.get(Slot(slot.layer, slot.call, "output_grad", ""))
     results = [side.entries[slot].tensor for side in pair.sides]
@@ -37,7 +32,6 @@ def rounding_of_bias(pair: Pair, slot: Slot, lead: int) -> float | None:
         t.ref and t.dtype in ("float32", "float64") for t in (given.tensor, *results)
     ):
         return None
-    axis = _CHANNEL_AXIS[pair.sides[lead].calls[slot.call_key].type]
     channels = given.tensor.shape[axis:][:1] if len(given.tensor.shape) >= -axis else None
     if dtype not in ("float32", "float64") or any(t.shape != channels for t in results):
         return None

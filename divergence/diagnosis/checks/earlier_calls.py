@@ -16,7 +16,7 @@ SIZED_CALLS = 32  # of one layer, whose noise floors are measured before any is 
 Limits = dict[Slot, Limit]
 
 
-class Precedents:
+class EarlierCalls:
     def __init__(self) -> None:
         self._limits: dict[tuple[str, Slot], list[Limit]] = {}
         self._findings: dict[tuple[str, Phase], Finding] = {}

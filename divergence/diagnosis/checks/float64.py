@@ -5,35 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values, has_kinks
+from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values
 from divergence.diagnosis.explain.experiments import Experimenter, Symptom
 from divergence.diagnosis.index import Index, is_poisoned, listed
 from divergence.errors import ReplayError
 from divergence.numerics.formats import coarsest
-from divergence.numerics.limits import Limit, output_limit, piece_share
+from divergence.numerics.limits import Limit, piece_share
 from divergence.numerics.measure import measure
 from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
 from divergence.terms import LAYER_PHASES, Phase, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import COMPILED, NESTED, Call, Check, Entry, Recording, Store, Unchecked
-
-
-def note_watching(done: Pass, side: str) -> None:
-    """Say in the recording if it is not what the side computes with nothing attached."""
-    assert done.runner is not None
-    if not (changed := done.runner.unwatched(done.number)).identical:
-        done.recording.unwatched = changed.rel
-        done.recording.notes.append(
-            f"Watching changes {side}'s results, by up to {changed.rel:.1e} against an unwatched run."
-        )
-    if changed.rel > output_limit(done.info.dtype) / 4:
-        done.recording.optimised = done.runner.optimisation_fault(done.number)
-    is_quantised = any(call.quantisation for call in done.recording.calls)  # that is a finding already
-    if changed.rel > output_limit(done.info.dtype) and not (done.recording.optimised or is_quantised):
-        done.recording.unchecked.append(
-            Unchecked(f"{side} as it runs unwatched", "watching changes its results", True)
-        )
+from divergence.trace.schema import Call, Check, Entry, Recording, Store
 
 
 def optimisation_faults(
@@ -55,7 +39,7 @@ def optimisation_faults(
     return found
 
 
-class SelfCheck:
+class Float64Check:
     """Fills in the checks and diagnoses of a free pass."""
 
     def __init__(self, done: Pass, store: Store) -> None:
@@ -78,10 +62,10 @@ class SelfCheck:
         made = {phase: self._index.made.get((call.key, phase), []) for phase in LAYER_PHASES}
         if not any(made.values()):
             return
-        if NESTED in call.ops:
+        if traits.skips_padding(call):
             raise ReplayError("its fast path skips padded positions, which float64 does not")
-        if "_cudnn_rnn" in call.ops and call.training and call.arguments.get("dropout", "0.0") != "0.0":
-            raise ReplayError("its dropout is hidden inside cuDNN")
+        if traits.has_unseen_dropout(call):
+            raise ReplayError("its dropout is hidden inside a kernel")
         floor = NoiseFloor(self._done, call.key, bool(made["backward"]))
         entries = [e for found in made.values() for e in found if e.slot in floor.truth and e.role != "index"]
         dtypes = {e.slot: coarsest([call.inner or call.dtype, e.tensor.dtype]) or "float32" for e in entries}
@@ -92,13 +76,13 @@ class SelfCheck:
         if any(errors[slot].mismatched and floor.size_change(slot, dtypes[slot]) for slot in errors):
             raise ReplayError("rounding changes the shape of its results")
         suspects = {slot: error for slot, error in errors.items() if not least[slot].admits(error)}
-        limits = {**least, **floor.limits(suspects, dtypes, has_kinks(call.ops))}
+        limits = {**least, **floor.limits(suspects, dtypes, traits.has_an_inner_kink([call]))}
         for entry in entries:
             entry.check = Check(errors[entry.slot], limits[entry.slot])
         for phase in made:
             if failed := [e for e in entries if e.phase == phase and e.check and e.check.failed]:
                 self._diagnose(call, phase, failed, floor.truth)
-            elif COMPILED in call.ops:
+            elif traits.is_one_piece(call):
                 self._look_inside(call, phase, [e for e in entries if e.phase == phase], dtypes, floor.truth)
 
     def _look_inside(

@@ -6,21 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from divergence.errors import ReplayError
+from divergence.numerics import thresholds
 from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit, control_margin, floors, noise_samples, output_limit
 from divergence.numerics.measure import Difference, measure
 from divergence.sides.base import Pass
 from divergence.spec import Variant
 from divergence.terms import CallKey, Slot
-from divergence.trace.schema import COMPILED, is_kink
 
 Values = dict[Slot, Array]
-
-
-def has_kinks(ops: Iterable[str]) -> bool:
-    """Whether a layer has a kink behind other arithmetic, where the last bit can decide the way."""
-    names = {op.rstrip("_") for op in ops}
-    return COMPILED in names or (len(names) > 1 and any(map(is_kink, names)))
 
 
 def _loud(dtype: str) -> tuple[float, float]:
@@ -100,12 +94,21 @@ class NoiseFloor:
         for amplitude in _loud(dtype) if kinks else ():
             if over():
                 jumps = _apart(base, self.noisy(dtype, amplitude), differences)
-                limits = {slot: limit | Limit.of_noise(jumps[slot]) * 2 for slot, limit in limits.items()}
-        # A constant that is rounded makes every element lean one way, which noise would average out.
-        if leaning := [slot for slot in over() if differences[slot].lean > limits[slot].lean]:
-            for slot, rounded in _apart(self.truth, self.noisy(dtype, amplitude=0), leaning).items():
-                limits[slot] = replace(limits[slot], lean=limits[slot].lean + 1.5 * rounded.lean)
+                limits = {
+                    slot: limit | Limit.of_noise(jumps[slot]) * thresholds.TRIPPED_JUMPS
+                    for slot, limit in limits.items()
+                }
+        self._allow_for_constants(limits, {slot: differences[slot] for slot in over()}, dtype)
         return limits
+
+    def _allow_for_constants(
+        self, limits: dict[Slot, Limit], over: dict[Slot, Difference], dtype: str
+    ) -> None:
+        """A constant that is rounded makes every element lean one way, which noise would average out."""
+        if leaning := [slot for slot, difference in over.items() if difference.lean > limits[slot].lean]:
+            for slot, rounded in _apart(self.truth, self.noisy(dtype, amplitude=0), leaning).items():
+                lean = limits[slot].lean + thresholds.LEAN_OF_CONSTANTS * rounded.lean
+                limits[slot] = replace(limits[slot], lean=lean)
 
 
 def limits_without_float64(

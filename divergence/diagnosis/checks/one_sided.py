@@ -143,11 +143,9 @@ def precision(pair: Pair, found: SetUp, infos: Sequence[SideInfo]) -> None:
             if difference and not Limit.nominal(promised).admits_whole(difference):
                 detail = f"on side {side} its own code computes in {inner[side]}, which nobody asked for"
                 finding = pair.finding(
-                    call, "forward", "precision", entry.slot, side=side, detail=detail, confirmed=True
+                    call, "forward", "narrow_format", entry.slot, side=side, detail=detail, confirmed=True
                 )
                 found.findings.append(
-                    replace(
-                        finding, setting=inner[side], difference=difference, limit=Limit.nominal(promised)
-                    )
+                    replace(finding, format=inner[side], difference=difference, limit=Limit.nominal(promised))
                 )
                 break

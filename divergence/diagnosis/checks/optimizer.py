@@ -1,21 +1,20 @@
-"""The optimizer's step on two sides, and the curves of a training."""
+"""The optimizer's step on two sides: its options, and each side's update against its own in float64."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from divergence.diagnosis.pair import Pair, same
+from divergence.numerics import thresholds
+from divergence.numerics.formats import coarsest
 from divergence.terms import CallKey
-from divergence.trace.result import Curves, Finding
-from divergence.trace.schema import IMPLEMENTATION, Call, Entry
+from divergence.trace.result import Finding
+from divergence.trace.schema import IMPLEMENTATION, Call, Entry, Recording
+from divergence.trace.summaries import UpdateSummary
 
 
-def other_loop_settings(pair: Pair) -> str | None:
+def other_loop_settings(a: Recording | UpdateSummary, b: Recording | UpdateSummary) -> str | None:
     """How two scripts differ in their loss scaling or clipping, if they do."""
-    a, b = (side.recording for side in pair.sides)
-    if not (a.holds_state and b.holds_state and a.backward and b.backward):
-        return None
     if (a.loss_scale or 1) != (b.loss_scale or 1):
         return f"the loss is scaled by {a.loss_scale or 1:g} on side 0 and by {b.loss_scale or 1:g} on side 1"
     words = [f"by {c.by} at {c.threshold:g}" if c else "not at all" for c in (a.clipping, b.clipping)]
@@ -24,16 +23,29 @@ def other_loop_settings(pair: Pair) -> str | None:
     return None
 
 
+def other_options(a: dict[str, str], b: dict[str, str]) -> str | None:
+    changes = [
+        f"{name} is {a[name]} on side 0 and {value} on side 1"
+        for name, value in b.items()
+        if a.get(name, value) != value and not name.startswith(IMPLEMENTATION)
+    ]
+    return "the optimizer's " + "; ".join(changes[:3]) if changes else None
+
+
+def recorded_loop_settings(pair: Pair) -> str | None:
+    a, b = (side.recording for side in pair.sides)
+    return (
+        other_loop_settings(a, b) if a.holds_state and b.holds_state and a.backward and b.backward else None
+    )
+
+
 def updates(pair: Pair) -> list[Finding]:
     """Optimizer findings: other options, or one side's update that is not what float64 makes of it."""
     options = [side.recording.optimizer for side in pair.sides]
-    changes = [
-        f"{name} is {options[0][name]} on side 0 and {value} on side 1"
-        for name, value in options[1].items()
-        if options[0].get(name, value) != value and not name.startswith(IMPLEMENTATION)
-    ]
-    if detail := "the optimizer's " + "; ".join(changes[:3]) if changes else other_loop_settings(pair):
-        return [pair.finding(pair.whole_model, "optimizer", "code", detail=detail, confirmed=True)]
+    if detail := other_options(*options) or recorded_loop_settings(pair):
+        return [
+            pair.finding(pair.whole_model, "optimizer", "optimizer_options", detail=detail, confirmed=True)
+        ]
     switched = [n for n in IMPLEMENTATION if options[0].get(n) != options[1].get(n)]
     found: dict[str, Finding] = {}
     for a, b in pair.matched("update"):
@@ -50,14 +62,34 @@ def updates(pair: Pair) -> list[Finding]:
         found[b.layer] = finding = wrong_update(pair, side, (a, b)[side])
         finding.errors = errors[0], errors[1]
         finding.detail += "".join(f"; side {side} has {name}={options[side].get(name)}" for name in switched)
-    return list(found.values())
+    return list(found.values()) or _lost_updates(pair)
+
+
+def _lost_updates(pair: Pair) -> list[Finding]:
+    """The narrower of two dtypes cannot hold the steps that its optimizer means to take."""
+    dtypes = [coarsest(e.tensor.dtype for e in side.recording.role("state")) for side in pair.sides]
+    if dtypes[0] == dtypes[1] or None in dtypes:
+        return []
+    side = dtypes.index(coarsest(dtypes))
+    checked = [(e, e.check) for e in pair.sides[side].recording.role("update") if e.check]
+    losses = {entry.slot: check.error.scale**2 * (1 - check.applied) for entry, check in checked}
+    share = sum(losses.values()) / (sum(check.error.scale**2 for _, check in checked) or 1.0)
+    if not share > thresholds.LOST_UPDATE:
+        return []
+    slot = max(losses, key=losses.__getitem__)
+    call = pair.sides[side].calls.get(CallKey(slot.layer, 0), Call(slot.layer, 0, ""))
+    detail = f"weights in {dtypes[side]} are too coarse for steps this small: {share:.0%} of the step is lost"
+    found = pair.finding(call, "optimizer", "lost_updates", side=side, confirmed=True, detail=detail)
+    return [replace(found, tensor=f"the update of {slot.path}", difference=pair.difference(slot))]
 
 
 def wrong_update(pair: Pair, side: int, update: Entry) -> Finding:
     index, check = pair.sides[side], update.check
     assert check is not None
     call = index.calls.get(CallKey(update.layer, 0), Call(update.layer, 0, ""))
-    finding = pair.finding(call, "optimizer", "overflow" if check.error.nonfinite else "kernel", side=side)
+    finding = pair.finding(
+        call, "optimizer", "update_overflow" if check.error.nonfinite else "update_kernel", side=side
+    )
     name = index.recording.optimizer.get("type", "the optimizer")
     finding.detail = f"{name}'s step is not what float64 makes of the same weights and gradients"
     finding.tensor, finding.difference, finding.limit = (
@@ -65,33 +97,4 @@ def wrong_update(pair: Pair, side: int, update: Entry) -> Finding:
         check.error,
         check.limit,
     )
-    return replace(
-        finding, confirmed=True, against_float64=True, setting="optimizer", order=index.places[update.slot]
-    )
-
-
-def gap(a: float | None, b: float | None) -> float | None:
-    return None if a is None or b is None else abs(a - b)
-
-
-def extend_curves(curves: Curves, pair: Pair) -> None:
-    """The losses of a step, and how far apart the weights that it trains were when it began."""
-    recordings = [side.recording for side in pair.sides]
-    trained = {b.slot.with_role("state") for _, b in pair.matched("param_grad")}
-    if curves.steps[-1:] == [pair.step]:  # a script's later call in that step takes the earlier one's place
-        for series in (curves.steps, *curves.losses, curves.loss_gap, curves.weight_gap):
-            series.pop()
-    curves.steps.append(pair.step)
-    for losses, recording in zip(curves.losses, recordings):
-        losses.append(recording.loss)
-    curves.loss_gap.append(gap(recordings[0].loss, recordings[1].loss))
-    curves.weight_gap.append(pair.pooled("state", trained or None))
-    controlled = next((recording for recording in recordings if recording.control_loss is not None), None)
-    if controlled and len(curves.control_loss_gap) == len(curves.steps) - 1:
-        weights = [e for e in controlled.role("state") if e.slot in trained and e.control]
-        norms = [pair.sketch(entry.tensor).norm for entry in weights]
-        moved = math.hypot(
-            *(norm * entry.control.rel for norm, entry in zip(norms, weights) if entry.control)
-        )
-        curves.control_loss_gap.append(gap(controlled.loss, controlled.control_loss))
-        curves.control_weight_gap.append(moved / (math.hypot(*norms) or 1.0))
+    return replace(finding, confirmed=True, against_float64=True, order=index.places[update.slot])

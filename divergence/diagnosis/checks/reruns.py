@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from divergence.diagnosis.explain import causes
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.errors import ReplayError
@@ -20,7 +21,7 @@ def _evidence(finding: Finding) -> tuple[object, ...]:
     return -finding.step, finding.cause == "random", finding.op is not None, finding.difference is not None
 
 
-class RerunJudge:
+class RerunCheck:
     def __init__(self) -> None:
         self._found: dict[CallPhase, Finding] = {}
         self.spread: Difference | None = None  # the widest, over outputs and parameter gradients
@@ -31,13 +32,13 @@ class RerunJudge:
 
     def ledger(self, pair: Pair) -> Ledger:
         """For two runs that part. Whatever differs and is no origin inherits from one."""
-        ledger = Ledger(pair)
+        ledger = Ledger()
+        ledger.open_calls(pair)
         ledger.add(self.findings)
-        for place, line in ledger.calls.items():
-            if (finding := self._found.get(place)) and finding.difference:
-                line.note(finding.difference.rel)
-        for line in [*ledger.calls.values(), *ledger.results.values()]:
-            line.explain()
+        for line in ledger.calls:
+            ledger.inherit(line)
+            if (finding := self._found.get(line)) and finding.difference:
+                ledger.measure(line, finding.difference.rel)
         return ledger
 
     def _add(self, pair: Pair, call: Call, entry: Entry, measured: bool, op: Op | None = None) -> None:
@@ -82,9 +83,7 @@ class RerunJudge:
         self.from_checksums(pair)
         detail = "it draws random numbers in eval mode, so two calls differ unless they are seeded alike"
         for place, finding in self._found.items():
-            self._found[place] = replace(
-                finding, cause="random", detail=detail, confirmed=True, setting="eval"
-            )
+            self._found[place] = replace(finding, reason="draws_in_eval", detail=detail, confirmed=True)
 
     def from_guided(self, pair: Pair, guided: Pass) -> None:
         recording = pair.sides[1].recording
@@ -120,3 +119,25 @@ def _varying_op(guided: Pass, call: Call, phase: Phase) -> Op | None:
     with suppress(ReplayError):
         return next(iter(guided.inspect(call.key, phase == "backward", rerun=True).ops), None)
     return None
+
+
+def other_loads(first: list[Entry], other: list[Entry]) -> list[Finding]:
+    """The state that another process has loaded with other values, though the seeds were the same."""
+    theirs, paths = {entry.slot: entry.tensor for entry in other}, dict[str, list[str]]()
+    for entry in first:
+        if entry.slot in theirs and not same(entry.tensor, theirs[entry.slot]):
+            paths.setdefault(entry.layer, []).append(entry.path)
+    detail = "each load of the model gives it other values, whatever the seed"
+    return [
+        Finding(
+            layer,
+            0,
+            "setup",
+            "weights_vary",
+            confirmed=True,
+            tensor=listed(names),
+            detail=detail,
+            order=order,
+        )
+        for order, (layer, names) in enumerate(paths.items())
+    ]

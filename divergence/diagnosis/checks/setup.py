@@ -12,23 +12,14 @@ from divergence.diagnosis.checks.setup_findings import SetUp
 from divergence.diagnosis.explain.lookalike import describe_batch, describe_targets, describe_weights
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.pair import Pair, same
+from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import (
-    COMPILED,
-    READS_NUMBER,
-    Call,
-    Entry,
-    Recording,
-    SideInfo,
-    Stored,
-    state_name,
-)
-
-_LAST_BITS = 1e-6
+from divergence.trace.schema import Call, Entry, Recording, SideInfo, Stored, state_name
 
 
 def check(
@@ -72,17 +63,16 @@ def _plain_values(structure: object) -> list[str]:
     return [] if structure is None else [repr(structure)]
 
 
-def inputs(
-    pair: Pair, batches: tuple[Recording, Recording] | None = None, carried: float = 0.0
-) -> list[Finding]:
-    """A finding if the batches or targets differ. By default, those that the pair ran on."""
-    recordings = batches or (pair.sides[0].recording, pair.sides[1].recording)
+def _comparable_inputs(
+    recordings: tuple[Recording, Recording], is_own_batch: bool, is_later: bool
+) -> list[list[Entry]]:
+    """Each side's batch and targets, in the same order where they have the same names."""
     a, b = (r.role("batch", "target") for r in recordings)
-    if batches or not all(
+    if is_own_batch or not all(
         r.holds_state for r in recordings
-    ):  # only a script's own trace has its losses' targets
+    ):  # only a script's trace has its losses' targets
         a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
-    if not batches and (pair.step or pair.part):
+    if is_later and not is_own_batch:
         a, b = ([entry for entry in entries if not entry.slot.is_carried] for entries in (a, b))
     shared = {e.slot for e in a} & {e.slot for e in b}
     a, b = (
@@ -90,6 +80,28 @@ def inputs(
     )
     if {e.slot for e in a} == {e.slot for e in b}:
         b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
+    return [a, b]
+
+
+def _how_inputs_differ(pair: Pair, a: Entry, b: Entry, difference: Difference | None) -> str:
+    if difference and format_of(a.tensor.dtype) and Limit.nominal(a.tensor.dtype).admits(difference):
+        return "the values differ only in their last bits, as if preprocessed with other kernels"
+    if not (a.tensor.ref and b.tensor.ref):
+        return "the values differ"
+    # A model that computes its own loss is given the targets as an input.
+    is_target = a.role == "target" or "label" in a.path or "target" in a.path
+    describe = describe_targets if is_target else describe_batch
+    return (
+        describe(pair.store.get(a.tensor).values(), pair.store.get(b.tensor).values()) or "the values differ"
+    )
+
+
+def inputs(
+    pair: Pair, batches: tuple[Recording, Recording] | None = None, carried: float = 0.0
+) -> list[Finding]:
+    """A finding if the batches or targets differ. By default, those that the pair ran on."""
+    recordings = batches or (pair.sides[0].recording, pair.sides[1].recording)
+    a, b = _comparable_inputs(recordings, batches is not None, bool(pair.step or pair.part))
     found, root = SetUp(), pair.sides[1].recording.calls[0]
     plain = [_plain_values(r.structure) for r in recordings if batches and r.structure is not None]
     if len(plain) == 2 and plain[0] != plain[1]:
@@ -104,14 +116,7 @@ def inputs(
             continue
         if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
             continue
-        detail = "the values differ"
-        # A model that computes its own loss is given the targets as an input.
-        is_target = x.role == "target" or "label" in x.path or "target" in x.path
-        if x.tensor.ref and y.tensor.ref:
-            describe = describe_targets if is_target else describe_batch
-            detail = describe(pair.store.get(x.tensor).values(), pair.store.get(y.tensor).values()) or detail
-        if difference and format_of(x.tensor.dtype) and Limit.nominal(x.tensor.dtype).admits(difference):
-            detail = "the values differ only in their last bits, as if preprocessed with other kernels"
+        detail = _how_inputs_differ(pair, x, y, difference)
         call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
         if x.path.startswith(LATER_LOSS):
             what += " of a later loss"
@@ -162,39 +167,53 @@ def _weights(
             continue
         if (
             difference
-            and difference.rel < min(_LAST_BITS, Limit.nominal(a.tensor.dtype).rel)
+            and difference.rel < min(thresholds.LAST_BITS, Limit.nominal(a.tensor.dtype).rel)
             and a.tensor.dtype == b.tensor.dtype
         ):
             recomputed.append(state_name(*key))
             continue
-        drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
-        sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
-        detail = describe_weights(
-            a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved, b.path
-        )
-        if _is_cast(a.tensor, b.tensor, difference):
-            detail = f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
-        differing.setdefault(key[0], []).append((b, detail, difference))
+        differing.setdefault(key[0], []).append((b, _how_weights_differ(pair, a, b, difference), difference))
     if recomputed:
         found.notes.append(
             f"{listed(recomputed)}: the last bits differ, as if each machine computed its own."
         )
-    calls = pair.sides[1].recording.calls
     for layer, items in differing.items():
-        names = {state_name(layer, entry.path) for entry, _, _ in items}
-        readers = [c for side in pair.sides for c in side.recording.calls if names.intersection(c.uses)]
-        found.excused.update(structure.absorbed.get(c.key, c.key) for c in readers)
-        unread = Call(layer, 0, "", start=readers[0].start if readers else calls[0].stop)
-        call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
-        first, detail, difference = items[0]
-        paths = ", ".join(entry.path for entry, _, _ in items[:4]) + (" and more" if len(items) > 4 else "")
-        found.add(pair, call, "weights", detail, tensor=paths, difference=difference, unsaved=first.unsaved)
+        _add_weights(pair, structure, found, layer, items)
 
 
-def _mode_matters(pair: Pair, call: Call, drawing: set[CallKey]) -> bool:
-    arguments = call.arguments if call.builtin else {}
-    hidden_dropout = arguments.get("dropout", "0") not in ("0", "0.0") and arguments.get("num_layers") != "1"
-    return call.key in drawing or arguments.get("track_running_stats") == "True" or hidden_dropout
+def _how_weights_differ(pair: Pair, a: Entry, b: Entry, difference: Difference | None) -> str:
+    if _is_cast(a.tensor, b.tensor, difference):
+        return f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
+    drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
+    sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
+    return describe_weights(
+        a.tensor, b.tensor, sketches, difference or Difference(), a.unsaved or b.unsaved, b.path
+    )
+
+
+def _add_weights(
+    pair: Pair,
+    structure: Structure,
+    found: SetUp,
+    layer: str,
+    items: list[tuple[Entry, str, Difference | None]],
+) -> None:
+    """One finding for all that differs of a layer's state. It accounts for the calls that read that."""
+    names = {state_name(layer, entry.path) for entry, _, _ in items}
+    readers = [c for side in pair.sides for c in side.recording.calls if names.intersection(c.uses)]
+    found.excused.update(structure.absorbed.get(c.key, c.key) for c in readers)
+    unread = Call(layer, 0, "", start=readers[0].start if readers else pair.sides[1].recording.calls[0].stop)
+    call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
+    first, detail, difference = items[0]
+    paths = ", ".join(entry.path for entry, _, _ in items[:4]) + (" and more" if len(items) > 4 else "")
+    found.add(
+        pair,
+        call,
+        "unsaved_weights" if first.unsaved else "weights",
+        detail,
+        tensor=paths,
+        difference=difference,
+    )
 
 
 def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:
@@ -206,21 +225,21 @@ def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:
         }
         for side in pair.sides
     ]
+    one_sided_draws = drawn[0] ^ drawn[1]
     for call in pair.shared:
-        if pair.sides[0].calls[call.key].training != call.training and _mode_matters(
-            pair, call, drawn[0] ^ drawn[1]
-        ):
-            found.add(pair, call, "mode", _mode_detail(call), setting="mode")
+        matters = call.key in one_sided_draws or traits.arguments_make_mode_matter(call)
+        if pair.sides[0].calls[call.key].training != call.training and matters:
+            found.add(pair, call, "mode", mode_detail(call.training))
             found.excused.add(call.key)
 
 
 def as_mode(finding: Finding, side_1: Call) -> Finding:
     """A layer's results differ, and its sides are in different modes."""
-    return replace(finding, phase="setup", cause="mode", setting="mode", detail=_mode_detail(side_1))
+    return replace(finding, phase="setup", reason="mode", detail=mode_detail(side_1.training))
 
 
-def _mode_detail(side_1: Call) -> str:
-    side = int(side_1.training)
+def mode_detail(side_1_trains: bool) -> str:
+    side = int(side_1_trains)
     return f"it is in train mode on side {side} and in eval mode on side {1 - side}"
 
 
@@ -230,13 +249,7 @@ def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
         parent = pair.sides[side].recording.calls[call.parent]
         other = pair.sides[1 - side].calls[parent.key]
         if parent.training != other.training:
-            found.add(
-                pair,
-                call,
-                "mode",
-                f"it runs only on side {side}, where its parent is in another mode",
-                setting="mode",
-            )
+            found.add(pair, call, "mode", f"it runs only on side {side}, where its parent is in another mode")
         elif not flipped:  # otherwise the routing differs, and what made it differ is the finding
             found.add(pair, call, "code", f"this call of a {call.type} happens only on side {side}")
     found.excused |= structure.changed
@@ -251,7 +264,7 @@ def _structure(pair: Pair, structure: Structure, found: SetUp) -> None:
 def _is_computed(pair: Pair, call: Call, name: str) -> bool:
     """Whether a float that a layer is given or keeps came from a tensor, and differs only as tensors do."""
     calls = pair.sides[1].recording.calls
-    if not any(READS_NUMBER in each.ops for each in calls):
+    if not any(map(traits.reads_numbers, calls)):
         return False
     try:
         a, b = (float(side.calls[call.key].arguments[name]) for side in pair.sides)
@@ -280,7 +293,9 @@ def _arguments(pair: Pair, found: SetUp) -> None:
             continue  # the same, or it made no difference to a single bit
         # A flag or counter in the user's own class may be bookkeeping; only an effect makes it an argument.
         numeric = any("." in word or "e-" in word for words in changes.values() for word in words)
-        rounding = Limit.nominal(pair.precision(call.key)).rel + 32 * pair.inherited(call.key, "forward")
+        rounding = Limit.nominal(pair.precision(call.key)).rel + thresholds.LAYER_GAIN * pair.inherited(
+            call.key, "forward"
+        )
         if call.builtin or numeric or max(d.rel for d in differences) > rounding:
             found.excused.add(call.key)
             if call.layer not in blamed:
@@ -297,7 +312,7 @@ def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
         a, b = (
             [e.tensor for e in side.operands(call.key, "forward") if e.role == "draw"] for side in pair.sides
         )
-        if any(COMPILED in side.calls[call.key].ops for side in pair.sides):
+        if any(traits.is_one_piece(side.calls[call.key]) for side in pair.sides):
             continue  # its draws cannot be seen
         if len(a) != len(b):
             detail = f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}"
@@ -309,7 +324,5 @@ def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
         else:
             continue
         if call.key not in found.excused:
-            found.findings.append(
-                pair.finding(call, "forward", "random", detail=detail, confirmed=True, setting="seed")
-            )
+            found.findings.append(pair.finding(call, "forward", "seed", detail=detail, confirmed=True))
             found.excused.add(call.key)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from divergence.diagnosis.pair import Pair
+from divergence.reasons import MEANINGS, Reason
 from divergence.terms import CallKey, Cause
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call
@@ -20,8 +21,8 @@ class SetUp:
     excused: set[CallKey] = field(default_factory=set)  # calls whose results a finding here explains
     notes: list[str] = field(default_factory=list)
 
-    def add(self, pair: Pair, call: Call, cause: Cause, detail: str, **fields: Any) -> None:
-        order = _STAGES.index(cause) * _STAGE + call.start
+    def add(self, pair: Pair, call: Call, reason: Reason, detail: str, **fields: Any) -> None:
+        order = _STAGES.index(MEANINGS[reason].cause) * _STAGE + call.start
         self.findings.append(
-            pair.finding(call, "setup", cause, detail=detail, confirmed=True, order=order, **fields)
+            pair.finding(call, "setup", reason, detail=detail, confirmed=True, order=order, **fields)
         )

@@ -12,16 +12,17 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 
+from divergence.diagnosis.gaps import Gap
+from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.verdict import Summary
-from divergence.numerics import sketch
+from divergence.numerics import sketch, thresholds
 from divergence.numerics.formats import FORMATS, coarsest
-from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics.limits import Limit, inherited_limit, output_limit
 from divergence.numerics.measure import IDENTICAL, Difference
 from divergence.trace.generation import Choice, Generation, Parting
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Unchecked
+from divergence.trace.schema import Call
 
-JUMP = 4
 MOST_JUDGED = 8
 _NEUTRAL = {
     "repetition_penalty": "1",
@@ -37,12 +38,20 @@ def _difference(a: Choice, b: Choice) -> Difference:
     return sketch.estimate(sketch.unpack("float32", a.sketch), sketch.unpack("float32", b.sketch))
 
 
+def _changes(a: dict[str, str], b: dict[str, str]) -> list[str]:
+    return [
+        f"{name} is {a.get(name, 'unset')} on side 0 and {b.get(name, 'unset')} on side 1"
+        for name in sorted((a.keys() | b.keys()) - {"use_cache"})
+        if a.get(name, _NEUTRAL.get(name)) != b.get(name, _NEUTRAL.get(name))
+    ]
+
+
 def _margin(choice: Choice, own: int, other: int) -> float | None:
     high, low = choice.score(own), choice.score(other)
     return None if high is None or low is None else high - low
 
 
-class TokenJudge:
+class TokenCheck:
     """Unless side 1 was `forced` to take side 0's tokens, a row ends where it parts."""
 
     def __init__(self, summary: Summary, a: Generation, b: Generation, forced: bool, number: int = 0) -> None:
@@ -64,7 +73,7 @@ class TokenJudge:
         """The prompt, the first step on a cache, each jump in the error, and where the rows part."""
         steps, largest = [0, 1], max(self.vouched, *self.errors[:2])
         for step, error in enumerate(self.errors):
-            if error > JUMP * largest:
+            if error > thresholds.LOGITS_JUMP * largest:
                 steps, largest = [*steps, step], error
         flips = sorted(at for at in self.partings if at is not None)
         steps += sorted(filter(self._swings, flips), key=self._swing, reverse=True)
@@ -90,59 +99,70 @@ class TokenJudge:
         return max(swings)
 
     def _swings(self, step: int) -> bool:
-        return not self._swing(step) <= 2 * JUMP
+        return not self._swing(step) <= thresholds.TOKEN_SWING
 
     def settle(self, judged: Collection[int], head: Call, vouched: float = 0.0) -> None:
         """The layers of the `judged` steps are in the summary by now. `head` makes the logits."""
-        summary, limit = self._summary, output_limit(self._dtype)
+        summary, ledger = self._summary, Ledger()
         differs = any(a.checksum != b.checksum for row in self._rows for a, b in row)
         summary.differs |= differs
-        self._check_options(differs)
-        faults = [f.step for f in summary.result.findings if f.cause not in ("tie", "amplified")]
+        self._check_options(ledger, differs)
+        findings = summary.findings + ledger.findings
+        faults = [f.step for f in findings if f.cause not in ("tie", "amplified")]
+        accepted = [f.cause in ("tie", "amplified", *summary.allow) for f in findings]
         # No layer check covers what is done to the logits afterwards, so a gross error vouches for nothing.
-        accepted = [f.cause in ("tie", "amplified", *summary.allow) for f in summary.result.findings]
-        is_explained = any(accepted)
         errors = [self.errors[step] for step in judged if step < len(self.errors)]
-        self.vouched = max(self.vouched, vouched, *(e for e in errors if e <= limit or is_explained))
-        doubted = [step for step, error in enumerate(self.errors) if not error <= JUMP * self.vouched]
-        gross = [step for step in doubted if not self.errors[step] <= limit]
-        gross += [at for at in self.partings if at is not None and at not in judged and self._swings(at)]
-        if (doubted or gross) and all(accepted):
-            step = min(gross or doubted)
-            reason = f"they are {self.errors[step]:.1e} apart, and no check of the layers explains that"
-            summary.skip(Unchecked(f"the logits of token {step}", reason, essential=bool(gross)))
-            summary.unsettled = self._call(step)
-            summary.light.update([] if step in judged else [self._call(step)])
-        is_open = any(item.essential for item in summary.result.unchecked)
+        limit = output_limit(self._dtype)
+        self.vouched = max(self.vouched, vouched, *(e for e in errors if e <= limit or any(accepted)))
+        if all(accepted):
+            self._check_logits(ledger, judged)
+        summary.enter(ledger)
 
         def is_clear(at: int) -> bool:
-            return not (is_open or any(step <= self._call(at)[0] for step in faults))
+            return not (summary.is_blocked or any(step <= self.place(at)[0] for step in faults))
 
-        partings = self.rows(is_clear)
+        partings, ledger = self.rows(is_clear), Ledger()
         summary.result.generation += partings
-        self._add_findings(partings, head, has_faults=bool(faults))
+        ledger.add(self._findings(partings, head, judged, has_faults=bool(faults)))
+        summary.enter(ledger)
 
-    def _check_options(self, differs: bool) -> None:
-        (a, b), summary = self._sides, self._summary
+    def _check_logits(self, ledger: Ledger, judged: Collection[int]) -> None:
+        limit = inherited_limit(self.vouched, thresholds.LOGITS_JUMP)
+        doubted = [step for step, error in enumerate(self.errors) if not error <= limit]
+        gross = [step for step in doubted if not self.errors[step] <= output_limit(self._dtype)]
+        gross += [at for at in self.partings if at is not None and at not in judged and self._swings(at)]
+        if doubted or gross:
+            step = min(gross or doubted)
+            ledger.skip(
+                f"the logits of token {step}",
+                Gap.LOGITS if gross else Gap.LOGITS_SLIGHTLY,
+                error=self.errors[step],
+            )
+            self._summary.unsettled = self.place(step)
+            if step not in judged:
+                self._summary.light.add(self.place(step))
+
+    def _check_options(self, ledger: Ledger, differs: bool) -> None:
+        a, b = self._sides
         for name in dict.fromkeys(a.left_out + b.left_out):
-            summary.skip(Unchecked(f"the generation option {name}", "it was turned off"))
+            ledger.skip(f"the generation option {name}", Gap.OPTION_OFF)
         stops = [
             min(len(mine), len(theirs))
             for mine, theirs, at in zip(a.rows, b.rows, self.partings)
             if at is None and len(mine) != len(theirs)
         ]
-        changes = [
-            f"{name} is {a.options.get(name, 'unset')} on side 0 and {b.options.get(name, 'unset')} on side 1"
-            for name in sorted((a.options.keys() | b.options.keys()) - {"use_cache"})
-            if a.options.get(name, _NEUTRAL.get(name)) != b.options.get(name, _NEUTRAL.get(name))
-        ]
-        if changes and (differs or stops):
-            step = self._call(0)[0]
-            finding = Finding("", 0, "setup", "code", step, confirmed=True, setting="generation")
-            summary.result.findings.append(replace(finding, detail="; ".join(changes[:3])))
+        other_tokens = bool(a.returned and b.returned) and a.returned != b.returned
+        changes = _changes(a.options, b.options) if differs or stops or other_tokens else []
+        changes += _changes(a.search, b.search) if other_tokens else []
+        if changes:
+            found = Finding("", 0, "setup", "generation_options", self.place(0)[0], confirmed=True)
+            ledger.add([replace(found, detail="; ".join(changes[:3]))])
         elif stops:  # two traces of `record` may simply have been given other counts
-            is_script = bool(a.calls)
-            summary.skip(Unchecked(f"the tokens from {min(stops)} on", "only one side made them", is_script))
+            ledger.skip(
+                f"the tokens from {min(stops)} on", Gap.MORE_TOKENS if a.calls else Gap.MORE_TOKENS_ASKED_FOR
+            )
+        elif other_tokens and self.first_parting is None and not self._summary.findings:
+            ledger.skip(f"generation {self._number}", Gap.OTHER_TOKENS)
 
     def rows(self, is_clear: Callable[[int], bool] = lambda _: False) -> list[Parting]:
         """`is_clear` says whether there is nothing but rounding up to a step."""
@@ -150,7 +170,7 @@ class TokenJudge:
             self._parting(row, at, at is not None and is_clear(at)) for row, at in enumerate(self.partings)
         ]
 
-    def _call(self, step: int) -> tuple[int, int]:
+    def place(self, step: int) -> tuple[int, int]:
         """A step's place in the traces. A script's later steps count on from its last recorded one."""
         calls = self._sides[0].calls
         if step < len(calls) or not calls:
@@ -179,22 +199,24 @@ class TokenJudge:
     def _is_sampled(self, row: int) -> bool:
         return any(c.score(c.token) != c.scores[0] for both in self._rows[row] for c in both)
 
-    def _add_findings(self, partings: list[Parting], head: Call, has_faults: bool) -> None:
+    def _findings(
+        self, partings: list[Parting], head: Call, judged: Collection[int], has_faults: bool
+    ) -> list[Finding]:
         """One finding for the first tie, and one for the first row that parts by sampling."""
-        parted = sorted((p for p in partings if p.tokens), key=lambda p: p.first_difference or 0)
-        found = self._summary.result.findings
+        parted, found = sorted((p for p in partings if p.tokens), key=lambda p: p.first_difference or 0), []
         if tie := next((parting for parting in parted if parting.is_tie), None):
             detail = f"nothing is broken: two tokens score within rounding of each other{self._how_often()}"
-            found.append(self._finding(tie, head, detail))
+            found.append(replace(self._finding(tie, head, detail), confirmed=tie.first_difference in judged))
         if not has_faults and (sampled := next((p for p in parted if self._is_sampled(p.row)), None)):
             detail = "the script samples its tokens, and the sides drew other ones"
-            found.append(replace(self._finding(sampled, head, detail), cause="random", setting="sampling"))
+            found.append(replace(self._finding(sampled, head, detail), reason="sampling"))
+        return found
 
     def _finding(self, parting: Parting, head: Call, detail: str) -> Finding:
         at = parting.first_difference or 0
-        (step, part), difference = self._call(at), _difference(*self._rows[parting.row][at])
-        finding = Finding(head.layer, head.call, "forward", "tie", step, part=part, confirmed=True)
-        finding.type, finding.order, finding.setting = head.type, math.inf, "token"
+        (step, part), difference = self.place(at), _difference(*self._rows[parting.row][at])
+        finding = Finding(head.layer, head.call, "forward", "token_tie", step, part=part, confirmed=True)
+        finding.type, finding.order = head.type, math.inf
         return replace(finding, tensor="the logits", detail=detail, difference=difference)
 
     def _how_often(self) -> str:

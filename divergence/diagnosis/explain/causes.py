@@ -6,27 +6,29 @@ from dataclasses import replace
 
 from divergence.diagnosis.index import Index
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.numerics.formats import FORMATS, coarsest, format_of
+from divergence.numerics.limits import Limit
 from divergence.terms import CallKey, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import NESTED, Call, Diagnosis, Experiment, Inner, Op, SideInfo, is_fused
+from divergence.trace.schema import Call, Diagnosis, Experiment, Inner, Op, SideInfo, is_fused
 
 OWN_FLOAT64 = "each side agrees with its own float64, so the code differs"
 UNEXPLAINED = "its results differ on the same inputs by more than rounding explains"
-_TF32_UNIT = 2.0**-11
-_TF32_OPS = ("convolution", "mm", "rnn")
+
 _SHORT_NAMES = {"tf32": "TF32's 10 mantissa bits", "bfloat16": "bfloat16's 7 mantissa bits"}
 
 
 def varying(base: Finding, call: Call, op: Op | None) -> Finding:
     """A layer whose own code changes from run to run."""
     beyond_rounding = base.difference is not None and base.difference.rel > 1e-3
-    if op is None and beyond_rounding and "lift_fresh" in call.ops:
-        detail = "it takes numbers from outside torch that change on every run, despite the seeds"
-        return replace(base, cause="random", detail=detail, confirmed=False)
+    if op is None and beyond_rounding and traits.takes_outside_numbers(call):
+        detail = "it takes numbers from outside its framework that change on every run, despite the seeds"
+        return replace(base, reason="random", detail=detail, confirmed=False)
     what = f"{op.name} gives" if op else "its own code gives"
     detail = f"{what} different results from run to run on the same inputs"
-    return replace(base, cause="nondeterministic", op=op, detail=detail, confirmed=True)
+    return replace(base, reason="nondeterministic", op=op, detail=detail, confirmed=True)
 
 
 def from_check(pair: Pair, side: int, call: Call, slot: Slot, diagnosis: Diagnosis | None) -> Finding:
@@ -55,7 +57,7 @@ def explain(
         own = _from_diagnosis(
             blamed, pair.sides[side].calls[key], diagnosis, sides[side], base.side == side, witness
         )
-        found += [f for f in own if f.setting == "tf32" or not diagnosis.inner]
+        found += [f for f in own if f.reason == "tf32" or not diagnosis.inner]
         found += [_from_inner(blamed, inner, side, witness, n) for n, inner in enumerate(diagnosis.inner)]
     if not found:
         found = [_without_an_op(base, pair, key, diagnoses, sides)]
@@ -80,17 +82,7 @@ def _from_diagnosis(
         op = next(iter(diagnosis.ops), diagnosis.suspect) if fixed else None
         detail = f"{how} keeps 10 of float32's 23 mantissa bits, and the error goes when it is off"
         tried = base.experiments if fixed else []
-        found.append(
-            replace(
-                base,
-                cause="precision",
-                setting="tf32",
-                op=op,
-                detail=detail,
-                confirmed=True,
-                experiments=tried,
-            )
-        )
+        found.append(replace(base, reason="tf32", op=op, detail=detail, confirmed=True, experiments=tried))
         if fixed:
             return found
         found[0].slots = []  # repairing them would repair the fault beneath as well
@@ -115,7 +107,7 @@ def _from_diagnosis(
         )
         detail = f"{what} disagrees with the same layer spelled out in float64"
         found.append(
-            replace(base, cause="kernel", op=diagnosis.suspect, detail=detail, confirmed=cure is not None)
+            replace(base, reason="kernel", op=diagnosis.suspect, detail=detail, confirmed=cure is not None)
         )
     return found
 
@@ -143,30 +135,30 @@ def _from_op(base: Finding, op: Op, beneath_tf32: bool, witness: bool) -> Findin
     if op.overflow:
         return replace(
             base,
-            cause="overflow",
+            reason="overflow",
             detail=f"{op.name} meets a value outside its dtype's range, where float64 stays finite",
         )
     if op.merged:
         detail = f"{op.name} gets whole numbers in {op.merged}, which cannot tell them all apart"
-        return replace(base, cause="precision", setting=op.merged, detail=detail)
+        return replace(base, reason="narrow_format", format=op.merged, detail=detail)
     if op.accumulator:
         detail = f"{op.name} sums in {op.accumulator}: it is right when its sums are short"
-        return replace(base, cause="precision", detail=detail)
+        return replace(base, reason="precision", detail=detail)
     if op.shortened:
         name = _SHORT_NAMES.get(op.shortened, op.shortened)
         return replace(
             base,
-            cause="precision",
-            setting=op.shortened,
+            reason="tf32" if op.shortened == "tf32" else "narrow_format",
+            format=op.shortened,
             detail=f"rounding {op.name} to {name} reproduces the error",
         )
     how = "with TF32 off, " if beneath_tf32 else ""
     detail = f"{how}{op.name} disagrees with float64 on the very same inputs"
     if op.independent or witness:
-        return replace(base, cause="kernel", detail=detail)
+        return replace(base, reason="kernel", detail=detail)
     return replace(
         base,
-        cause="kernel",
+        reason="kernel",
         confirmed=False,
         detail=f"{detail}, but the CPU's float64 kernel could be the wrong one",
     )
@@ -180,28 +172,14 @@ def _without_an_op(
     suspects = [d.suspect for side, d in diagnoses.items() if d.suspect and base.side in (None, side)]
     suspect = next((op for op in suspects if is_fused(op.name)), suspects[0] if suspects else None)
     base = replace(base, experiments=tried, op=suspect)
-    difference, f = base.difference, format_of(pair.precision(key))
-    if difference and difference.nonfinite and f and f.max < FORMATS["bfloat16"].max:
-        narrow = [side for side, call in enumerate(calls) if f.name in (call.dtype, call.inner)]
-        side = narrow[0] if len(narrow) == 1 else base.side
-        return replace(
-            base, cause="overflow", side=side, detail=f"inf or NaN first appears here, in {f.name}"
-        )
-    casting = [side for side, call in enumerate(calls) if coarsest([call.dtype, call.inner]) != call.dtype]
-    if difference and difference.nonfinite and len(casting) == 1:
-        handed, inner = calls[casting[0]].dtype, calls[casting[0]].inner
-        detail = f"inf or NaN first appears here, where its own code casts {handed} to {inner}"
-        return replace(base, cause="overflow", side=casting[0], detail=detail)
-    if base.side is not None and base.side not in diagnoses and sides[base.side].settings.get("tf32") == "on":
-        products = any(word in op for op in calls[base.side].ops for word in _TF32_OPS)
-        if products and difference and difference.rel <= 4 * _TF32_UNIT:
-            return replace(
-                base, cause="precision", setting="tf32", detail="TF32 was on, and the error is of its size"
-            )
-    if (NESTED in calls[0].ops) != (NESTED in calls[1].ops):
-        side = int(NESTED in calls[1].ops)
+    if found := _first_nonfinite(base, calls, pair.precision(key)) or _unconfirmed_tf32(
+        base, calls, diagnoses, sides
+    ):
+        return found
+    if traits.skips_padding(calls[0]) != traits.skips_padding(calls[1]):
+        side = int(traits.skips_padding(calls[1]))
         detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
-        return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=True)
+        return replace(base, reason="code", side=None, op=None, detail=detail, confirmed=True)
     if base.side is not None and (own := diagnoses.get(base.side)) and own.opaque and own.reproduced:
         return _of_a_whole_layer(base, calls[base.side])
     other_engine = any(e.fixed and e.switch == "tf32=off" for e in tried)
@@ -214,9 +192,38 @@ def _without_an_op(
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
         words = [f"only side {side} runs {', '.join(ops[:3])}" for side, ops in enumerate(only) if ops]
         detail = "; ".join(["no op differs from float64, so its own code takes another path", *words])
-        return replace(base, cause="code", side=None, op=None, detail=detail, confirmed=bool(words))
+        return replace(base, reason="code", side=None, op=None, detail=detail, confirmed=bool(words))
     # A switch that makes one side run the other's kernels cures any difference, whichever side is right.
-    return replace(base, cause="kernel", detail=UNEXPLAINED, confirmed=False)
+    return replace(base, reason="kernel", detail=UNEXPLAINED, confirmed=False)
+
+
+def _first_nonfinite(base: Finding, calls: list[Call], dtype: str | None) -> Finding | None:
+    if not (base.difference and base.difference.nonfinite):
+        return None
+    if (f := format_of(dtype)) and f.max < FORMATS["bfloat16"].max:
+        narrow = [side for side, call in enumerate(calls) if f.name in (call.dtype, call.inner)]
+        side = narrow[0] if len(narrow) == 1 else base.side
+        return replace(
+            base, reason="overflow", side=side, detail=f"inf or NaN first appears here, in {f.name}"
+        )
+    casting = [side for side, call in enumerate(calls) if coarsest([call.dtype, call.inner]) != call.dtype]
+    if len(casting) != 1:
+        return None
+    handed, inner = calls[casting[0]].dtype, calls[casting[0]].inner
+    detail = f"inf or NaN first appears here, where its own code casts {handed} to {inner}"
+    return replace(base, reason="overflow", side=casting[0], detail=detail)
+
+
+def _unconfirmed_tf32(
+    base: Finding, calls: list[Call], diagnoses: dict[int, Diagnosis], sides: list[SideInfo]
+) -> Finding | None:
+    """For a wrong side that could not be asked."""
+    if base.side is None or base.side in diagnoses or sides[base.side].settings.get("tf32") != "on":
+        return None
+    is_of_its_size = base.difference is not None and base.difference.rel <= Limit.nominal("tf32").rel
+    if not (is_of_its_size and traits.can_use_tf32(calls[base.side])):
+        return None
+    return replace(base, reason="tf32", detail="TF32 was on, and the error is of its size")
 
 
 def _of_a_whole_layer(base: Finding, call: Call) -> Finding:
@@ -224,18 +231,30 @@ def _of_a_whole_layer(base: Finding, call: Call) -> Finding:
     if any(e.fixed and e.switch == "dtype=float32" for e in base.experiments):
         dtype = coarsest([call.dtype, call.inner])
         detail = f"it loses more than {dtype} results need to, as when sums are kept in {dtype} too"
-        return replace(base, cause="precision", detail=detail, confirmed=False)
+        return replace(base, reason="precision", detail=detail, confirmed=False)
     # Code of the user's own may take another path in float64.
     has_witness = None not in base.errors and call.builtin
     detail = "it disagrees with its own float64 on the very same inputs"
-    return replace(base, cause="kernel", detail=detail, confirmed=has_witness)
+    return replace(base, reason="kernel", detail=detail, confirmed=has_witness)
 
 
 def with_backward(forward: list[Finding], backward: list[Finding]) -> list[Finding]:
     """A layer that is wrong going forward feeds its own backward. Only a faulty op there is news."""
     if not any(finding.cause != "tolerance" for finding in forward):
         return forward + backward
-    proven = [f for f in backward if f.setting == "tf32" or (f.op and f.op.limit and f.op.error)]
+    proven = [f for f in backward if f.reason == "tf32" or (f.op and f.op.limit and f.op.error)]
     return forward + [
         f for f in proven if not (f.difference and f.difference.nonfinite and f.cause == "overflow")
+    ]
+
+
+def if_lopsided(base: Finding, errors: list[float]) -> list[Finding]:
+    """A finding if one side is far further from float64 than the other, though both compute in one dtype."""
+    side = errors.index(max(errors))
+    if errors[side] <= thresholds.FURTHER_FROM_FLOAT64 * errors[1 - side]:
+        return []
+    times = f"{errors[side] / errors[1 - side]:.2g} times as far" if errors[1 - side] else "further"
+    detail = f"side {side} is {times} from float64 as the other, so its way to compute this loses digits"
+    return [
+        replace(base, reason="precision", side=side, errors=(errors[0], errors[1]), detail=detail, limit=None)
     ]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from divergence.diagnosis.checks.earlier_calls import MOST_DIAGNOSED
+from divergence.diagnosis.findings import fold
 from divergence.diagnosis.index import Index
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.verdict import fold
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass, Runner
 from divergence.terms import CallKey, Slot

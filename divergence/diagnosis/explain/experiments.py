@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values, has_kinks
+from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values
 from divergence.diagnosis.explain.inside_compiled import Locator
 from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics.limits import Limit
@@ -14,7 +14,8 @@ from divergence.numerics.measure import measure
 from divergence.sides.base import Pass
 from divergence.spec import Switches, Variant
 from divergence.terms import Phase, Slot
-from divergence.trace.schema import COMPILED, Call, Diagnosis, Experiment
+from divergence.trace import traits
+from divergence.trace.schema import Call, Diagnosis, Experiment
 
 _RERUNS = 3
 _NO_TF32 = ("tf32", "off")
@@ -78,7 +79,9 @@ class Experimenter:
             return True
         with suppress(ReplayError):
             floor = NoiseFloor(self._done, self._key, self._backward)
-            limits = floor.limits(large, dict.fromkeys(large, "tf32"), has_kinks(self._symptom.call.ops))
+            limits = floor.limits(
+                large, dict.fromkeys(large, "tf32"), traits.has_an_inner_kink([self._symptom.call])
+            )
             return all(slot in limits and limits[slot].admits(change) for slot, change in large.items())
         return False
 
@@ -132,7 +135,7 @@ class Experimenter:
             if tf32 and tried.fixed and reproduced:
                 return replace(self._inspect(), experiments=(tried,), tf32=True)
         base = (_NO_TF32,) if tf32 else ()
-        if COMPILED in call.ops:
+        if traits.is_one_piece(call):
             return replace(
                 self._inside(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32
             )

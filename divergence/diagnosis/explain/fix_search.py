@@ -45,7 +45,7 @@ def _cure(finding: Finding, passes: list[Pass]) -> tuple[int, str] | None:
         return None  # a runtime's own option, which no lines on the model can set
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
         return cures[0].side, cures[0].switch
-    if finding.setting == "cast":
+    if finding.reason == "cast":
         return None  # the values are lost before any lines could run
     dtypes = [done.info.dtype for done in passes]
     side = dtypes.index(coarsest(dtypes)) if finding.side is None and dtypes[0] != dtypes[1] else finding.side

@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values, has_kinks
+from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values
 from divergence.diagnosis.index import Index
 from divergence.errors import ReplayError
 from divergence.numerics.formats import coarsest, format_of
@@ -20,9 +20,9 @@ from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
 from divergence.spec import LIKE_ITS_MODEL, Switches, Variant
 from divergence.terms import PHASE_OF, CallKey, Phase, Slot
+from divergence.trace import traits
 from divergence.trace.schema import Call, Diagnosis, Inner
 
-_STAGES = (("eager", "Dynamo"), ("aot_eager", "AOTAutograd"))
 # From a pass, a call, its wrong results, the right ones and their limits, to the ops at fault.
 DiagnoseEagerly = Callable[[Pass, Call, Values, Values, dict[Slot, Limit]], Diagnosis]
 
@@ -101,7 +101,7 @@ class Locator:
         least = {s: Limit.nominal(dtypes[s] if format_of(results[s].dtype) else None) for s in judged}
         errors = {slot: measure(floor.truth[slot], results[slot]) for slot in judged}
         suspects = {slot: error for slot, error in errors.items() if not least[slot].admits(error)}
-        limits = floor.limits(suspects, dtypes, has_kinks(op for each in family for op in each.ops))
+        limits = floor.limits(suspects, dtypes, traits.has_an_inner_kink(family))
         for slot, limit in limits.items():
             if not format_of(results[slot].dtype) and limit == Limit.nominal(dtypes[slot]):
                 limits[slot] = Limit()  # noise does not move these whole numbers
@@ -152,13 +152,13 @@ class Locator:
         return self._itself(self._compiled_alone(call))
 
     def _stage(self, trial: _Trial) -> str:
-        own = self._open.info.settings.get("compile", "inductor")
+        own, last_stage = traits.compiler_backend(self._open.info)
         untried: list[str] = []
-        for backend, stage in _STAGES:
+        for backend, stage in traits.COMPILER_STAGES:
             try:
                 if backend == own or trial.wrong(self._compiled(trial.done, trial.call, backend)):
                     return " or ".join([*untried, stage])
                 untried = []
             except ReplayError:  # an earlier stage may not take what the user's back end does
                 untried.append(stage)
-        return " or ".join([*untried, "Inductor" if own == "inductor" else f"the back end {own}"])
+        return " or ".join([*untried, last_stage])

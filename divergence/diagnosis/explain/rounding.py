@@ -1,54 +1,27 @@
-"""What the free runs show when no layer is at fault: the effect on the outputs, ties and amplification."""
+"""Why outputs differ though no layer is at fault: a tie that broke the other way, or rounding that was magnified."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from divergence.diagnosis.checks import results
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
-from divergence.diagnosis.pair import Pair, same
+from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.terms import Slot, picking_op
-from divergence.trace.result import Effect, Finding
-from divergence.trace.schema import Call, Entry, Op
+from divergence.trace import traits
+from divergence.trace.result import Finding
+from divergence.trace.schema import Call, Op
 
 THRESHOLD = "values within rounding of a threshold fall on different sides of it"
 
 
-def effects(pair: Pair) -> list[Effect]:
-    found: list[Effect] = []
-    for entry in pair.sides[1].recording.outputs():
-        difference = pair.difference(entry.slot, ulp=True)
-        is_flag = not entry.tensor.shape and not format_of(entry.tensor.dtype) and bool(found)
-        if difference is not None and not (is_flag and difference.identical):
-            other = pair.sides[0].entries[entry.slot]
-            counts = (None, None) if difference.mismatched else _predictions(pair, other, entry, len(found))
-            found.append(Effect(entry.path or "output", difference, *counts))
-    return found
-
-
-def _predictions(pair: Pair, a: Entry, b: Entry, position: int) -> tuple[int | None, int | None]:
-    """Changed labels, or changed winners among the scores of the first output or of any logits."""
-    scores = format_of(b.tensor.dtype) is not None
-    shape = b.tensor.shape
-    is_prediction = (
-        not scores or "logit" in b.path or (position == 0 and len(shape) < 4 and "hidden" not in b.path)
-    )
-    if not (a.tensor.ref and b.tensor.ref and is_prediction and b.tensor.size) or "complex" in b.tensor.dtype:
-        return None, None
-    axis = 1 if len(shape) > 3 else -1  # an image's classes are its channels
-    if scores and (len(shape) < 2 or shape[axis] < 2):
-        return None, None
-    x, y = (pair.store.get(entry.tensor).values() for entry in (a, b))
-    x, y = (x.argmax(axis), y.argmax(axis)) if scores else (x, y)
-    return int(np.sum(x != y)), int(x.size)
-
-
-def tie(pair: Pair, slot: Slot) -> Finding | None:
+def tie(pair: Pair, slot: Slot, confirmed: bool) -> Finding | None:
     """A finding if these indices flipped, the model used them, and its outputs moved because of it."""
     index = pair.sides[1]
     picked = pair.difference(slot.with_role("picked"))
@@ -60,128 +33,85 @@ def tie(pair: Pair, slot: Slot) -> Finding | None:
     if not moved or not any(side.places.get(slot) in side.recording.used_indices for side in pair.sides):
         return None
     call, name = index.calls[slot.call_key], picking_op(slot)
-    choice = (
-        "gives vectors of the other sign, which are just as right"
-        if "linalg" in name
-        else "picks other indices among values that are equal or nearly so"
+    if traits.picks_signs(slot):
+        detail = f"{name} gives vectors of the other sign, which are just as right"
+    else:
+        detail = f"{name} picks other indices among values that are equal or nearly so"
+    found = pair.finding(
+        call, "forward", "tie", slot, op=Op(name, "forward"), confirmed=confirmed, detail=detail
     )
-    return pair.finding(
-        call,
-        "forward",
-        "tie",
-        slot,
-        op=Op(name, "forward"),
-        confirmed=True,
-        detail=f"{name} {choice}",
-        difference=picked,
-        order=index.places.get(slot, call.start),
-        slots=[slot],
+    return replace(found, difference=picked, order=index.places.get(slot, call.start), slots=[slot])
+
+
+def of_the_outputs(pair: Pair, ledger: Ledger, was_guided: bool, casts_differ: bool) -> Finding | None:
+    """For a first step with no finding, once its results are in the ledger."""
+
+    def outputs_with(*gaps: Gap) -> list[Slot]:
+        return [line for line in ledger.lines_with(*gaps) if isinstance(line, Slot) and line.role == "output"]
+
+    scaled = (pair.difference(slot) for slot in outputs_with(Gap.MULTIPLE))
+    if any(difference and difference.norm_change > thresholds.GROSS for difference in scaled):
+        return None  # neither a tie nor rounding changes the size
+    for slot in pair.flipped_by_rounding:
+        if found := tie(pair, slot, confirmed=was_guided):
+            return found
+    magnified, flipped = outputs_with(Gap.MAGNIFIED), outputs_with(Gap.OTHER_WHOLE_NUMBERS)
+    unexplained = outputs_with(Gap.BEYOND_CONTROL, Gap.NO_CONTROL, Gap.MULTIPLE)
+    if ledger.lopsided and (magnified or unexplained):
+        return max(ledger.lopsided, key=lambda found: found.difference.gap if found.difference else 0.0)
+    if unexplained or not (magnified or flipped) or len(ledger.selected) < len(pair.shared):
+        return None
+    if (culprit := _magnifies_most(pair)) is None:
+        return None
+    found = pair.finding(culprit.call, "forward", "amplified", culprit.slot, order=-culprit.earliness)
+    found.difference = pair.difference(culprit.slot, ulp=True)
+    has_agreed = ledger.status((culprit.call.key, "forward")) == "agreed"
+    if not magnified or (found.difference and found.difference.mismatched):
+        return replace(found, reason="tie", detail=THRESHOLD, confirmed=has_agreed)
+    if not has_agreed:
+        return None
+    if casts_differ and (cast := _by_a_cast(pair, ledger, culprit, found)):
+        return replace(cast, confirmed=was_guided)
+    times = f"{culprit.gain:.2g} times" if culprit.gain < math.inf else "into inf or NaN"
+    detail = f"no layer is at fault, but this one magnifies rounding {times}"
+    return replace(
+        found, detail=detail, confirmed=True, limit=Limit(output_limit(pair.coarsest_precision), math.inf)
     )
 
 
-def flipped_by_rounding(pair: Pair) -> list[Slot]:
-    """The indices that the model used and that differ, though the values that they pick hardly do."""
-    used = {
-        side.recording.entries[place].slot for side in pair.sides for place in side.recording.used_indices
-    }
-    flipped = (b.slot for a, b in pair.matched("index") if b.slot in used and not same(a.tensor, b.tensor))
-    limit = output_limit(pair.coarsest_precision)
-    return [
-        slot
-        for slot in flipped
-        if (picked := pair.difference(slot.with_role("picked"))) and picked.rel <= limit
-    ]
+class _Magnifier(NamedTuple):
+    gain: float
+    earliness: int
+    call: Call
+    slot: Slot
 
 
-def unexplained(pair: Pair, ledger: Ledger) -> list[Finding]:
-    """At most one finding, for outputs that differ though every layer agrees on the same inputs."""
-    for slot in flipped_by_rounding(pair):
-        if finding := tie(pair, slot):
-            return [finding]
-    limit, index = output_limit(pair.coarsest_precision), pair.sides[1]
-    answers = [entry.slot for entry in index.recording.outputs() if not entry.slot.is_carried]
-    apart = [slot for slot in answers if (d := pair.difference(slot)) and d.rel > limit]
-    if not apart:
-        return []
-    if len(ledger.selected) < len(pair.shared):
-        for slot in apart:
-            ledger.results[slot].leave("they differ, and the error comes from outside the selected layers")
-        return []
-    gains: list[tuple[float, int, Call, Slot]] = []
+def _magnifies_most(pair: Pair) -> _Magnifier | None:
+    index, found = pair.sides[1], []
     for call in pair.shared:
         unit = f.unit if (f := format_of(pair.precision(call.key))) else 1e-7
         for entry in index.made.get((call.key, "forward"), []):
             floor = max(pair.inherited(call.key, "forward", entry.slot), unit)
-            if (difference := pair.difference(entry.slot)) and floor < np.inf and entry.role != "index":
-                gains.append((difference.rel / floor, -index.places[entry.slot], call, entry.slot))
-    same_shape = [slot for slot in apart if (d := pair.difference(slot)) and not d.mismatched]
-    floats = [slot for slot in same_shape if format_of(index.entries[slot].tensor.dtype)]
-    if not gains or any(ledger.results[slot].status == "unknown" and pair.control(slot) for slot in floats):
-        return []  # the control shows that rounding does not do this
-    gain, place, call, slot = max(gains, key=lambda item: item[:2])
-    finding = pair.finding(call, "forward", "amplified", slot, order=-place, limit=Limit(limit, np.inf))
-    finding.difference = pair.difference(slot, ulp=True)
-    finding.confirmed = all(ledger.results[slot].status == "agreed" for slot in apart)
-    line, dtypes = ledger.calls[call.key, "forward"], [side.calls[call.key].dtype for side in pair.sides]
-    whole_numbers = not any(format_of(index.entries[each].tensor.dtype) for each in apart)
-    if whole_numbers or (finding.difference and finding.difference.mismatched):
-        finding.confirmed = line.status == "agreed"
-        return [replace(finding, cause="tie", detail=THRESHOLD, limit=None)]
-    if line.status != "agreed":
-        for each in apart:
-            ledger.results[each].leave(
-                f"they differ from {call.layer or 'the model'} on, which was not seen in full"
-            )
-        return []
-    # Its operands hardly differ, and it agrees once both sides have the narrow side's state.
-    operands = (pair.difference(e.slot, rows=True) for e in index.operands(call.key, "forward", slot))
-    same_operands = all(max(d.rel, d.row) < limit / 4 for d in operands if d)
+            if (difference := pair.difference(entry.slot)) and floor < math.inf and entry.role != "index":
+                found.append(_Magnifier(difference.rel / floor, -index.places[entry.slot], call, entry.slot))
+    return max(found, key=lambda each: (each.gain, each.earliness), default=None)
+
+
+def _by_a_cast(pair: Pair, ledger: Ledger, culprit: _Magnifier, found: Finding) -> Finding | None:
+    """Its operands hardly differ, and it agrees once both sides have the narrow side's state."""
+    call, limit = culprit.call, output_limit(pair.coarsest_precision) / thresholds.CLEARLY
+    operands = (
+        pair.difference(e.slot, rows=True) for e in pair.sides[1].operands(call.key, "forward", culprit.slot)
+    )
+    dtypes = [side.calls[call.key].dtype for side in pair.sides]
+    own_error, _ = ledger.figures((call.key, "forward"))
+    if not call.uses or dtypes[0] == dtypes[1] or found.difference is None or own_error is None:
+        return None
     if (
-        same_operands
-        and call.uses
-        and dtypes[0] != dtypes[1]
-        and finding.difference
-        and line.error is not None
-        and line.error < finding.difference.rel / 4
+        any(max(d.rel, d.row) >= limit for d in operands if d)
+        or own_error * thresholds.CLEARLY >= found.difference.rel
     ):
-        narrow = coarsest(dtypes)
-        detail = f"the cast to {narrow} rounds {listed(call.uses)}, and that alone makes the error"
-        return [
-            replace(
-                finding,
-                cause="precision",
-                side=dtypes.index(narrow),
-                detail=detail,
-                setting="cast",
-                confirmed=True,
-                limit=None,
-            )
-        ]
-    times = f"{gain:.2g} times" if gain < np.inf else "into inf or NaN"
-    return [replace(finding, detail=f"no layer is at fault, but this one magnifies rounding {times}")]
-
-
-def hold_to_tolerance(pair: Pair, ledger: Ledger) -> None:
-    """The user's own requirement takes the place of the last guard."""
-    tolerance, index = pair.tolerance, pair.sides[1]
-    assert tolerance is not None
-    for a, b in pair.matched("input", "output", "grad", "param_grad"):
-        difference = pair.difference(b.slot)
-        if (tolerance.exact and not same(a.tensor, b.tensor)) or (difference and difference.violates):
-            finding = pair.finding(
-                index.recording.calls[max(b.owner, 0)], b.phase, "tolerance", b.slot, confirmed=True
-            )
-            finding.detail = f"the error that has built up by here breaks {tolerance}"
-            finding.difference = pair.difference(b.slot, ulp=True)
-            ledger.add([finding])
-            break
-    for slot, line in ledger.results.items():
-        difference = pair.difference(slot)
-        if ledger.findings:
-            line.explain()
-        elif difference is None:
-            results.one_sided(pair, slot, line)
-        elif difference.estimated and slot.role not in ("state", "update"):
-            line.leave(f"light steps cannot be held to {tolerance}")
-        else:
-            line.agree()  # weights and updates show in the next step's results
+        return None
+    narrow = coarsest(dtypes)
+    detail = f"the cast to {narrow} rounds {listed(call.uses)}, and that alone makes the error"
+    return replace(found, reason="cast", side=dtypes.index(narrow), detail=detail)

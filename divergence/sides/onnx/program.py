@@ -26,6 +26,7 @@ from divergence.terms import Slot
 from divergence.trace.schema import Call, Inner, Quantisation, SideInfo, Store, state_name
 
 _QUANTISED = ("Quantize", "Integer", "QLinear", "NBits")
+_DRAWING = ("Random", "Bernoulli", "Multinomial")
 _IN_PYTHON_LOOPS = (
     "MaxPool",
     "AveragePool",
@@ -53,10 +54,12 @@ class OnnxProgram:
         self._model = model = graph.read(self._path)
         self.name, self.notes, self.trainable = f"{self._path.name} (ONNX)", list[str](), set[Slot]()
         self._sessions: dict[tuple[object, ...], Any] = {}
+        self._is_seeded = False
         self._constants = graph.initial_values(model)
         self._inputs = [value for value in model.graph.input if value.name not in self._constants]
         self._nodes = self._without_constants()
         self.layers = ["", *self._nodes]
+        self._drawing = [node for node in self._nodes.values() if node.op_type.startswith(_DRAWING)]
         self._slots: dict[str, Slot] = {}
         for layer, node in self._nodes.items():
             for position, name in enumerate(graph.operands(node)):
@@ -72,7 +75,7 @@ class OnnxProgram:
             is_fixed = all(name in self._constants for name in graph.operands(node))
             if (
                 is_fixed
-                and "Random" not in node.op_type
+                and not node.op_type.startswith(_DRAWING)
                 and not any(word in node.op_type for word in _QUANTISED)
             ):
                 self._constants.update(self._explained_node(node, self._constants, SideSpec(), keep=False))
@@ -87,9 +90,18 @@ class OnnxProgram:
         return False
 
     def runner(self, side: SideSpec, job: Job, store: Store) -> TapedRunner:
+        if job.share_draws:
+            self._seed_draws()
         if job.train:
             raise DivergenceError("An ONNX model keeps the mode that it was exported in. Drop --train.")
         return TapedRunner(self, side, job, store)
+
+    def _seed_draws(self) -> None:
+        """A new session then makes the same draws on every side, in the whole graph as in the node alone."""
+        self._is_seeded = bool(self._drawing)
+        for number, node in enumerate(self._drawing):
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute("seed", float(number + 1)))
 
     def family(self, layer: str) -> set[str]:
         names = graph.operands(self._nodes[layer]) if layer else []
@@ -125,7 +137,8 @@ class OnnxProgram:
             session = runtime.session(
                 graph.part(self._model, [node], given, outputs).SerializeToString(), side, "off"
             )
-            self._sessions.update({key: session} if keep else {})
+            if keep and not (self._is_seeded and node.op_type.startswith(_DRAWING)):
+                self._sessions[key] = session
         return dict(zip(outputs, session.run(outputs, given)))
 
     def _explained_node(
@@ -150,7 +163,11 @@ class OnnxProgram:
 
     def _whole(self, inputs: dict[str, Any], side: SideSpec) -> dict[str, Any]:
         try:
-            if (side,) not in self._sessions:
+            if self._is_seeded:
+                self._sessions[side,] = runtime.session(
+                    self._model.SerializeToString(), side, runtime.level(side)
+                )
+            elif (side,) not in self._sessions:
                 self._sessions[side,] = runtime.session(str(self._path), side, runtime.level(side))
             names = [value.name for value in self._model.graph.output]
             return dict(zip(names, self._sessions[side,].run(names, inputs)))

@@ -12,7 +12,6 @@ import numpy as np
 from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics import seeded
 from divergence.numerics.formats import Array, format_of
-from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.layers import select
 from divergence.sides.matching import Matcher, Pairing
@@ -225,15 +224,10 @@ class TapedRunner:
         self._program.run(Tape(sink), replace(run, layers=[""], as_shipped=True))
         return sink.results
 
-    def unwatched(self, number: int) -> Difference:
-        """If the results differ, a second run tells what the side varies by on its own; only more counts."""
+    def unwatched(self, number: int, backward: bool) -> Values:
         stage = self._kept[number]
-        first = self._whole(stage.run, stage.guide.recording)
-        watched = _apart({s: a for s in first if (a := stage.guide.values(s)) is not None}, first)
-        if watched.identical:
-            return watched
-        spread = _apart(first, self._whole(stage.run, stage.guide.recording))
-        return watched if watched.rel > 4 * spread.rel else IDENTICAL
+        found = self._whole(replace(stage.run, backward=backward), stage.guide.recording)
+        return {slot: array for slot, array in found.items() if slot.role in ("output", "param_grad")}
 
     def seconds(self, source: Recording) -> float:
         run, start = self._plan(0, source), time.perf_counter()
@@ -308,16 +302,6 @@ class _Results:
         if is_result(entry.slot) and not entry.slot.is_effect:
             self.results[entry.slot] = read()
         return next(self._draws, None) if entry.role == "draw" else None
-
-
-def _apart(a: Values, b: Values) -> Difference:
-    """The widest difference among the outputs, or of all the gradients as one: a bias's may be all noise."""
-    shared = [slot for slot in a if slot in b and a[slot].shape == b[slot].shape]
-    found = [measure(a[slot], b[slot]) for slot in a if slot in b and slot.role == "output"]
-    if gradients := [slot for slot in shared if slot.role == "param_grad"]:
-        pooled = (np.concatenate([each[slot].values().ravel() for slot in gradients]) for each in (a, b))
-        found.append(measure(*map(Array.of, pooled)))
-    return widest(found)
 
 
 def _upstream(source: Guide, path: str, shape: tuple[int, ...]) -> Array | None:

@@ -102,11 +102,12 @@ class Passes:
         outcome: Outcome | None = None,
         compiles: bool = True,
         whole: Collection[str] = (),
+        inference: bool = False,
     ) -> Outcome:
         """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`.
 
         `lines` of Python change the model first. An `outcome` that is given is filled even if the pass fails.
-        The layers inside those of `whole` count as their own code.
+        The layers inside those of `whole` count as their own code. With `inference`, there are no gradients at all.
         """
         subject, job, side, outcome = self._subject, self._job, self._side, outcome or Outcome()
         compiled = self.compiled if compiles else {}
@@ -123,8 +124,13 @@ class Passes:
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
             self._prepare(stack, state, step)
+            stack.enter_context(torch.no_grad() if inference else nullcontext())
             (args, kwargs), targets, leaves = batches.from_recording(
-                source, self.generated.get(step, subject.batch), side, job.backward, step in self.generated
+                source,
+                self.generated.get(step, subject.batch),
+                side,
+                job.backward and not inference,
+                step in self.generated,
             )
             if noise:
                 for tensor in {id(t): t for _, t in trees.split((args, kwargs))[1]}.values():

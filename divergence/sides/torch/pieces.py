@@ -147,8 +147,16 @@ def without_dropout(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Compiled code draws its own random numbers, which no other side can share."""
     with ExitStack() as stack:
         for module in modules:
-            for name, value in list(vars(module).items()):
-                is_rate = "drop" in name or (name == "p" and "Dropout" in type(module).__name__)
-                if is_rate and type(value) is float and 0 < value < 1:
-                    stack.enter_context(patched(module, name, 0.0))
+            for name in dropout_rates(module):
+                stack.enter_context(patched(module, name, 0.0))
         yield
+
+
+def dropout_rates(module: nn.Module) -> dict[str, float]:
+    """By the names of its attributes."""
+    names = (
+        name
+        for name in vars(module)
+        if "drop" in name or (name == "p" and "Dropout" in type(module).__name__)
+    )
+    return {name: rate for name in names if type(rate := vars(module)[name]) is float and 0 < rate < 1}

@@ -15,12 +15,11 @@ from torch import nn
 
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
-from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
-from divergence.sides.torch import batches, environment, settings, switches, tensors, trees, updates
+from divergence.sides.torch import batches, environment, pieces, settings, switches, tensors, trees, updates
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.language import library
 from divergence.sides.torch.passes import Outcome, Passes
@@ -45,6 +44,7 @@ from divergence.trace.schema import (
     Recording,
     SideInfo,
     Store,
+    state_name,
 )
 
 
@@ -202,6 +202,11 @@ class TorchRunner:
             replace(e, owner=-1, alias_of=None, control=None) for e in source.role("batch", "target")
         ]
         recording.structure = source.structure
+        if self._job.no_dropout:
+            rates = ((name, pieces.dropout_rates(layer)) for name, layer in self._subject.layers.items())
+            recording.dropout = {
+                state_name(name, path): rate for name, own in rates for path, rate in own.items()
+            }
         return self._keep(step, outcome, self._placement, None)
 
     def resume(self, step: int, capture: Capture, flags: dict[str, Any]) -> None:
@@ -283,32 +288,26 @@ class TorchRunner:
             raise ReplayError(summary(error.__cause__ or error)) from None
         return self._keep(stage.step, outcome, placement, None)
 
-    def unwatched(self, number: int) -> Difference:
-        """Watching only reads gradients, so the backward pass is repeated only if the graphs differ.
-
-        If the results differ, a second run tells what the side varies by on its own; only more counts.
-        """
+    def unwatched(self, number: int, backward: bool) -> dict[Slot, Array]:
+        """Watching only reads gradients, so the backward pass is repeated only if the graphs differ."""
         stage, outcome = self._kept[number]
+        if backward != self._job.backward:
+            return self._plain(stage, backward=False, inference=True)[1]
         if "" in self._passes.compiled:
-            return IDENTICAL  # nothing inside it was watched
-        graph, first = self._plain(stage, backward=False)
-        backward = self._job.backward and graph != outcome.graph
-        first = self._plain(stage, True)[1] if backward else first
-        watched = widest(
-            measure(a, b) for slot, b in first.items() if (a := stage.guide.values(slot)) is not None
-        )
-        if watched.identical:
-            return watched
-        second = self._plain(stage, backward)[1]
-        spread = widest(measure(a, second[slot]) for slot, a in first.items() if slot in second)
-        return watched if watched.rel > 4 * spread.rel else IDENTICAL
+            return {}  # nothing inside it was watched
+        graph, found = self._plain(stage, backward=False)
+        return self._plain(stage, backward=True)[1] if backward and graph != outcome.graph else found
 
-    def _plain(self, stage: Stage, backward: bool) -> tuple[list[str], dict[Slot, Array]]:
+    def _plain(
+        self, stage: Stage, backward: bool, inference: bool = False
+    ) -> tuple[list[str], dict[Slot, Array]]:
         # Shared draws, and parameters that must be restored, cannot do without the layer boundaries.
         drew = self._job.share_draws and bool(stage.guide.recording.role("draw"))
         sink = Recorder(None, stage.guide) if drew or stage.capture.written_parameters else None
         placement = self._leaves()
-        outcome = self._passes.run(stage.step, sink, stage.guide, placement, backward=backward, keep=True)
+        outcome = self._passes.run(
+            stage.step, sink, stage.guide, placement, backward=backward, keep=True, inference=inference
+        )
         found = {Slot("", 0, "output", path): tensors.to_array(t) for path, t in outcome.outputs}
         for cell, tensor in placement.items():
             if tensor.grad is not None:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 
-from divergence.numerics.limits import Limit, output_limit
+from divergence.numerics import thresholds
+from divergence.numerics.limits import Limit, inherited_limit, output_limit
 from divergence.numerics.measure import Difference
-
-_GAIN = 32.0  # how much one layer may magnify an error
-_GROSS = 0.2  # a reduction that is missing or doubled does more than this
 
 
 class Level:
@@ -45,7 +43,7 @@ class Level:
     def inherited(self) -> float:
         """What a result may inherit. Nothing counts that came about behind an unread tensor."""
         widest = self._widest if self._before_unread is None else self._before_unread
-        return 4 * widest + min(_GAIN * self._of_weights, _GROSS)
+        return thresholds.CLEARLY * widest + min(thresholds.LAYER_GAIN * self._of_weights, thresholds.GROSS)
 
     @property
     def limit_behind_gaps(self) -> float:
@@ -54,7 +52,7 @@ class Level:
     @property
     def of_norms(self) -> float:
         """How far apart the norms of two tensors with the same elements may be."""
-        return Limit.nominal(self.dtype).rel + min(self.gap, _GROSS)
+        return Limit.nominal(self.dtype).rel + min(self.gap, thresholds.GROSS)
 
     @property
     def limit(self) -> float:
@@ -62,7 +60,7 @@ class Level:
 
     def limit_after(self, gap: float) -> float:
         """How far apart a result may be if what it is made from is `gap` apart."""
-        return output_limit(self.dtype) + min(_GAIN * gap, max(_GROSS, 4 * gap))
+        return max(output_limit(self.dtype), inherited_limit(gap, thresholds.LAYER_GAIN))
 
     def is_jump(self, gap: float) -> bool:
         return gap > self.limit

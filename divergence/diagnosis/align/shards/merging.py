@@ -11,6 +11,7 @@ from divergence.diagnosis.align.shards.readings import Piece, Sketches
 from divergence.diagnosis.index import Index
 from divergence.numerics.formats import coarsest
 from divergence.terms import Slot
+from divergence.trace import traits
 from divergence.trace.schema import Recording, Stored
 
 
@@ -48,7 +49,7 @@ def _merge_calls(whole: Recording, ranks: list[Recording], other_side: Index) ->
         call.diagnoses = next((each.diagnoses for each in own if each.diagnoses), [])
         call.inner = coarsest(each.inner for each in own)
         call.ops = list(dict.fromkeys(op for each in own for op in each.ops))
-        if call.type == "SyncBatchNorm" and theirs.type.startswith("BatchNorm"):
+        if traits.is_the_same_across_ranks(call, theirs):
             call.type = theirs.type
 
 

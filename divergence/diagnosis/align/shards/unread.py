@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from divergence.diagnosis.align.shards.group import Group
 from divergence.diagnosis.align.shards.level import Level
 from divergence.diagnosis.align.shards.matching import Match
-from divergence.numerics import sketch
+from divergence.numerics import sketch, thresholds
 from divergence.numerics.limits import Limit
 from divergence.sides.placed import WHOLE, is_of_a_weight
 from divergence.terms import Slot
+from divergence.trace import traits
 from divergence.trace.schema import Call
 
 NO_WHOLE = "the ranks' pieces make no whole that the other side has"
@@ -23,10 +24,6 @@ ROWS_NOT_MATCHED = (
 OTHER_ORDER = "the ranks hold its elements in another order"
 OWN_STATISTIC = "each rank computes its own from its rows"
 _NOT_REDUCED_YET = "no optimizer took them, so the script may have gone on to reduce them"
-
-
-def uses_batch_statistics(call: Call) -> bool:
-    return call.training and call.type.startswith("BatchNorm")
 
 
 def of_the_batch(match: Match, has_other_rows: bool) -> str | None:
@@ -51,7 +48,7 @@ def of_a_gradient(match: Match, groups: Sequence[Group]) -> str | None:
 
 def as_a_statistic(slot: Slot, match: Match, shares_rows: Sequence[bool], level: Level) -> str | None:
     """It has no rows, it differs from rank to rank, and neither their sum nor their mean is the whole."""
-    rounding = Limit.nominal(match.copies[0].dtype).rel + 4 * level.gap
+    rounding = Limit.nominal(match.copies[0].dtype).rel + thresholds.CLEARLY * level.gap
     if is_of_a_weight(slot) or slot.role in ("batch", "target", "draw") or match.difference.gap <= rounding:
         return None
     for side, (reading, has_own_rows) in enumerate(zip(match.readings, shares_rows)):
@@ -72,7 +69,7 @@ def _could_be_of_all_rows(match: Match, side: int) -> bool:
 
 
 def as_reordered(slot: Slot, match: Match, call: Call | None, level: Level) -> str | None:
-    is_normalised = call is not None and uses_batch_statistics(call)  # that fixes the norm too
+    is_normalised = call is not None and traits.uses_batch_statistics(call)  # that fixes the norm too
     if is_of_a_weight(slot) or slot.role == "draw" or is_normalised:
         return None
     return OTHER_ORDER if _has_same_elements(match, level.of_norms) else None

@@ -1,4 +1,4 @@
-"""Revises the ledgers of a joined call: names the ranks, their own faults, and what could not be read."""
+"""Adds to the ledgers of a joined call the faults of the ranks themselves, and what could not be read."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from divergence.diagnosis.align.shards.calls import SharedCall
 from divergence.diagnosis.align.shards.joining import Joined
 from divergence.diagnosis.align.shards.level import Level
 from divergence.diagnosis.align.shards.matching import Match
-from divergence.diagnosis.checks.growth import JUMPS
 from divergence.diagnosis.checks.ranks import faults, in_layers, unread_tensors
 from divergence.diagnosis.checks.ranks.faults import Fault
-from divergence.diagnosis.checks.ranks.in_gradients import GradientJudge
-from divergence.diagnosis.checks.ranks.in_weights import WeightJudge, clipping
+from divergence.diagnosis.checks.ranks.in_gradients import GradientCheck
+from divergence.diagnosis.checks.ranks.in_weights import WeightCheck, clipping
+from divergence.diagnosis.findings import when
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.verdict import when
+from divergence.numerics import thresholds
 from divergence.numerics.formats import format_of
+from divergence.reasons import OF_A_SCRIPT
 from divergence.terms import CallKey
+from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import is_jump
-
-_SURE_GAIN = 1000
 
 
 @dataclass
@@ -34,43 +34,30 @@ class Share:
     ledger: Ledger
 
 
-class RankJudge:
+class RankCheck:
     def __init__(self) -> None:
-        self._gradients: dict[tuple[str, str], GradientJudge] = defaultdict(GradientJudge)
-        self._weights: dict[tuple[str, str], WeightJudge] = defaultdict(WeightJudge)
+        self._gradients: dict[tuple[str, str], GradientCheck] = defaultdict(GradientCheck)
+        self._weights: dict[tuple[str, str], WeightCheck] = defaultdict(WeightCheck)
         self._first_fault: Finding | None = None  # of the ranks. All that comes after it is its effect
-        self._has_findings = self._has_diverged = False  # the latter leaves out lost precision
+        self._has_diverged = False  # by more than lost precision
 
-    def revise(self, shares: list[Share], call: SharedCall, level: Level) -> None:
-        """The first of the shares has the gradients and updates of all."""
+    def run(self, shares: list[Share], call: SharedCall, level: Level) -> None:
+        """After the checks of the layers. The first of the shares has the gradients and updates of all."""
         for number, share in enumerate(shares):
-            ledger, is_covered = share.ledger, call.has_later_gradients or bool(number and call.has_gradients)
-            unread_tensors.enter(share.joined, share.pair, ledger, level, is_covered)
-            ledger.gaps = [gap for gap in ledger.gaps if not (gap.essential and self._has_diverged)]
-            own = (finding for finding in ledger.findings if not (number and finding.cause == "weights"))
-            ledger.findings = [_as_the_layouts_fault(finding, share) for finding in own]
-            for finding in ledger.findings:
-                finding.ranks = _ranks_of(finding, share)
+            is_covered = call.has_later_gradients or bool(number and call.has_gradients)
+            unread_tensors.enter(share.joined, share.pair, share.ledger, level, is_covered)
         found = [] if self._has_diverged else self._faults(shares, call, level)
         serious = [finding for _, finding in found if finding.cause != "precision"]
         self._first_fault = self._first_fault or min(serious, key=when, default=None)
         for share in shares:
             if self._first_fault:
-                _explain_after(share.ledger, self._first_fault)
+                share.ledger.inherit_from(self._first_fault)
         for share, finding in found:
             share.ledger.add([finding])
-            line = share.ledger.calls.get((CallKey(finding.layer, finding.call), finding.phase))
-            if line and finding.difference:
-                line.note(finding.difference.rel)
-        findings = [finding for share in shares for finding in share.ledger.findings]
-        self._has_diverged |= any(finding.cause != "precision" for finding in findings)
-        self._has_findings |= any(f.setting != "tf32" for f in findings)  # a control imitates that
-        for share in shares:
-            share.ledger.is_explained = self._has_findings
-            if self._has_diverged:  # then it is no mystery why the outputs differ
-                share.ledger.gaps = [
-                    gap for gap in share.ledger.gaps if gap.reason != unread_tensors.BEHIND_A_GAP
-                ]
+            line = CallKey(finding.layer, finding.call), finding.phase
+            if line in share.ledger and finding.difference:
+                share.ledger.measure(line, finding.difference.rel)
+        self._has_diverged |= any(f.cause != "precision" for share in shares for f in share.ledger.findings)
 
     def _faults(self, shares: list[Share], call: SharedCall, level: Level) -> list[tuple[Share, Finding]]:
         """The first kind that shows, in the order in which a step goes."""
@@ -103,21 +90,6 @@ def _accounts_for(other: Finding, fault: Finding) -> bool:
     return other.phase != "optimizer" and not is_same_place and when(other) < when(fault)
 
 
-def _explain_after(ledger: Ledger, fault: Finding) -> None:
-    """Drop the findings from this fault on, and whatever was left open because of it."""
-    place = fault.step, fault.part, fault.layer, fault.call, fault.phase
-    ledger.findings = [
-        f
-        for f in ledger.findings
-        if when(f) < when(fault) and (f.step, f.part, f.layer, f.call, f.phase) != place
-    ]
-    kept = {(CallKey(f.layer, f.call), f.phase.replace("setup", "forward")) for f in ledger.findings}
-    for key, line in ledger.calls.items():
-        if line.status in ("diverged", "unknown") and key not in kept:
-            line.status = "explained"
-    ledger.explain_results()
-
-
 def _unexplained_jump(share: Share) -> Finding | None:
     """Two layouts' weights always part a little, which alone excuses a jump between two processes."""
     pair, joined = share.pair, share.joined
@@ -126,32 +98,42 @@ def _unexplained_jump(share: Share) -> Finding | None:
         if not entry.is_own_work or entry.phase != "forward" or not format_of(entry.tensor.dtype):
             continue
         call = pair.sides[1].recording.calls[entry.owner]
-        line = share.ledger.calls.get((call.key, "forward"))
-        is_open = line and line.status == "unknown" and line.reason == JUMPS
-        is_sure = match.difference.gap > _SURE_GAIN * pair.inherited(call.key, "forward", slot)
-        if is_open and is_sure and not any(map(is_jump, call.ops)):
+        is_open = (call.key, "forward") in share.ledger.lines_with(Gap.JUMP, Gap.SLIGHT_JUMP)
+        is_sure = match.difference.gap > thresholds.CARRIED_GAIN * pair.inherited(call.key, "forward", slot)
+        if is_open and is_sure and not traits.can_jump(call):
             return faults.of_a_tensor(pair, entry, match, _layout_fault(match))
     return None
 
 
 def _layout_fault(match: Match) -> Fault:
     detail = "what it is given agrees and its result does not, as if its code took a shard for the whole"
-    return Fault("layout", detail, *faults.ranks_of(match), confirmed=False)
+    return Fault("ranks_layout", detail, *faults.ranks_of(match), confirmed=False)
 
 
-def _as_the_layouts_fault(finding: Finding, share: Share) -> Finding:
-    """Kernels are seldom grossly wrong, and code that was written for whole tensors often is."""
-    made = share.pair.sides[1].made.get((CallKey(finding.layer, finding.call), finding.phase), [])
-    matches = [share.joined.matches[entry.slot] for entry in made if entry.slot in share.joined.jumps]
-    if finding.cause != "kernel" or finding.confirmed or finding.against_float64 or not matches:
+def with_ranks(joined: Joined, pair: Pair, finding: Finding) -> Finding:
+    """Says on which ranks a layer's finding shows.
+
+    Kernels are seldom grossly wrong, and code that was written for whole tensors often is.
+    """
+    if finding.ranks:
         return finding
-    fault = _layout_fault(matches[0])
-    return replace(finding, cause="code", **fault.fields()) if len(fault.ranks) > 1 else finding
+    made = pair.sides[1].made.get((CallKey(finding.layer, finding.call), finding.phase), [])
+    matches = [joined.matches[entry.slot] for entry in made if entry.slot in joined.jumps]
+    is_a_guess = finding.reason == "kernel" and not (finding.confirmed or finding.against_float64)
+    if is_a_guess and matches and len((fault := _layout_fault(matches[0])).ranks) > 1:
+        finding = replace(finding, reason=fault.reason, **fault.fields())
+    if finding.cause == "weights" or (finding.phase == "optimizer" and finding.reason in OF_A_SCRIPT):
+        sides = [group.whole.recordings for group in joined.groups]
+    else:
+        sides = [group.recordings for group in joined.groups]
+    return replace(
+        finding, ranks=_ranks_apart(finding, joined, pair) or sorted(sides[len(sides[1]) >= len(sides[0])])
+    )
 
 
-def _ranks_of(finding: Finding, share: Share) -> list[int]:
+def _ranks_apart(finding: Finding, joined: Joined, pair: Pair) -> list[int]:
     """The ranks whose pieces hold the widest difference among the tensors that a finding is about."""
-    index, key, matches = share.pair.sides[1], CallKey(finding.layer, finding.call), share.joined.matches
+    index, key, matches = pair.sides[1], CallKey(finding.layer, finding.call), joined.matches
     entries = index.made.get((key, "forward" if finding.phase == "setup" else finding.phase), [])
     if finding.cause == "inputs":
         entries = index.recording.role("batch", "target")

@@ -11,32 +11,25 @@ import numpy as np
 
 from divergence.diagnosis.align.shards.matching import Match, apart
 from divergence.diagnosis.pair import Pair
-from divergence.numerics import shards, sketch
+from divergence.numerics import shards, sketch, thresholds
 from divergence.numerics.sketch import Sketch
-from divergence.terms import CallKey, Cause, Phase, Slot, rank_list
+from divergence.reasons import Reason
+from divergence.terms import CallKey, Phase, Slot, rank_list
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Entry, state_name
 
-_SETTING = "ranks:"
-_CLOSER = 10  # an explanation must leave no more than this part of the difference
-
 
 class Fault(NamedTuple):
-    kind: str  # findings of one kind are folded into one, and share their advice
+    reason: Reason
     detail: str
     side: int | None
     ranks: list[int]
-    cause: Cause = "code"
     confirmed: bool = True
 
     def fields(self) -> dict[str, Any]:
         """As a finding has them."""
         known = {"detail": self.detail, "side": self.side, "confirmed": self.confirmed}
-        return {**known, "setting": _SETTING + self.kind, "ranks": sorted(self.ranks)}
-
-
-def is_of_ranks(finding: Finding) -> bool:
-    return (finding.setting or "").startswith(_SETTING)
+        return {**known, "ranks": sorted(self.ranks)}
 
 
 def of_a_tensor(pair: Pair, entry: Entry, match: Match, fault: Fault) -> Finding:
@@ -44,7 +37,13 @@ def of_a_tensor(pair: Pair, entry: Entry, match: Match, fault: Fault) -> Finding
     call = index.recording.calls[max(entry.owner, 0)]
     order = index.order(call, entry.phase, None, entry.slot)
     return pair.finding(
-        call, entry.phase, fault.cause, entry.slot, difference=match.difference, order=order, **fault.fields()
+        call,
+        entry.phase,
+        fault.reason,
+        entry.slot,
+        difference=match.difference,
+        order=order,
+        **fault.fields(),
     )
 
 
@@ -61,7 +60,7 @@ def users(pair: Pair, weight: Slot) -> list[Call]:
 def of_a_weight(pair: Pair, slot: Slot, phase: Phase, match: Match, fault: Fault, what: str) -> Finding:
     start = max((call.start for call in users(pair, slot)), default=0)
     call = pair.sides[1].calls.get(CallKey(slot.layer, 0), Call(slot.layer, 0, ""))
-    finding = pair.finding(call, phase, fault.cause, None, **fault.fields())
+    finding = pair.finding(call, phase, fault.reason, None, **fault.fields())
     order = -start if phase == "backward" else start
     return replace(finding, tensor=what, difference=match.difference, order=order)
 
@@ -76,14 +75,19 @@ def factors_of_ranks(match: Match, side: int) -> list[float] | None:
         return None
     factors = np.linalg.lstsq(matrix, other.projections, rcond=None)[0]
     left = np.linalg.norm(matrix @ factors - other.projections)
-    return factors.tolist() if left < match.difference.distance / _CLOSER and factors.min() >= 0 else None
+    return (
+        factors.tolist()
+        if left < match.difference.distance / thresholds.EXPLAINED_PARTS and factors.min() >= 0
+        else None
+    )
 
 
 def explains(match: Match, side: int, candidate: Sketch) -> bool:
     """Whether the sides would agree if that side had this in place of its tensor."""
     other = match.copies[1 - side].sketch
     return (
-        other is not None and sketch.estimate(other, candidate).gap < min(match.difference.gap, 1) / _CLOSER
+        other is not None
+        and sketch.estimate(other, candidate).gap < min(match.difference.gap, 1) / thresholds.EXPLAINED_PARTS
     )
 
 
@@ -94,7 +98,7 @@ def ranks_of(match: Match) -> tuple[int | None, list[int]]:
     return many[0] if len(many) == 1 else None, ranks
 
 
-def scaled(match: Match, counts: Iterable[int], what: str, kind: str) -> Fault | None:
+def scaled(match: Match, counts: Iterable[int], what: str, reason: Reason) -> Fault | None:
     """One side has the other's tensor times a number of ranks."""
     side, ranks = ranks_of(match)
     for count in sorted(set(counts) - {1}):
@@ -108,11 +112,11 @@ def scaled(match: Match, counts: Iterable[int], what: str, kind: str) -> Fault |
             else:
                 how = "the ranks average where they should sum, or divide twice"
             detail = f"{what} is {count} times as large on side {larger}, and {count} ranks share it: {how}"
-            return Fault(kind, detail, side, ranks)
+            return Fault(reason, detail, side, ranks)
     return None
 
 
-def replicas_apart(match: Match, what: str, least: float, cause: Cause = "code") -> Fault | None:
+def replicas_apart(match: Match, what: str, least: float, reason: Reason = "ranks_replicas") -> Fault | None:
     """One side's replicas are more than the distance `least` apart, and the other side's are not."""
     spreads = [spread(match, side) for side in (0, 1)]
     side = spreads.index(max(spreads))
@@ -120,7 +124,7 @@ def replicas_apart(match: Match, what: str, least: float, cause: Cause = "code")
         return None
     reading, other = match.readings[side], match.copies[1 - side]
     distances = [found.distance if (found := apart(other, copy)) else 0.0 for copy in reading.copies]
-    is_near = [distance < max(distances) / _CLOSER for distance in distances]
+    is_near = [distance < max(distances) / thresholds.EXPLAINED_PARTS for distance in distances]
     wrong = [rank for copy, near in zip(reading.copies, is_near) if not near for rank in copy.ranks]
     right = set(reading.ranks) - set(wrong)
     detail = f"the replicas have drifted apart: {what} differs between {rank_list(wrong)}"
@@ -128,7 +132,7 @@ def replicas_apart(match: Match, what: str, least: float, cause: Cause = "code")
         detail = (
             f"the replicas have drifted apart: {what} on {rank_list(wrong)} is not that on {rank_list(right)}"
         )
-    return Fault("replicas", detail, side, wrong, cause)
+    return Fault(reason, detail, side, wrong)
 
 
 def spread(match: Match, side: int) -> float:

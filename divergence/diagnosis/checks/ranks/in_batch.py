@@ -10,6 +10,7 @@ from divergence.diagnosis.align.shards.readings import Piece
 from divergence.diagnosis.checks.ranks import faults
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.numerics.limits import Limit
 from divergence.numerics.shards import Split
 from divergence.terms import PHASE_OF, Slot, rank_list
@@ -31,9 +32,9 @@ def other_rows(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
             detail = f"each rank has as many rows as side {1 - side}'s whole batch, and they are other rows"
         else:
             continue
-        fault = Fault("batch", detail, side, ranks)
+        fault = Fault("ranks_batch", detail, side, ranks)
         what = f"input {slot.path}"
-        return pair.finding(pair.shared[0], "setup", "inputs", tensor=what, **fault.fields())
+        return pair.finding(pair.shared[0], "setup", fault.reason, tensor=what, **fault.fields())
     return None
 
 
@@ -48,24 +49,28 @@ def rows_over_the_model(joined: Joined, pair: Pair, slot: Slot) -> Finding | Non
     for side, reading in enumerate(joined.matches[slot].readings if goes_wrong else ()):
         if reading.how.guess.model == Split("shard", 0):
             detail = f"{rank_list(reading.ranks)} share the model, yet each is given other rows"
-            fields = Fault("tensor-batch", detail, side, reading.ranks, confirmed=False).fields()
-            return pair.finding(pair.shared[0], "setup", "inputs", tensor=f"input {slot.path}", **fields)
+            fields = Fault("ranks_tensor_batch", detail, side, reading.ranks, confirmed=False).fields()
+            return pair.finding(
+                pair.shared[0], "setup", "ranks_tensor_batch", tensor=f"input {slot.path}", **fields
+            )
     return None
 
 
 def uneven_loss(match: Match, pair: Pair) -> Finding | None:
     """For the first gradient that has rows."""
     outputs = min(pair.pooled("output"), 1.0)
-    is_apart = match.difference.gap > max(2 * Limit.nominal(pair.coarsest_precision).rel, 1e-3, 8 * outputs)
+    is_apart = match.difference.gap > max(
+        2 * Limit.nominal(pair.coarsest_precision).rel, thresholds.LOSS, thresholds.DRIFT_JUMP * outputs
+    )
     for side, reading in enumerate(match.readings if is_apart else ()):
         weights = faults.factors_of_ranks(match, side) if reading.how.guess.data.kind == "shard" else None
         # The ranks' shares of the whole count add up to one.
-        if weights and abs(sum(weights) - 1) < (max(weights) - min(weights)) / 10:
+        if weights and abs(sum(weights) - 1) < (max(weights) - min(weights)) / thresholds.EXPLAINED_PARTS:
             detail = (
                 "each rank averages its loss over its own count of rows or tokens, so all weigh the same; "
                 f"in the whole batch, their shares go from {min(weights):.1%} to {max(weights):.1%}"
             )
-            fault = Fault("loss", detail, side, reading.ranks)
-            finding = pair.finding(pair.whole_model, "backward", "code", None, **fault.fields())
+            fault = Fault("ranks_loss", detail, side, reading.ranks)
+            finding = pair.finding(pair.whole_model, "backward", fault.reason, None, **fault.fields())
             return replace(finding, tensor="the loss's gradient", difference=match.difference, order=-2e9)
     return None

@@ -11,7 +11,7 @@ from divergence.diagnosis.align.shards.matching import Match
 from divergence.diagnosis.checks.ranks import faults, partial_sums
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
-from divergence.numerics import shards
+from divergence.numerics import shards, thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, control_margin, output_limit
 from divergence.sides.placed import is_of_a_weight
@@ -19,11 +19,8 @@ from divergence.terms import Slot, rank_list
 from divergence.trace.result import Finding
 from divergence.trace.schema import state_name
 
-_UNSEEN = 0.01  # how far apart a kink may have taken tensors that are unread
-_FEW = 16  # so few elements of pure rounding can be in any ratio by chance
 
-
-class GradientJudge:
+class GradientCheck:
     """Follows one model from step to step, since only a full step has a control."""
 
     def __init__(self) -> None:
@@ -57,14 +54,14 @@ class GradientJudge:
         for slot, match in matches.items():
             difference, what = match.difference, f"the gradient of {slot.path}"
             is_noise = difference.rel < math.inf and difference.distance <= noise
-            is_chance = is_noise and math.prod(match.copies[0].shape) < _FEW
+            is_chance = is_noise and math.prod(match.copies[0].shape) < thresholds.FEW_ELEMENTS
             fault = _narrow(match, level)
             if not fault and difference.gap > output_limit(level.dtype) and not is_chance:
                 if finding := _from_partial_sums(joined, pair, slot, match):
                     yield finding
                     return
                 fault = _unreduced(match, what)
-                fault = fault or faults.scaled(match, _counts(match), what, "scaled-gradient")
+                fault = fault or faults.scaled(match, _counts(match), what, "ranks_scaled_gradient")
             if not fault and not is_noise and self._is_apart(slot, match, level, largest[slot.layer]):
                 fault = _unexplained(match, what, joined)
             if fault:
@@ -77,9 +74,13 @@ class GradientJudge:
         """
         name, size = state_name(slot.layer, slot.path), math.prod(match.copies[0].shape)
         gap, inherited = match.difference.gap, self._inherited.get(name, 0.0)
-        unseen = _UNSEEN if name in self._unseen else 0.0
+        unseen = thresholds.UNREAD_GAP if name in self._unseen else 0.0
         rounding = max(2 * Limit.nominal(level.dtype).rel, output_limit("float32"), 2 * unseen)
-        if size >= _FEW and gap > rounding + max(level.inherited, 4 * inherited) and _is_a_multiple(match):
+        if (
+            size >= thresholds.FEW_ELEMENTS
+            and gap > rounding + max(level.inherited, thresholds.CLEARLY * inherited)
+            and _is_a_multiple(match)
+        ):
             return True
         cancellation = max(largest_of_layer / (match.difference.scale or math.inf), 1.0)
         control = self._controls.get(slot, Limit()).rel * control_margin(size)
@@ -122,13 +123,13 @@ def _unreduced(match: Match, what: str) -> Fault | None:
                     f"a reduction is missing: {what} differs between {rank_list(reading.ranks)}, "
                     f"and its {name} over them is what side {1 - side} has"
                 )
-                return Fault("unreduced-gradient", detail, side, reading.ranks)
+                return Fault("ranks_unreduced_gradient", detail, side, reading.ranks)
     return None
 
 
 def _narrow(match: Match, level: Level) -> Fault | None:
     """Every value fits a narrower format than the layers compute in, and the error is that format's."""
-    if match.difference.gap <= Limit.nominal(level.dtype).rel + 4 * level.gap:
+    if match.difference.gap <= Limit.nominal(level.dtype).rel + thresholds.CLEARLY * level.gap:
         return None
     formats = [{piece.tensor.fits for piece in copy.pieces if piece.tensor.size} for copy in match.copies]
     sides = [side for side in (0, 1) if formats[side] and None not in formats[side]]
@@ -139,13 +140,13 @@ def _narrow(match: Match, level: Level) -> Fault | None:
         return None
     detail = f"the ranks{' of both sides' * (len(sides) > 1)} reduce their gradients in {narrow}"
     ranks = match.readings[sides[-1]].ranks
-    return Fault("narrow", detail, sides[0] if len(sides) == 1 else None, ranks, "precision")
+    return Fault("ranks_narrow", detail, sides[0] if len(sides) == 1 else None, ranks)
 
 
 def _unexplained(match: Match, what: str, joined: Joined) -> Fault:
-    if fault := faults.replicas_apart(match, what, match.difference.distance / 4):
-        return fault._replace(kind="gradient")
+    if fault := faults.replicas_apart(match, what, match.difference.distance / thresholds.CLEARLY):
+        return fault._replace(reason="ranks_gradient")
     detail = f"the layer's inputs and its outputs' gradients agree, but {what} does not when the step uses it"
     if joined.obstacle:
         detail = f"{what} differs when the step uses it; the batches and the layers could not be compared"
-    return Fault("gradient", detail, *faults.ranks_of(match), confirmed=False)
+    return Fault("ranks_gradient", detail, *faults.ranks_of(match), confirmed=False)

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from divergence.diagnosis.align.shards.joining import Joined
 from divergence.diagnosis.align.shards.matching import Match
-from divergence.diagnosis.align.shards.unread import OWN_STATISTIC, uses_batch_statistics
+from divergence.diagnosis.align.shards.unread import OWN_STATISTIC
 from divergence.diagnosis.checks.ranks import faults, in_batch, partial_sums
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.index import listed, result_name
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.sides.placed import is_of_a_weight
 from divergence.terms import PHASE_OF, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
 from divergence.trace.schema import Entry, is_result
 
@@ -50,13 +52,13 @@ def _at_a_jump(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
     if finding := _after_another_order(joined, pair, entry):
         return finding
     fault: Fault | None
-    if uses_batch_statistics(call) and entry.phase == "forward" and any(joined.shares_rows):
+    if traits.uses_batch_statistics(call) and entry.phase == "forward" and any(joined.shares_rows):
         detail = "each rank normalises by the statistics of its own rows, not those of the whole batch"
-        fault = Fault("statistics", detail, *faults.ranks_of(match))
+        fault = Fault("ranks_statistics", detail, *faults.ranks_of(match))
     else:
         counts = [copy.pieces[0].grid.model_size for copy in match.copies]
-        fault = faults.scaled(match, counts, what, "scaled")
-        fault = fault or faults.replicas_apart(match, what, match.difference.distance / 4)
+        fault = faults.scaled(match, counts, what, "ranks_scaled")
+        fault = fault or faults.replicas_apart(match, what, match.difference.distance / thresholds.CLEARLY)
         fault = fault or (
             _from_a_statistic(joined, match) if entry.phase == "backward" and call.parent < 0 else None
         )
@@ -71,8 +73,13 @@ def _after_another_order(joined: Joined, pair: Pair, entry: Entry) -> Finding | 
         made = index.recording.first_of(operand)
         if (match := joined.reordered.get(operand.slot)) and not any(joined.shares_rows) and made.owner >= 0:
             detail = f"the ranks hold its elements in another order than {owner.layer or 'the model'} expects"
-            call, fault = index.recording.calls[made.owner], Fault("layout", detail, *faults.ranks_of(match))
-            finding = pair.finding(call, made.phase, "code", None, **fault._replace(confirmed=False).fields())
+            call, fault = (
+                index.recording.calls[made.owner],
+                Fault("ranks_layout", detail, *faults.ranks_of(match)),
+            )
+            finding = pair.finding(
+                call, made.phase, fault.reason, None, **fault._replace(confirmed=False).fields()
+            )
             order = pair.sides[1].order(pair.sides[1].calls[owner], entry.phase, None, entry.slot)
             return replace(
                 finding, tensor=index.label(made.slot, call.key), difference=match.difference, order=order
@@ -88,4 +95,4 @@ def _from_a_statistic(joined: Joined, match: Match) -> Fault | None:
     if not (names := [result_name(slot) for slot in own if is_result(slot) and not slot.is_effect]):
         return None
     detail = f"each rank computes {listed(names)} from its own rows, and the gradients differ from here on"
-    return Fault("statistic", detail, *faults.ranks_of(match), confirmed=False)
+    return Fault("ranks_statistic", detail, *faults.ranks_of(match), confirmed=False)

@@ -12,16 +12,14 @@ from divergence.diagnosis.align.shards.matching import Match
 from divergence.diagnosis.checks.ranks import faults
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.numerics.formats import format_of
 from divergence.terms import Slot
 from divergence.trace.result import Finding
 from divergence.trace.schema import state_name
 
-_DRIFT = 1e-6  # of a weight's norm. Replicas that get the same gradients stay equal to the last bits
-_SIGN_GAIN = 100  # an optimizer that steps by signs turns an error e in a gradient into about its root
 
-
-class WeightJudge:
+class WeightCheck:
     """Follows one model from step to step."""
 
     def __init__(self) -> None:
@@ -48,7 +46,7 @@ class WeightJudge:
             limit = self._own_state.get(state_name(slot.layer, slot.path), math.inf)
             if match.difference.gap > limit and _has_an_effect(joined, pair, slot, limit):
                 detail = f"a reduction is missing: each rank has written {slot.path} from its own rows alone"
-                fault = Fault("own-state", detail, *faults.ranks_of(match))
+                fault = Fault("ranks_own_state", detail, *faults.ranks_of(match))
             elif slot.with_role("param_grad") in joined.matches or not pair.step:
                 fault = self._drift(slot, match, match, slot.path)
             if fault:
@@ -69,27 +67,32 @@ class WeightJudge:
         if slot.with_role("state") in self._noisy:
             return None
         size = max(weight.difference.scale, weight.difference.other_scale, match.difference.scale)
-        return faults.replicas_apart(match, what, _DRIFT * size, "weights")
+        return faults.replicas_apart(match, what, thresholds.REPLICA_DRIFT * size, "ranks_replica_weights")
 
     def _by_shard(self, slot: Slot, match: Match, weight: Match, level: Level) -> Fault | None:
         """An optimizer that float64 could not check. Only matrices count, since a bias may be all noise."""
         difference, copy = match.difference, weight.copies[0]
         gap = self._gradient_gaps.get(slot.with_role("state"), math.inf)
-        last_bits = 8 * (f.unit if (f := format_of(copy.dtype)) else 0.0) * weight.difference.scale
+        last_bits = (
+            2
+            * thresholds.WEIGHT_ROUNDINGS
+            * (f.unit if (f := format_of(copy.dtype)) else 0.0)
+            * weight.difference.scale
+        )
         is_sharded = any(len(each.pieces) > 1 for each in match.copies)
         if not is_sharded or len(copy.shape) < 2 or difference.distance <= last_bits:
             return None
-        if difference.gap <= level.limit + 32 * gap:
+        if difference.gap <= level.limit + thresholds.LAYER_GAIN * gap:
             return None
         if any(faults.factors_of_ranks(match, side) for side in (0, 1)):
             detail = (
                 f"the gradients agree, but each rank scales its shard of {slot.path}'s update by a factor of "
                 "its own, as if by the norm of that shard"
             )
-            return Fault("optimizer", detail, *faults.ranks_of(match))
-        if difference.gap > level.limit + _SIGN_GAIN * math.sqrt(gap):
+            return Fault("ranks_optimizer", detail, *faults.ranks_of(match))
+        if difference.gap > level.limit + thresholds.CROSSING_GAIN * math.sqrt(gap):
             detail = f"the gradients agree, but the optimizer makes another update of {slot.path}'s shards"
-            return Fault("optimizer", detail, *faults.ranks_of(match), confirmed=False)
+            return Fault("ranks_optimizer", detail, *faults.ranks_of(match), confirmed=False)
         return None
 
 
@@ -117,5 +120,5 @@ def clipping(sides: Sequence[ByRank], pair: Pair, level: Level) -> Finding | Non
         f"rank {wrong[0]} clips the gradients by a norm of {norms[side][wrong[0]]:.4g}, "
         f"where that of the whole, reduced gradients is {other:.4g}"
     )
-    fault = Fault("clipping", detail, side, wrong)
-    return pair.finding(pair.whole_model, "optimizer", "code", None, **fault.fields())
+    fault = Fault("ranks_clipping", detail, side, wrong)
+    return pair.finding(pair.whole_model, "optimizer", fault.reason, None, **fault.fields())

@@ -87,7 +87,7 @@ def _missing_reduction(joined: Joined, pair: Pair, side: int, entry: Entry) -> F
         f"a reduction is missing: {rank_list(ranks)} each hand on only their own term, "
         f"and the sum of those is what side {1 - side} has"
     )
-    finding = faults.of_a_tensor(pair, entry, match, Fault("unreduced", detail, side, ranks))
+    finding = faults.of_a_tensor(pair, entry, match, Fault("ranks_unreduced", detail, side, ranks))
     own, whole = match.copies[side].pieces[0].tensor, pair.sides[1 - side].entries[entry.slot].tensor
     finding.difference = pair.between(*((own, whole) if side == 0 else (whole, own)))
     return finding

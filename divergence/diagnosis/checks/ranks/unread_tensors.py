@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from divergence.diagnosis.align.shards import unread
 from divergence.diagnosis.align.shards.joining import Joined
 from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.checks.results import OUTPUTS
+from divergence.diagnosis.checks.coverage import OUTPUTS
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed, result_name
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.numerics.limits import Limit
 from divergence.terms import LAYER_PHASES, CallKey, Slot
-from divergence.trace.result import Finding
-from divergence.trace.schema import Unchecked, is_result
-
-BEHIND_A_GAP = "they differ, and the error may come from a layer that could not be read"
-_ON_SOME_RANKS = "only some ranks made these calls"
+from divergence.trace.schema import is_result
 
 
 def calls_with_gaps(joined: Joined) -> dict[CallKey, str]:
@@ -28,33 +28,29 @@ def calls_with_gaps(joined: Joined) -> dict[CallKey, str]:
                 if entry.slot in joined.unread:
                     found.setdefault(call.key, joined.unread[entry.slot])
             if call.key in joined.dropped_calls and call.parent >= 0:
-                found.setdefault(index.recording.calls[call.parent].key, _ON_SOME_RANKS)
+                found.setdefault(index.recording.calls[call.parent].key, Gap.CALLS_OF_SOME_RANKS.value)
     return found
 
 
 def enter(joined: Joined, pair: Pair, ledger: Ledger, level: Level, has_later_gradients: bool) -> None:
     """With `has_later_gradients`, another call or share of this step has the reduced gradients."""
     gaps = calls_with_gaps(joined)
-    ledger.findings = [finding for finding in ledger.findings if not _may_come_from_a_gap(finding, gaps)]
     _leave_calls(joined, pair, ledger, level, gaps)
     is_vouched_for = _gradients_vouch(joined, pair, level, has_later_gradients)
     outputs = pair.sides[1].recording.outputs()
-    groups: dict[tuple[str, bool], list[str]] = {}
     for slot, reason in joined.unread.items():
         if is_result(slot) or slot.role in ("batch", "target"):
             is_essential = slot.role in ("state", "param_grad") or not (
                 is_vouched_for or _is_aside(slot, reason, pair)
             )
-            groups.setdefault((reason, is_essential), []).append(_name(slot))
-    ledger.gaps += [Unchecked(listed(names), *why) for why, names in groups.items()]
+            ledger.skip(_name(slot), Gap.UNREAD if is_essential else Gap.UNREAD_BUT_COVERED, why=reason)
     if dropped := sorted({key.layer for key in joined.dropped_calls}):
-        ledger.gaps.append(Unchecked(listed(dropped), _ON_SOME_RANKS))
+        ledger.skip(listed(dropped), Gap.CALLS_OF_SOME_RANKS)
     differences = (pair.difference(entry.slot) for entry in outputs)
     if gaps and not ledger.findings and any(d and d.gap > level.limit_behind_gaps for d in differences):
-        ledger.gaps.append(Unchecked(OUTPUTS, BEHIND_A_GAP, essential=True))
+        ledger.skip(OUTPUTS, Gap.BEHIND_UNREAD)
     elif gaps and not outputs:
-        reason = "they were compared only by the weights' gradients" if is_vouched_for else "none was read"
-        ledger.gaps.append(Unchecked(OUTPUTS, reason, essential=not is_vouched_for))
+        ledger.skip(OUTPUTS, Gap.ONLY_BY_GRADIENTS if is_vouched_for else Gap.NO_OUTPUT_READ)
 
 
 def _is_aside(slot: Slot, reason: str, pair: Pair) -> bool:
@@ -75,22 +71,16 @@ def _gradients_vouch(joined: Joined, pair: Pair, level: Level, has_later_gradien
 
 def _leave_calls(joined: Joined, pair: Pair, ledger: Ledger, level: Level, gaps: dict[CallKey, str]) -> None:
     """A call that lacks only operands can still agree, if all its results are within rounding."""
-    for (key, phase), line in ledger.calls.items():
-        if key in gaps and line.status != "diverged":
+    for key, phase in ledger.calls:
+        if key in gaps:
             made = [entry.slot for index in joined.originals for entry in index.made.get((key, phase), [])]
             inherited = min(level.gap, pair.inherited(key, phase))
-            limit = 2 * Limit.nominal(pair.precision(key)).rel + 4 * inherited
-            if all(difference and difference.gap <= limit for difference in map(pair.difference, made)):
-                line.agree()
+            limit = 2 * Limit.nominal(pair.precision(key)).rel + thresholds.CLEARLY * inherited
+            error = max((d.gap if (d := pair.difference(slot)) else math.inf for slot in made), default=0.0)
+            if error <= limit:
+                ledger.agree((key, phase), error, limit)
             else:
-                line.leave(gaps[key], essential=False)
-
-
-def _may_come_from_a_gap(finding: Finding, gaps: dict[CallKey, str]) -> bool:
-    """A side's own float64 check needs nothing from the other side."""
-    is_compared = finding.cause in ("code", "inputs") and finding.phase != "optimizer"
-    is_sure = finding.confirmed or finding.against_float64
-    return is_compared and not is_sure and CallKey(finding.layer, finding.call) in gaps
+                ledger.unknown((key, phase), Gap.UNREAD_BUT_COVERED, why=gaps[key])
 
 
 def _name(slot: Slot) -> str:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from divergence.diagnosis.align.by_value import MOST_CUTS, LineUp, Match, first_holder, paired_outputs
-from divergence.diagnosis.checks import float64, results
-from divergence.diagnosis.checks.two_models import gradients, quantised
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, CutJudge, differs_beyond_a_cast
+from divergence.diagnosis.checks import coverage, float64, results
+from divergence.diagnosis.checks.results import ResultCheck
+from divergence.diagnosis.checks.tolerance import hold_to_tolerance
+from divergence.diagnosis.checks.two_models import quantised
+from divergence.diagnosis.checks.two_models.gradients import GradientPairs
+from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck, differs_beyond_a_cast
 from divergence.diagnosis.explain import ranking, rounding
-from divergence.diagnosis.index import Index, listed
+from divergence.diagnosis.gaps import Gap
+from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
@@ -18,17 +22,17 @@ from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
-from divergence.terms import Slot
+from divergence.terms import CallKey, Role, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding, Partners
-from divergence.trace.schema import COMPILED, Entry, Recording, Store, Stored, Unchecked
+from divergence.trace.schema import Entry, Recording, Store, Stored
 
 _UNGUIDED = "Side 1 is a trace, so a fault that moves the outputs no more than rounding does is not found."
-_DRAWN = "it draws random numbers that the other model cannot be given; compare them with no draws"
 
 
 def differ_in_form(a: Recording, b: Recording) -> bool:
     """A model that is compiled on one side has the same form."""
-    if any(COMPILED in call.ops and not call.quantisation for call in (*a.calls, *b.calls)):
+    if any(traits.is_one_piece(call) and not call.quantisation for call in (*a.calls, *b.calls)):
         return a.calls[0].type != b.calls[0].type
     return [(call.type, call.quantisation) for call in a.calls] != [(c.type, c.quantisation) for c in b.calls]
 
@@ -61,16 +65,15 @@ class TwoModels:
             line_up.is_guided or not reweighted
         ):
             match = line_up.with_cuts(match)
-        cuts = CutJudge(line_up, self._passes, self._store, reweighted)
+        cuts = TensorPairCheck(line_up, self._passes, self._store, reweighted)
         match = cuts.without_false_pairs(match)
         if line_up.is_guided and (faults := [cut for cut in cuts.judge(match) if not cut.is_rounding]):
             match = line_up.run({**match.forced, **{cut.entry.slot: cut.place for cut in faults}}, keeps=True)
         pair, ledger = self._ledger(match)
         judged = cuts.judge(match)
-        self._enter(ledger, judged)
+        _enter(ledger, judged)
         if loose := [cut.call.layer for cut in judged if cut.is_rounding and cut.place in cuts.not_replayed]:
-            reason = "with no float64 rerun, they were held to the rounding control, which may be looser"
-            ledger.gaps.append(Unchecked(f"small faults in {listed(loose)}", reason))
+            ledger.skip(f"small faults in {listed(loose)}", Gap.ONLY_THE_CONTROL)
         ledger.add(
             float64.optimisation_faults(
                 [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
@@ -81,11 +84,12 @@ class TwoModels:
         )
         findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
         ledger.add(findings)
+        ledger.add(self._other_dropout(pair))
         quantised.add_finding(ledger, self._passes, judged, ranked, pair, bool(line_up.open_ends(match)))
         if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
-            ledger.gaps.append(Unchecked("the later layers", f"the search ends at {MOST_CUTS} differences"))
+            ledger.skip("the later layers", Gap.SEARCH_ENDED, count=MOST_CUTS)
         if not line_up.is_guided:
-            ledger.notes.append(_UNGUIDED)
+            ledger.note(_UNGUIDED)
         self._settle(pair, ledger, match)
         summary.result.pairing = self._pairing(match, asked)
         return summary.add(pair, ledger)
@@ -125,7 +129,7 @@ class TwoModels:
 
     def _ledger(self, match: Match) -> tuple[Pair, Ledger]:
         """Both free passes under the first model's names, with only the tensors that have a partner."""
-        free = self._b.slots()
+        free, shipped = self._b.slots(), self._b.as_shipped().slots()
         partners = {
             place: free[entry.slot] for place, entry in reversed(list(match.pairs())) if entry.slot in free
         }
@@ -145,31 +149,70 @@ class TwoModels:
             [replace(both[side], alias_of=None if both[0].alias_of is None else 0) for both in entries]
             for side in (0, 1)
         )
+        for own, other in self._real_outputs(shipped):
+            mine.append(own)
+            theirs.append(other)
         first = replace(self._a, entries=mine, backward=False, used_indices=[])
         calls = [replace(c, inner=coarsest([c.inner or c.dtype, self._line_up.dtype])) for c in first.calls]
         second = replace(self._b, calls=calls, entries=theirs, backward=False, used_indices=[])
         pair = Pair(first, second, self._store, tolerance=self._summary.tolerance)
-        ledger = Ledger(pair)
         compared = {entry.slot.call_key for entry in mine if entry.role == "output"}
         compared |= {self._a.calls[entry.owner].key for entry in mine if entry.is_own_work}
-        ledger.keep_calls(
-            compared, "they have no counterpart; they were compared as part of what follows them"
-        )
-        ledger.gaps += self._lone_outputs()
+        ledger = Ledger()
+        ledger.open_calls(pair, only=compared)
+        if lone := [call.layer for call in first.calls if call.key not in compared]:
+            ledger.skip(listed(lone), Gap.NO_COUNTERPART)
+        self._enter_lone_outputs(ledger)
         return pair, ledger
 
-    def _lone_outputs(self) -> list[Unchecked]:
-        """One model may return more. If both have outputs left over, those may be meant as pairs."""
+    def _real_outputs(self, shipped: dict[Slot, Entry]) -> Iterator[tuple[Entry, Entry]]:
+        """Each pair of outputs as the models give them with nothing attached, with gradients and without."""
+        own = self._a.as_shipped().slots()
+        for a, b in paired_outputs(self._a, self._b):
+            both: dict[Role, tuple[Entry | None, Entry | None]] = {
+                "plain_output": (own[a.slot], shipped[b.slot]),
+                "inference_output": (
+                    own.get(a.slot.with_role("inference_output")),
+                    shipped.get(b.slot.with_role("inference_output")),
+                ),
+            }
+            for role, (mine, theirs) in both.items():
+                if mine and theirs:
+                    slot = a.slot.with_role(role)
+                    yield Entry(*slot, mine.tensor), Entry(*slot, self._shaped_like(a, theirs.tensor))
+
+    def _enter_lone_outputs(self, ledger: Ledger) -> None:
         pairs = paired_outputs(self._a, self._b)
-        lone = [
-            [entry.path for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
-            for side, recording in enumerate((self._a, self._b))
-        ]
-        return [
-            Unchecked(f"side {side}'s output {listed(paths)}", "the other model has none like it", all(lone))
-            for side, paths in enumerate(lone)
-            if paths
-        ]
+        for side, recording in enumerate((self._a, self._b)):
+            lone = [entry for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
+            for entry in lone:
+                ledger.skip(
+                    f"side {side}'s output {entry.path}",
+                    Gap.LONE_CACHE if entry.slot.is_carried else Gap.LONE_OUTPUT,
+                )
+
+    def _other_dropout(self, pair: Pair) -> list[Finding]:
+        """Dropout is set to zero for both models, so only its rates show whether they would drop alike."""
+        mine, theirs = self._a.dropout, self._b.dropout
+        if mine is None or theirs is None:
+            return []
+        if len(mine) == len(theirs):
+            pairs = [(name, a, b) for (name, a), b in zip(mine.items(), theirs.values()) if a != b]
+        else:  # the models hold their rates in other places
+            pairs = [
+                (name, a, next(iter(theirs.values()), 0.0))
+                for name, a in mine.items()
+                if a not in theirs.values()
+            ]
+            pairs += [
+                ("", next(iter(mine.values()), 0.0), b) for b in theirs.values() if b not in mine.values()
+            ]
+        if not pairs or (sorted(mine.values()) == sorted(theirs.values()) and mine.keys() != theirs.keys()):
+            return []
+        name, a, b = pairs[0]
+        call = pair.sides[0].calls.get(CallKey(name.rpartition(".")[0], 0), self._a.calls[0])
+        detail = f"the dropout rate is {a:g} on side 0 and {b:g} on side 1"
+        return [pair.finding(call, "setup", "code", detail=detail, confirmed=len(mine) == len(theirs))]
 
     def _shaped_like(self, entry: Entry, other: Stored) -> Stored:
         """The same elements in the same order are the same output, as when an export adds an axis of one."""
@@ -178,35 +221,43 @@ class TwoModels:
         values = self._store.get(other)
         return self._store.put(Array(values.dtype, values.data.reshape(entry.tensor.shape)), entry.role)
 
-    @staticmethod
-    def _enter(ledger: Ledger, judged: list[Cut]) -> None:
-        for cut in judged:
-            if line := ledger.calls.get((cut.call.key, "forward")):
-                line.note(cut.error.rel, cut.limit.rel)
-                line.agree() if cut.is_rounding else line.explain()
-        for line in ledger.calls.values():
-            line.agree()  # what is left hands on a tensor that was judged where it was made
-        for cut in judged:
-            if cut.is_drawn and (line := ledger.calls.get((cut.call.key, "forward"))):
-                line.leave(_DRAWN)
-
     def _settle(self, pair: Pair, ledger: Ledger, match: Match) -> None:
-        results.nothing_tested(pair, ledger)
+        coverage.require_numbers(pair, ledger)
         if not pair.sides[1].recording.outputs():
-            ledger.gaps.append(Unchecked("the outputs", "a model returns no tensor", essential=True))
-        if any(line.reason == _DRAWN for line in ledger.calls.values()):
+            ledger.skip("the outputs", Gap.NO_OUTPUT)
+        if ledger.lines_with(Gap.UNSHARED_DRAWS):
             return  # the results differ, and nothing can tell why
+        check, unsettled = ResultCheck(), results.open_lines(pair, ledger)
         if not ledger.findings and pair.tolerance:
-            rounding.hold_to_tolerance(pair, ledger)
-        elif not ledger.findings:
-            results.settle_results(pair, ledger, [], None)
-            ledger.add(rounding.unexplained(pair, ledger))
+            unsettled = hold_to_tolerance(pair, ledger, unsettled)
+        if not ledger.findings:
+            check.run(pair, ledger, unsettled)
+            if found := rounding.of_the_outputs(pair, ledger, self._line_up.is_guided, casts_differ=False):
+                ledger.add([found])
         if not self._summary.result.header.backward:
-            ledger.gaps.append(Unchecked("the backward pass", "it was not run"))
-        elif not ledger.findings:
-            gradients.judge(Index(self._a), Index(self._b), match, self._store, ledger, self._summary)
-        if ledger.findings:
-            ledger.explain_results()
+            ledger.skip(coverage.BACKWARD, Gap.BACKWARD_NOT_RUN)
+        elif not (ledger.findings or self._summary.differs_only_in_inference):
+            self._settle_gradients(pair, ledger, match, check)
+        for slot in ledger.results if ledger.findings else ():
+            ledger.inherit(slot)
+
+    def _settle_gradients(self, forward: Pair, ledger: Ledger, match: Match, check: ResultCheck) -> None:
+        paired = GradientPairs(self._a.as_shipped(), self._b.as_shipped(), match, self._store)
+        if paired.enter_obstacles(ledger):
+            return
+        paired.enter_rearranged(ledger, self._line_up.dtype)
+        entries = paired.as_entries()
+        a, b = (
+            replace(side.recording, entries=[both[n] for both in entries])
+            for n, side in enumerate(forward.sides)
+        )
+        pair = Pair(a, b, self._store)
+        unsettled = results.open_lines(pair, ledger)
+        self._summary.differs |= bool(unsettled)
+        check.run(pair, ledger, unsettled)
+        apart = set(ledger.lines_with(Gap.BEYOND_CONTROL, Gap.NO_CONTROL, Gap.MULTIPLE))
+        if wrong := [position for position, (mine, _) in enumerate(entries) if mine.slot in apart]:
+            ledger.add([paired.where_they_part(wrong, self._line_up.dtype)])
 
     def _pairing(self, match: Match, asked: tuple[str, ...]) -> list[Partners]:
         """Layers whose outputs are paired. Of several names for one tensor, each side's innermost stands."""
@@ -224,3 +275,22 @@ class TwoModels:
                 )
                 found.append(Partners(mine.layer, entry.layer, how))
         return list(dict.fromkeys(found))
+
+
+def _enter(ledger: Ledger, judged: list[Cut]) -> None:
+    """A call with no pair of its own only hands on a tensor, which was judged where it was made."""
+    makers = {(cut.call.key, "forward") for cut in judged}
+    for line in (line for line in ledger.calls if line not in makers):
+        ledger.agree(line, 0.0, 0.0)
+    for cut in judged:
+        line = cut.call.key, "forward"
+        if line not in ledger:
+            continue
+        ledger.measure(line, cut.error.rel, cut.limit.rel)
+        if cut.is_drawn:
+            ledger.unknown(line, Gap.UNSHARED_DRAWS)
+        elif cut.is_rounding:
+            ledger.agree(line, cut.limit.load(cut.error), 1.0)
+        else:
+            ledger.unknown(line, Gap.NOT_COMPARED)
+            ledger.inherit(line)

@@ -1,19 +1,24 @@
-"""The backward passes of two models whose forward passes agree. Both ran free."""
+"""Pairs the gradients of two models whose forward passes agree, and says where they part. Both ran free."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
-from divergence.diagnosis.align.by_value import Match, first_holder
+from divergence.diagnosis.align.by_value import Match
+from divergence.diagnosis.checks.coverage import BACKWARD
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import Index, listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
-from divergence.diagnosis.verdict import Summary
+from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit, control_margin, output_limit
-from divergence.trace.schema import Entry, Store, Unchecked, state_name
-
-_BACKWARD = "the backward pass"
+from divergence.terms import Slot
+from divergence.trace.result import Finding
+from divergence.trace.schema import Entry, Recording, Store, is_result, state_name
 
 
 def _total(index: Index, entry: Entry) -> Entry | None:
@@ -71,73 +76,158 @@ def _same_upstream(pair: Pair) -> bool:
     return 0 < len(mine) == len(theirs) and all(any(is_alike(a, b) for b in theirs) for a in mine)
 
 
-def judge(a: Index, b: Index, match: Match, store: Store, ledger: Ledger, summary: Summary) -> None:
-    pair, leader = Pair(a.recording, b.recording, store), a.recording
-    if not _same_upstream(pair):
-        reason = "the models' outputs did not get the same gradients; pass --no-backward"
-        ledger.gaps.append(Unchecked(_BACKWARD, reason, essential=True))
-        return
-    if cut := _cut_off(a, b, pair):
-        side, entry = cut
-        call = a.calls.get(entry.slot.call_key, leader.calls[0]) if side == 0 else leader.calls[0]
-        what = state_name(entry.layer, entry.path) if entry.role == "param_grad" else f"input {entry.path}"
-        detail = f"only side {side} sends a gradient back to {what}, as if the other detached what follows"
-        ledger.add([pair.finding(call, "backward", "code", detail=detail, confirmed=True)])
-        return
-    # A tensor on the way may have other users in the other model, so only these must have the same gradient.
-    ends = _same_weights(a, b)
-    between: list[tuple[Entry, Entry]] = []
-    for place, entry in match.pairs():
-        mine, theirs = _total(a, leader.entries[place]), _total(b, entry)
-        if mine and theirs and mine.tensor.shape == theirs.tensor.shape:
-            (ends if leader.entries[place].owner < 0 else between).append((mine, theirs))
-    ends = ends or between[:1]
-    if not ends:
-        ledger.gaps.append(
-            Unchecked(_BACKWARD, "the models share no gradient; pass --no-backward", essential=True)
+def _unreached(index: Index) -> list[Entry]:
+    """The weights that a model reads and would train, but that its backward pass does not reach."""
+    used = {name for call in index.recording.calls for name in call.uses}
+    weights = (
+        e for e in index.recording.role("state") if e.requires_grad and state_name(e.layer, e.path) in used
+    )
+    return [entry for entry in weights if entry.slot.with_role("param_grad") not in index.entries]
+
+
+def _without_equal_weights(index: Index, paired: list[Entry]) -> list[Entry]:
+    """One gradient for each parameter that the other model does not hold as it is."""
+    compared = {entry.point for entry in paired}
+    return list({e.point: e for e in index.recording.role("param_grad") if e.point not in compared}.values())
+
+
+def _norm(pair: Pair, entries: Iterable[Entry]) -> float:
+    return math.hypot(*(pair.sketch(entry.tensor).norm for entry in entries))
+
+
+class GradientPairs:
+    """`ends` are the gradients of inputs and weights. A tensor on the way may have other users in the other
+    model, so the gradients `between` only show where a difference begins.
+    """
+
+    def __init__(self, a: Recording, b: Recording, match: Match, store: Store) -> None:
+        self._pair, self._store = Pair(a, b, store), store
+        self._a, self._b = self._pair.sides
+        self.ends, self._between = _same_weights(self._a, self._b), list[tuple[Entry, Entry]]()
+        self._lone = [
+            _without_equal_weights(side, [both[n] for both in self.ends])
+            for n, side in enumerate(self._pair.sides)
+        ]
+        for place, entry in match.pairs():
+            mine, theirs = _total(self._a, a.entries[place]), _total(self._b, entry)
+            if mine and theirs and mine.tensor.shape == theirs.tensor.shape:
+                (self.ends if a.entries[place].owner < 0 else self._between).append((mine, theirs))
+        self.ends = self.ends or self._between[:1]
+
+    def enter_obstacles(self, ledger: Ledger) -> bool:
+        """Whether anything stands in the way of comparing the gradients."""
+        if not _same_upstream(self._pair):
+            ledger.skip(BACKWARD, Gap.OTHER_UPSTREAM)
+        elif found := self._cut():
+            ledger.add([found])
+        elif not self.ends:
+            ledger.skip(BACKWARD, Gap.NO_SHARED_GRADIENT)
+        else:
+            return False
+        return True
+
+    def _cut(self) -> Finding | None:
+        pair, root = self._pair, self._a.recording.calls[0]
+        if cut := _cut_off(self._a, self._b, pair):
+            side, entry = cut
+            call = self._a.calls.get(entry.slot.call_key, root) if side == 0 else root
+            what = (
+                state_name(entry.layer, entry.path) if entry.role == "param_grad" else f"input {entry.path}"
+            )
+            detail = (
+                f"only side {side} sends a gradient back to {what}, as if the other detached what follows"
+            )
+            return pair.finding(call, "backward", "code", detail=detail, confirmed=True)
+        unreached = [_unreached(side) for side in pair.sides]
+        sizes = [sum(entry.tensor.size for entry in entries) for entries in unreached]
+        side = sizes.index(max(sizes))
+        if sizes[0] == sizes[1] or not _norm(pair, self._lone[1 - side]):
+            return None
+        trained, cut_off = (
+            listed([state_name(e.layer, e.path) for e in each])
+            for each in (self._lone[1 - side], unreached[side])
         )
-        return
+        detail = f"side {1 - side} trains {trained}, and no gradient reaches {cut_off} on side {side}, as if it were detached"
+        return pair.finding(root, "backward", "code", detail=detail)
 
-    dtype = coarsest(info.noise_dtype for info in summary.result.header.sides)
+    def enter_rearranged(self, ledger: Ledger, dtype: str | None) -> None:
+        """Weights that were only fused, split or transposed have gradients of the same norm and sum."""
+        if not self._lone[0]:
+            return
+        pair, what = (
+            self._pair,
+            f"the gradients of {listed([state_name(e.layer, e.path) for e in self._lone[0]])}",
+        )
+        states = (
+            (side.entries.get(e.slot.with_role("state")) for e in lone)
+            for side, lone in zip(pair.sides, self._lone)
+        )
+        weights = [_norm(pair, filter(None, entries)) for entries in states]
+        if not math.isclose(*weights, rel_tol=Limit.nominal(dtype).rel):
+            ledger.skip(what, Gap.OTHER_WEIGHTS)
+            return
+        figures = [[_norm(pair, lone)] for lone in self._lone]
+        if all(entry.tensor.ref for lone in self._lone for entry in lone):
+            for own, lone in zip(figures, self._lone):
+                own.append(sum(float(self._store.get(entry.tensor).wide().real.sum()) for entry in lone))
+        everything = _norm(pair, self._a.recording.role("param_grad"))
+        noise = Limit.nominal(dtype).rel * everything + math.hypot(
+            *(self._reach(entry) for entry in self._lone[0])
+        )
+        if math.dist(*figures) > max(
+            thresholds.GROSS * min(math.hypot(*own) for own in figures), thresholds.CLEARLY * noise
+        ):
+            ledger.skip(what, Gap.REARRANGED_GRADIENTS)
+        else:
+            ledger.skip(what, Gap.ONLY_BY_NORM)
 
-    def limit(mine: Entry, theirs: Entry) -> Limit:
-        """As in the last guard: half of the digits, or what either side's control explains."""
-        found = Limit(output_limit(coarsest([dtype, mine.tensor.dtype, theirs.tensor.dtype])))
-        for side, entry in ((a, mine), (b, theirs)):
-            if control := side.recording.entries[
-                first_holder(side.recording, side.places[entry.slot])
-            ].control:
-                found |= control * control_margin(entry.tensor.size)
+    def _reach(self, entry: Entry) -> float:
+        control = self._a.recording.first_of(entry).control
+        return control.rel * self._pair.sketch(entry.tensor).norm if control else 0.0
+
+    def as_entries(self) -> list[tuple[Entry, Entry]]:
+        """Under the first model's names, each with its side's control."""
+        found = []
+        for mine, theirs in self.ends:
+            slot = mine.slot if is_result(mine.slot) else Slot("", 0, "input_grad", f"of {mine.layer}")
+            a, b = self._a.recording.first_of(mine), self._b.recording.first_of(theirs)
+            found.append(
+                (Entry(*slot, mine.tensor, control=a.control), Entry(*slot, theirs.tensor, control=b.control))
+            )
         return found
 
-    def differs(mine: Entry, theirs: Entry) -> bool:
-        difference = pair.between(mine.tensor, theirs.tensor)
-        return difference is None or difference.gap > limit(mine, theirs).rel * (1 + difference.estimated)
+    def where_they_part(self, wrong: Collection[int], dtype: str | None) -> Finding:
+        """Behind the last gradient that still agrees. `wrong` are positions in `ends`."""
+        a, pair, leader = self._a, self._pair, self._a.recording
 
-    summary.differs |= any(mine.tensor.checksum != theirs.tensor.checksum for mine, theirs in ends)
-    compared = {mine.point for mine, _ in ends}
-    if lone := [state_name(e.layer, e.path) for e in leader.role("param_grad") if e.point not in compared]:
-        ledger.gaps.append(
-            Unchecked(f"the gradients of {listed(lone)}", "the other model trains no equal weights")
+        def limit(mine: Entry, theirs: Entry) -> Limit:
+            found = Limit(output_limit(coarsest([dtype, mine.tensor.dtype, theirs.tensor.dtype])))
+            for side, entry in zip(pair.sides, (mine, theirs)):
+                if control := side.recording.first_of(entry).control:
+                    found |= control * control_margin(entry.tensor.size)
+            return found
+
+        def differs(mine: Entry, theirs: Entry) -> bool:
+            difference = pair.between(mine.tensor, theirs.tensor)
+            return difference is None or difference.gap > min(limit(mine, theirs).rel, thresholds.GROSS)
+
+        apart = [self.ends[position] for position in wrong]
+        first_wrong = min(a.places[mine.slot] for mine, _ in apart)
+        earlier = [both for both in self._between if a.places[both[0].slot] < first_wrong]
+        agreed = max((a.places[both[0].slot] for both in earlier if not differs(*both)), default=-1)
+        after = [both for both in earlier + apart if a.places[both[0].slot] > agreed]
+        mine, theirs = min(after, key=lambda both: a.places[both[0].slot])
+        maker = next((entry for entry in leader.role("grad") if entry.point == mine.point), None)
+        call = leader.calls[maker.owner if maker else 0]
+        found = Pair(leader, leader, self._store).finding(
+            call, "backward", "code", maker.slot if maker else None
         )
-    if not (wrong := [both for both in ends if differs(*both)]):
-        return
-    # The fault lies behind the last gradient that still agrees.
-    first_wrong = min(a.places[mine.slot] for mine, _ in wrong)
-    earlier = [both for both in between if a.places[both[0].slot] < first_wrong]
-    agreed = max((a.places[both[0].slot] for both in earlier if not differs(*both)), default=-1)
-    after = [both for both in earlier + wrong if a.places[both[0].slot] > agreed]
-    mine, theirs = min(after, key=lambda both: a.places[both[0].slot])
-    makers = [entry for entry in leader.role("grad") if entry.point == mine.point]
-    call = leader.calls[makers[0].owner if makers else 0]
-    finding = Pair(leader, leader, store).finding(
-        call, "backward", "code", makers[0].slot if makers else None
-    )
-    finding.difference, finding.limit = (
-        pair.between(mine.tensor, theirs.tensor, ulp=True),
-        limit(mine, theirs),
-    )
-    finding.detail = (
-        "the forward passes agree, but the gradients part here, as if one model detached or scaled them"
-    )
-    ledger.add([finding])
+        detail = (
+            "the forward passes agree, but the gradients part here, as if one model detached or scaled them"
+        )
+        return replace(
+            found,
+            detail=detail,
+            difference=pair.between(mine.tensor, theirs.tensor, ulp=True),
+            limit=limit(mine, theirs),
+        )

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 
 from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
+from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
+from divergence.numerics import thresholds
 from divergence.sides.base import Pass
 from divergence.terms import CallKey
+from divergence.trace import traits
 from divergence.trace.result import Finding, Ranked
-from divergence.trace.schema import ON_QUANTISED_TENSORS, Recording, Unchecked
-
-_GROSS = 0.25
+from divergence.trace.schema import ON_QUANTISED_TENSORS, Recording
 
 
 def hides_its_layers(recording: Recording, is_guided: bool) -> bool:
     """Whether it is quantised, and what each layer adds cannot be told from what it inherits."""
-    schemes = {call.quantisation.scheme for call in recording.calls if call.quantisation}
-    return "onnx" in schemes or (bool(schemes) and not is_guided)
+    quantised = [call for call in recording.calls if call.quantisation]
+    return any(map(traits.is_quantised_export, quantised)) or (bool(quantised) and not is_guided)
 
 
 def add_finding(
@@ -28,19 +29,16 @@ def add_finding(
     calls = [c for c in passes[1].recording.calls if c.quantisation not in (None, ON_QUANTISED_TENSORS)]
     if not calls or (bits := calls[0].quantisation) is None:
         return
-    leader, setting = pair.sides[0], f"quantised:{bits.scheme}"
+    leader = pair.sides[0]
     if within := [cut for cut in cuts if cut.is_within_its_bits and cut.has_own_error]:
         names = dict.fromkeys(cut.call.layer for cut in within)
         layers = [each.layer for each in ranked if each.layer in names] or list(names)
         detail = f"side 1 keeps these layers in {bits.format}"
-        found = pair.finding(within[0].call, "forward", "precision", side=1, detail=detail)
-        found.confirmed = all(cut.limit.rel < math.inf for cut in within)
-        found.setting, found.layers, found.difference, found.tensor = (
-            setting,
-            layers,
-            within[0].error,
-            "its output",
+        found = pair.finding(
+            within[0].call, "forward", "quantised", side=1, detail=detail, format=bits.scheme
         )
+        found.confirmed = all(cut.limit.rel < math.inf for cut in within)
+        found.layers, found.difference, found.tensor = layers, within[0].error, "its output"
         _add(ledger, found, pair)
         return
     if not is_open or any(cut.other.quantisation and not cut.is_rounding for cut in cuts):
@@ -51,18 +49,17 @@ def add_finding(
     detail = (
         "side 1 is quantised; its layers could not be put on the same inputs, so a fault could hide in that"
     )
-    found = pair.finding(first, "forward", "precision", side=1, detail=detail, setting=setting)
+    found = pair.finding(first, "forward", "quantised", side=1, detail=detail, format=bits.scheme)
     found.layers = [call.layer for call in calls if call.key in leader.calls]
     _add(ledger, found, pair)
 
 
 def _add(ledger: Ledger, found: Finding, pair: Pair) -> None:
     """Where nothing shows that the bit width explains the error, a gross one must not be allowed with it."""
-    outputs = [d for entry in pair.sides[0].recording.outputs() if (d := pair.difference(entry.slot))]
+    outputs = [d for entry in pair.sides[0].recording.outputs() if (d := pair.real.difference(entry.slot))]
     worst = max(outputs, key=lambda difference: difference.rel, default=None)
     if found.difference is None:
         found.difference, found.tensor = worst, "the worst output"
-    if not found.confirmed and worst and worst.rel > _GROSS:
-        reason = f"they are {worst.rel:.1e} apart, which is a lot for quantisation alone"
-        ledger.gaps.append(Unchecked("the outputs", reason, essential=True))
+    if not found.confirmed and worst and worst.rel > thresholds.GROSS:
+        ledger.skip("the outputs", Gap.MUCH_FOR_QUANTISATION, error=worst.rel)
     ledger.add([found])

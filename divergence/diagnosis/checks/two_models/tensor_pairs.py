@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from divergence.diagnosis.align.by_value import LineUp, Match
-from divergence.diagnosis.checks.noise_floor import NoiseFloor, has_kinks
+from divergence.diagnosis.checks.noise_floor import NoiseFloor
 from divergence.diagnosis.explain.lookalike import describe_weights
 from divergence.diagnosis.index import Index, listed
 from divergence.diagnosis.pair import Pair, same
 from divergence.errors import ReplayError
+from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, measure
@@ -20,11 +21,11 @@ from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
 from divergence.spec import Variant
 from divergence.terms import CallKey
+from divergence.trace import traits
 from divergence.trace.result import Cost, Finding, Ranked
 from divergence.trace.schema import ON_QUANTISED_TENSORS, Call, Entry, Quantisation, Store, Stored
 
 _MOST_DOUBTS = 8  # each takes a pass of the second model
-_BIT_WIDTH_MARGIN = 3
 
 
 @dataclass
@@ -67,7 +68,7 @@ def differs_beyond_a_cast(pair: Pair, a: Stored, b: Stored) -> bool:
     return difference is None or difference.gap > 2 * narrow.unit
 
 
-class CutJudge:
+class TensorPairCheck:
     def __init__(
         self, line_up: LineUp, passes: list[Pass], store: Store, reweighted: dict[str, list[Entry]]
     ) -> None:
@@ -113,8 +114,15 @@ class CutJudge:
         limit = Limit.nominal(dtype if format_of(entry.tensor.dtype) else None)
         if self._line_up.is_guided and not limit.admits(error):
             limit |= self._floor(place, call, error, dtype)
-        # Unguided, an error has built up, and pairing has held that to the control.
-        is_rounding = limit.admits(error) or not (self._line_up.is_guided or entry.slot in match.forced)
+        if not (self._line_up.is_guided or entry.slot in match.forced):
+            # The error has built up, and the tensors were paired only if it is within the control's reach.
+            limit = Limit(
+                max(limit.rel, thresholds.SKETCH_ERROR * self._line_up.reach[place]),
+                math.inf,
+                math.inf,
+                math.inf,
+            )
+        is_rounding = limit.admits(error)
         is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(place), place)
         return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn)
 
@@ -136,7 +144,9 @@ class CutJudge:
             )
             with suppress(ReplayError):
                 floor = NoiseFloor(done, call.key, False)
-                limits = floor.limits({entry.slot: error}, {entry.slot: dtype}, has_kinks(call.ops))
+                limits = floor.limits(
+                    {entry.slot: error}, {entry.slot: dtype}, traits.has_an_inner_kink([call])
+                )
                 if limit := limits.get(entry.slot):
                     is_exact = not format_of(entry.tensor.dtype) and limit == Limit.nominal(dtype)
                     self._limits[place] = Limit() if is_exact else limit
@@ -173,7 +183,7 @@ class CutJudge:
                 values = self._store.get(entry.tensor).values().astype(float)
                 span = max(values.max(), 0) - min(values.min(), 0)
                 errors.append(span / 2**7 / (math.sqrt((values**2).mean()) or 1.0))
-            self._limits[place] = Limit(_BIT_WIDTH_MARGIN * math.hypot(*errors) + 1e-3)
+            self._limits[place] = Limit(thresholds.BIT_WIDTH_MARGIN * math.hypot(*errors) + 1e-3)
         return self._limits[place]
 
     def _rounded_to(self, entry: Entry, bits: Quantisation) -> float:
@@ -221,7 +231,7 @@ class CutJudge:
                 CallKey(layer, 0), Call(layer, 0, "", start=len(self._leader.entries))
             )
             finding = self._pair.finding(
-                call, "setup", "weights", detail=detail, confirmed=True, difference=difference
+                call, "setup", "other_checkpoint", detail=detail, confirmed=True, difference=difference
             )
             finding.tensor, effect = listed([entry.path for entry in entries], 4), effects.get(layer)
             found.append(replace(finding, cost=None if effect is None else Cost("alone", effect, 0.0)))
@@ -230,7 +240,13 @@ class CutJudge:
     def _finding(self, cut: Cut) -> Finding:
         theirs, index = self._leader.entries[cut.place], self._pair.sides[0]
         finding = Pair(self._leader, self._leader, self._store).finding(
-            cut.call, "forward", "code", theirs.slot, difference=cut.error, limit=cut.limit, order=cut.place
+            cut.call,
+            "forward",
+            "other_function",
+            theirs.slot,
+            difference=cut.error,
+            limit=cut.limit,
+            order=cut.place,
         )
         finding.counterpart, finding.confirmed = _described(cut.other), self._line_up.is_guided
         if theirs.tensor.ref and cut.entry.tensor.ref and theirs.tensor.shape == cut.entry.tensor.shape:
@@ -239,7 +255,7 @@ class CutJudge:
             finding.pattern = None if cut.is_quantised else pattern(a, b, finding.difference, cut.limit)
         if (bits := cut.other.quantisation) and cut.is_quantised:
             detail = f"its error is more than {bits.format} explains; look at its scales and calibration"
-            return replace(finding, cause="weights", side=1, detail=detail, confirmed=False, setting=None)
+            return replace(finding, reason="wrong_scales", side=1, detail=detail, confirmed=False)
         given = "on the same inputs" if self._has_paired_inputs(cut) else "though what came before agrees"
         finding.detail = f"side 1's {finding.counterpart} gives other values {given}"
         if before := [entry.layer for entry in self._unpaired_before(cut.place)]:
@@ -254,11 +270,11 @@ class CutJudge:
         return self._line_up.is_guided and all(self._match.partner_of(e.slot) is not None for e in inputs)
 
     def _with_reason(self, finding: Finding, cut: Cut, index: Index) -> Finding:
-        if self._passes[1].info.backend == "onnxruntime" != self._passes[0].info.backend:
+        if traits.is_export(self._passes[1].info) and not traits.is_export(self._passes[0].info):
             return self._from_an_export(finding, cut)
         if cut.call.quantisation and cut.other.quantisation:
             return replace(
-                finding, cause="weights", detail=f"{finding.detail}: both are quantised, but not alike"
+                finding, reason="other_weights", detail=f"{finding.detail}: both are quantised, but not alike"
             )
         if cut.call.type != cut.other.type:
             return finding
@@ -273,21 +289,28 @@ class CutJudge:
         if len(state[0]) == len(state[1]) and (
             other := [a.path for a, b in zip(*state) if differs_beyond_a_cast(self._pair, a.tensor, b.tensor)]
         ):
-            return replace(finding, cause="weights", detail=f"{finding.detail}: its {listed(other)} differs")
+            return replace(
+                finding, reason="other_weights", detail=f"{finding.detail}: its {listed(other)} differs"
+            )
         return finding
 
     def _from_an_export(self, finding: Finding, cut: Cut) -> Finding:
-        """Its nodes ran one by one with no optimisation. ONNX's own reference says whether they ran right."""
+        """Its nodes ran one by one with no optimisation. The format's own reference says whether they ran right."""
         done, finding = self._passes[1], replace(finding, side=1)
         made, truth = self._pair.sides[1].entries.get(cut.entry.slot), None
         if done.runner and made and made.tensor.ref:
             with suppress(ReplayError):
                 truth = NoiseFloor(done, cut.other.key, False).truth.get(cut.entry.slot)
         if truth and made and measure(truth, self._store.get(made.tensor)).gap > cut.error.gap / 4:
-            detail = f"{finding.detail}, and others than ONNX's reference implementation of that node"
-            return replace(finding, cause="kernel", stage="ONNX Runtime's kernel", detail=detail)
-        blame = "the export is at fault" if truth else "the export, or ONNX Runtime's kernel, is at fault"
-        return replace(finding, stage="the export", detail=f"{finding.detail}, with no optimisation: {blame}")
+            detail = f"{finding.detail}, and others than {traits.EXPORT_REFERENCE} of that node"
+            return replace(finding, reason="kernel", stage=traits.EXPORT_KERNEL, detail=detail)
+        blame = "the export is at fault" if truth else f"the export, or {traits.EXPORT_KERNEL}, is at fault"
+        return replace(
+            finding,
+            reason="export",
+            stage="the export",
+            detail=f"{finding.detail}, with no optimisation: {blame}",
+        )
 
 
 def _described(call: Call) -> str:

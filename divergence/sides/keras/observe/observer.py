@@ -6,7 +6,8 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -15,19 +16,27 @@ from divergence.sides.base import Receiver
 from divergence.sides.keras import batches, keras2, values
 from divergence.sides.keras.keras3 import Layer
 from divergence.sides.keras.observe.episode import Episode, Known
+from divergence.sides.keras.observe.follower import Follower
 from divergence.sides.keras.observe.steps import Step, steps_routed
 from divergence.sides.keras.structure import Structure
 from divergence.sides.numbering import Numbering
 from divergence.sides.patching import patched
+from divergence.sides.summaries import Steps
 from divergence.sides.taped.runner import TapedRunner
 from divergence.spec import Watchlist
 from divergence.trace.schema import Key, Store, Unchecked
+from divergence.trace.summaries import CallSummary
 
 _UNTRACING = {
     "tensorflow": "call tf.config.run_functions_eagerly(True) first",
     "jax": "call model(x) outside jit and stateless_call, or train with fit",
     "torch": "call the model without torch.compile",
 }
+
+
+def _loss_in(logs: Any) -> Any:
+    """Of a step's logs, only the loss moves gradually. A metric such as accuracy jumps with the least rounding."""
+    return {"loss": logs["loss"]} if isinstance(logs, Mapping) and "loss" in logs else {}
 
 
 class Observer:
@@ -50,9 +59,12 @@ class Observer:
         )
         self._chosen, self._local, self._process, self._busy = model, local, os.getpid(), threading.Lock()
         self._numbering = Numbering(wanted)
+        self._steps = Steps(self._numbering, receiver.summarised)
+        self._follower = Follower(self._api, self._steps)
         self._open: list[Episode] = []  # those that an optimizer may still add to
         self._full: list[Episode] = []
         self._known: Known = {}
+        self._called: dict[int, weakref.ref[Layer]] = {}  # by id
         self._names: list[str] = []
         self._gaps: list[Unchecked] = []
         self._is_resumed = False
@@ -120,13 +132,11 @@ class Observer:
             if reason := step.why_unseen():
                 self._gap(f"{step.kind} of {step.model.name}", reason, essential=True)
                 return run()
-            if not self._numbering.is_done or (step.kind == "train" and not self._numbering.trains):
-                return self._recorded_step(step, run)
-            run()
-            self._numbering.left += 1
+            self._followed_step(step, run)
 
-    def _recorded_step(self, step: Step, run: Callable[[], None]) -> None:
-        model, trains, episode = step.model, step.kind == "train", None
+    def _followed_step(self, step: Step, run: Callable[[], None]) -> None:
+        model, trains = step.model, step.kind == "train"
+        episode = followed = update = None
         x, y, weights = self._api.keras.utils.unpack_x_y_sample_weight(
             step.batch()
         )  # it raises where data end
@@ -135,12 +145,26 @@ class Observer:
                 self._start_training(model.optimizer)
             if (episode := self._begin(model, x, trains)) and trains:
                 episode.add_options(model.optimizer)
+            followed = self._follower.before_call(
+                model, x, trains, episode is not None, {"y": y, "sample_weight": weights}
+            )
+            if trains:
+                update = self._follower.before_step(
+                    followed.model, model.optimizer, model.trainable_variables
+                )
         with episode.building() if episode else nullcontext():
             run()
         if episode:
             with self._own_work(), step.variables_filled():
                 self._introduce(episode, self._api.compiles(model))
                 self._add_step(episode, step, x, {"y": y, "sample_weight": weights})
+        if followed:
+            with self._own_work(), step.variables_filled():
+                self._follower.after_call(
+                    followed, step.outcome if step.kind == "predict" else _loss_in(step.outcome)
+                )
+                if update:
+                    self._follower.after_step(update, model.trainable_variables, model.non_trainable_weights)
         if trains:
             self._numbering.optimizer_stepped()
 
@@ -169,11 +193,10 @@ class Observer:
         @functools.wraps(call)
         def run(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
             with self._outermost() as is_outermost:
-                episode = None
+                episode = followed = None
                 if is_outermost and self._is_wanted(layer) and not self._api.is_building():
                     with self._own_work():
-                        if (episode := self._begin_call(layer, args, kwargs)) and episode.is_built:
-                            self._record_call(episode, args[0], kwargs)
+                        episode, followed = self._begin_call(layer, args, kwargs)
                 with episode.building() if episode else nullcontext():
                     result = call(layer, *args, **kwargs)
                 if episode:
@@ -182,23 +205,39 @@ class Observer:
                             self._record_call(episode, args[0], kwargs)
                         episode.add_real_result(result)
                         self._send(episode)
+                if followed:
+                    with self._own_work():
+                        self._follower.after_call(followed, result)
                 return result
 
         return run
 
-    def _begin_call(self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Episode | None:
+    def _begin_call(
+        self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Episode | None, CallSummary | None]:
+        if not self._can_be_seen(model, args, kwargs):
+            return None, None
+        episode = self._begin(model, args[0], False)
+        if episode and episode.is_built:
+            self._record_call(episode, args[0], kwargs)
+        self._called[id(model)] = weakref.ref(model)
+        return episode, self._follower.before_call(
+            model, args[0], bool(kwargs.get("training")), episode is not None
+        )
+
+    def _can_be_seen(self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         _, tensors, others = values.split(self._api, (args, kwargs))
         if any(type(part).__name__ == "KerasTensor" for _, part in others):
-            return None
+            return False
         if not self._api.runs_eagerly() or not all(map(self._api.backend.is_concrete, tensors.values())):
             self._gap(f"calls of {model.name}", f"they are {self._why_traced_is_unseen()}", False)
-            return None
+            return False
         if len(args) != 1 or set(kwargs) - {"training"}:
             self._gap(
                 f"calls of {model.name}", "they have arguments other than the inputs and `training`", True
             )
-            return None
-        return self._begin(model, args[0], False)
+            return False
+        return True
 
     def _record_call(self, episode: Episode, x: Any, kwargs: dict[str, Any]) -> None:
         self._introduce(episode, False)
@@ -216,12 +255,15 @@ class Observer:
                 is_traced = is_outermost and not self._api.runs_eagerly()
                 if is_traced:
                     self._gap("the script's training steps", f"they are {self._why_traced_is_unseen()}", True)
-                is_seen = is_outermost and bool(self._names) and not is_traced
+                is_seen, update = is_outermost and bool(self._names) and not is_traced, None
                 if is_seen:
                     with self._own_work():
                         self._start_training(optimizer)
                         for episode in self._open:
                             episode.add_options(optimizer)
+                        update = self._follower.before_step(
+                            self._names[0], optimizer, self._called_variables()
+                        )
                 result = apply(optimizer, *args, **kwargs)
                 if is_seen:
                     with self._own_work():
@@ -229,9 +271,16 @@ class Observer:
                         for episode in {id(e.structure.model): e for e in self._open}.values():
                             episode.add_updates(episode.structure.model.trainable_variables)
                             episode.skip("the backward pass", "only that of fit is seen, not a script's own")
+                        if update:
+                            self._follower.after_step(update, self._called_variables())
                 return result
 
         return run
+
+    def _called_variables(self) -> list[Any]:
+        """Those that are trained, of the models that the script has called itself."""
+        models = (model for reference in self._called.values() if (model := reference()) is not None)
+        return [variable for model in models for variable in model.trainable_variables]
 
     # Episodes
 
@@ -279,4 +328,5 @@ class Observer:
     def _end(self) -> None:
         with self._own_work():
             self._close(lambda _: True)
+        self._steps.flush()
         self._receiver.end(self._names, self._numbering.left, self._gaps, self._is_resumed)

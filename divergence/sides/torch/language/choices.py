@@ -29,6 +29,13 @@ _OPTIONS = (
 )  # fmt: skip
 
 
+_SEARCH_OPTIONS = (
+    "num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty",
+    "num_return_sequences", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p",
+    "penalty_alpha", "max_new_tokens", "pad_token_id",
+)  # fmt: skip
+
+
 class Chooser:
     """A logits processor, as transformers calls them. `on_step` hears of each step that is noted."""
 
@@ -71,11 +78,21 @@ class Chooser:
         for number, row in enumerate(rows):
             tokens = self._forced[number] if self._forced else [choice.token for choice in row]
             del row[next((step + 1 for step, token in enumerate(tokens) if token in ends), len(tokens)) :]
-        given = [tensors.to_array(t) for _, t in trees.split(prompt)[1] if tensors.is_readable(t)]
-        checksum = " ".join(sorted(sketch.checksum(a) for a in given if "int" in a.dtype))
         words = _words(getattr(model, "name_or_path", ""), {choice.token for row in rows for choice in row})
-        options = {name: value for name in _OPTIONS if (value := option(model, asked, name)) is not None}
-        return Generation(rows, checksum, options={n: _short(v) for n, v in options.items()}, words=words)
+        return replace(described(model, prompt), rows=rows, words=words)
+
+
+def described(model: Any, prompt: Batch) -> Generation:
+    """The prompt and the options of a call of `generate`."""
+
+    def options(names: tuple[str, ...]) -> dict[str, str]:
+        return {
+            name: _short(value) for name in names if (value := option(model, prompt[1], name)) is not None
+        }
+
+    given = [tensors.to_array(t) for _, t in trees.split(prompt)[1] if tensors.is_readable(t)]
+    checksum = " ".join(sorted(sketch.checksum(a) for a in given if "int" in a.dtype))
+    return Generation(prompt=checksum, options=options(_OPTIONS), search=options(_SEARCH_OPTIONS))
 
 
 def _choice(scores: torch.Tensor) -> Choice:
@@ -98,7 +115,7 @@ def option(model: Any, asked: dict[str, Any], name: str) -> Any:
 
 def _short(value: Any) -> str:
     """A list of tokens may be the user's own words, so only a digest of it is kept."""
-    if isinstance(value, bool):
+    if isinstance(value, bool) or value == "never":
         return str(value)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]

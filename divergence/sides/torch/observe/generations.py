@@ -8,8 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from divergence.numerics import sketch
 from divergence.sides.patching import patched
-from divergence.sides.torch.language.choices import Chooser, option
+from divergence.sides.torch import tensors
+from divergence.sides.torch.language.choices import Chooser, described, option
 from divergence.trace.generation import Generation
 
 if TYPE_CHECKING:
@@ -44,9 +48,13 @@ class Generations:
     def _note(
         self, model: Any, chooser: Chooser, given: Any, sequences: Any, calls: list[tuple[int, int] | None]
     ) -> None:
-        """A beam search or an assisted one has no one choice at each step, so only its calls are recorded."""
-        if chooser.is_in_step and chooser.step and (option(model, given[1], "num_beams") or 1) == 1:
-            generation = chooser.generation(model, given, sequences)
-            generation.calls = [call for call in calls if call]
-            self._room -= sum(map(len, generation.rows))
-            self._send(generation)
+        """A beam search or an assisted one has no one choice at each step, so only its result is kept."""
+        has_choices = (
+            chooser.is_in_step and chooser.step > 0 and (option(model, given[1], "num_beams") or 1) == 1
+        )
+        generation = chooser.generation(model, given, sequences) if has_choices else described(model, given)
+        generation.calls = [call for call in calls if call]
+        if isinstance(sequences, torch.Tensor):
+            generation.returned = sketch.checksum(tensors.to_array(sequences))
+        self._room -= sum(map(len, generation.rows))
+        self._send(generation)

@@ -57,9 +57,7 @@ def _inner(module: nn.Module) -> nn.Module:
     return module if inner is None else _inner(inner)
 
 
-def _named(
-    module: nn.Module, name: str = "", seen: set[int] | None = None
-) -> Iterator[tuple[str, nn.Module]]:
+def named(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, nn.Module]]:
     seen = set() if seen is None else seen
     while (inner := wrapped_by(module)) is not None:
         module = inner
@@ -69,7 +67,7 @@ def _named(
         for key, child in (
             () if is_packed(module) and not isinstance(module, nn.Sequential) else _children(module)
         ):
-            yield from _named(child, f"{name}.{key}" if name else key, seen)
+            yield from named(child, f"{name}.{key}" if name else key, seen)
 
 
 class ObservedAnatomy(Anatomy):
@@ -85,7 +83,7 @@ class ObservedAnatomy(Anatomy):
         self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
-        self._layers = dict(_named(model))
+        self._layers = dict(named(model))
         return self._layers
 
     def compiled(self) -> dict[str, Compiled]:
@@ -165,12 +163,12 @@ class Models:
             self._kinds[kind] += 1
             self._owners[owner] = f"{kind} {self._kinds[kind]}" if self._kinds[kind] > 1 else kind
             self.names.append(self._owners[owner])
-        prefix = next(name for name, layer in _named(owner) if _inner(layer) is _inner(module))
+        prefix = next(name for name, layer in named(owner) if _inner(layer) is _inner(module))
         return Found(module, owner, prefix, self._owners[owner])
 
     def _owner(self, module: nn.Module) -> nn.Module:
         def holds(candidate: nn.Module) -> bool:
-            return any(_inner(layer) is _inner(module) for _, layer in _named(candidate))
+            return any(_inner(layer) is _inner(module) for _, layer in named(candidate))
 
         if known := [owner for owner in self._owners if holds(owner)]:
             return known[0]
@@ -187,4 +185,4 @@ class Models:
 
 def named_in(outer: nn.Module, name: str) -> nn.Module | None:
     """The module that `--module` means: by its name in `outer`, or by its class."""
-    return next((layer for path, layer in _named(outer) if name in (path, internals.class_name(layer))), None)
+    return next((layer for path, layer in named(outer) if name in (path, internals.class_name(layer))), None)

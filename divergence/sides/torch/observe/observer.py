@@ -17,17 +17,24 @@ from divergence.sides.base import Receiver
 from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.numbering import Numbering
+from divergence.sides.summaries import Steps
 from divergence.sides.torch import distributed, internals, trees, updates
-from divergence.sides.torch.observe import models
+from divergence.sides.torch.observe import models, rank
 from divergence.sides.torch.observe.episode import Episode, number
+from divergence.sides.torch.observe.follower import Follower
 from divergence.sides.torch.observe.generations import Generations
-from divergence.sides.torch.observe.optimizers import Optimizers, parameter_ids, steps_taken
+from divergence.sides.torch.observe.optimizers import Optimizers, only_shares_out, parameter_ids, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
 from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Watchlist
-from divergence.terms import LATER_LOSS
 from divergence.trace.schema import Clipping, Key, Store, Stored, Unchecked
+
+
+def _cannot_be_read() -> bool:
+    """Under torch.func a tensor has no values, and to read one would end the capture of a CUDA graph."""
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_captured or internals.transforms_are_active()
 
 
 class Observer:
@@ -39,13 +46,14 @@ class Observer:
         self._wanted, self._store, self._receiver, self._chosen = wanted, store, receiver, model
         self._process, self._local, self._busy = os.getpid(), local, threading.Lock()
         self._numbering, self._models = Numbering(wanted), models.Models()
+        self._steps = Steps(self._numbering, receiver.summarised)
+        self._follower = Follower(self._steps)
         self._open: list[Episode] = []  # those that a loss, a backward pass or an optimizer may still add to
         self._full: list[Episode] = []
         self._fingerprints: dict[int, Stored] = {}
         self._copies: dict[str, torch.Tensor] = {}
         self._updates: list[tuple[Episode, updates.Update]] = []
         self._optimizers, self._returns = Optimizers(), ReturnWatch()
-        self._loss_modes: set[bool] = set()  # whether a loss was recorded with gradients, and without
         self._gaps: list[Unchecked] = []
         self._is_described = self._is_resumed = self._has_stepped = self._has_ended = False
         self._backward_was_recorded = self._last_call_was_recorded = False
@@ -118,25 +126,35 @@ class Observer:
 
     def _called(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._returns.stop()
-        # Under torch.func, or while another thread's call is being recorded
-        if internals.transforms_are_active() or not self._busy.acquire(blocking=False):
+        if _cannot_be_read() or not self._busy.acquire(
+            blocking=False
+        ):  # another thread's call is being recorded
             self._numbering.left += 1
             return call(module, *args, **kwargs)
-        episode = None
+        episode = followed = None
         try:
             with self.own_work():
                 episode = self._begin(module, (args, kwargs))
+            with self.own_work():
+                found = (
+                    episode.found if episode else self._models.find(module, alone=self._chosen is not None)
+                )
+                self._steps.grid = self._steps.grid or rank.grid_of(found.owner)
+                followed = self._follower.before_call(found, (args, kwargs), by_layer=episode is not None)
             self._last_call_was_recorded = episode is not None
             self.last_call = (episode.key.step, episode.key.part) if episode else None
-            if episode is not None:
-                result = episode.run(lambda: module(*args, **kwargs))
-                if episode.found.prefix:
-                    self._returns.start(episode.found.owner, functools.partial(self._returned, episode))
-                return result
+            result = (
+                episode.run(lambda: module(*args, **kwargs)) if episode else call(module, *args, **kwargs)
+            )
+            if followed:
+                with self.own_work():
+                    self._follower.after_call(followed, result)
+            if episode and episode.found.prefix:
+                self._returns.start(episode.found.owner, functools.partial(self._returned, episode))
+            return result
         finally:
             self._busy.release()
             self._send_early(episode)
-        return call(module, *args, **kwargs)
 
     def _begin(self, module: nn.Module, given: Any) -> Episode | None:
         numbering, with_gradients = self._numbering, torch.is_grad_enabled()
@@ -199,6 +217,7 @@ class Observer:
                 episode.add_step_gradients(are_final=not self._has_stepped)
         with self.own_work():
             self._close(lambda _: True)
+        self._steps.flush()
         self._receiver.end(self._models.names, self._numbering.left, self._gaps, self._is_resumed)
 
     # What happens between them. training_calls.py calls these.
@@ -208,7 +227,7 @@ class Observer:
             bool(self._models.names)
             and not getattr(self._local, "inside", False)
             and os.getpid() == self._process
-            and not internals.transforms_are_active()
+            and not _cannot_be_read()
         )
 
     def follows_generation(self, model: nn.Module) -> bool:
@@ -219,19 +238,19 @@ class Observer:
         return bool(is_chosen or is_named) and is_free and os.getpid() == self._process
 
     def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
-        mode = torch.is_grad_enabled()
+        self._follower.loss(function, given, result)
         if self._open and self._last_call_was_recorded:
             self._open[-1].add_loss(function, given, result)
-            self._loss_modes.add(mode)
-        elif self._full and mode not in self._loss_modes:  # as an evaluation after a long training
-            self._loss_modes.add(mode)
-            self._full[0].add_targets(f"{LATER_LOSS}{function} {int(mode)}", given)
-            self._send_early(self._full[0])
 
     def scaled(self, scale: float) -> None:
         self._scale = scale
+        self._follower.scaled(scale)
+
+    def before_backward(self) -> None:
+        self._follower.before_backward()
 
     def backward(self, loss: Any) -> None:
+        self._follower.backward(loss)
         reached = [episode for episode in self._open if episode.end_backward()]
         if reached:
             value, reached[-1].recording.ends_in_loss = number(loss), True
@@ -260,6 +279,7 @@ class Observer:
             episode.add_step_gradients(are_final=True, only=only)
 
     def clipped(self, clipping: Clipping) -> None:
+        self._follower.clipped(clipping)
         for episode in self._trained():
             episode.recording.clipping = clipping
 
@@ -271,6 +291,11 @@ class Observer:
         return list({id(e.found.module): e for e in self._open if e.recording.backward}.values())
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not _cannot_be_read():
+            self._follower.before_step(optimizer)
+        if only_shares_out(optimizer):
+            self.gradients_are_used()
+            return
         self._optimizers.add(optimizer)  # a copy of one is made without its constructor
         for episode in self._open:
             episode.add_options(optimizer)
@@ -284,3 +309,4 @@ class Observer:
         while self._updates:
             episode, update = self._updates.pop()
             episode.add_updates(update, optimizer)
+        self._follower.after_step(optimizer)

@@ -26,11 +26,20 @@ class Optimizers:
         return next((each for each in self._known if not own.isdisjoint(parameter_ids(each))), None)
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return set(map(id, parameters_of(optimizer)))
 
 
 def steps_taken(optimizer: torch.optim.Optimizer) -> int | None:
     """None for an optimizer that has stepped but keeps no count, as SGD with momentum."""
     counts = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
     return max(counts) if counts else None if any(optimizer.state.values()) else 0
+
+
+def only_shares_out(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it leaves the step to an optimizer inside it, which has this rank's share of the weights."""
+    return type(optimizer).__name__ == "ZeroRedundancyOptimizer"

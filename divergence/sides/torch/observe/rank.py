@@ -27,6 +27,10 @@ def guesser_for(model: nn.Module, given: Any) -> Guesser | None:
     return Guesser(distributed.grid_of(model), sorted(set(rows)))
 
 
+def grid_of(model: nn.Module) -> Grid:
+    return distributed.grid_of(model) if distributed.world()[1] > 1 else without_a_group()
+
+
 def without_a_group() -> Grid:
     """A process that is alone, or a rank that does not talk to the others and so has its own rows."""
     rank, size = rank_and_size()

@@ -20,11 +20,6 @@ from divergence.trace.schema import Clipping
 _LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
 
 
-def _only_shares_out(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it leaves the step to an optimizer inside it, which has this rank's share of the weights."""
-    return type(optimizer).__name__ == "ZeroRedundancyOptimizer"
-
-
 class Listener(Protocol):
     def is_listening(self) -> bool: ...
 
@@ -33,6 +28,8 @@ class Listener(Protocol):
 
     def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
         """`given` has the arguments by name, less the prediction."""
+
+    def before_backward(self) -> None: ...
 
     def backward(self, loss: Any) -> None: ...
 
@@ -106,6 +103,9 @@ class TrainingCalls:
             if kind == "clip":
                 with self._listener.own_work():
                     self._listener.gradients_are_used()
+            if kind == "backward":
+                with self._listener.own_work():
+                    self._listener.before_backward()
             self._running.add(kind)
             try:
                 result = real(*args, **kwargs)
@@ -132,10 +132,7 @@ class TrainingCalls:
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         def note() -> None:
             with self._listener.own_work():
-                if _only_shares_out(optimizer):
-                    self._listener.gradients_are_used()
-                else:
-                    self._listener.before_step(optimizer)
+                self._listener.before_step(optimizer)
 
         if torch.compiler.is_compiling():
             return None

@@ -1,0 +1,1 @@
+"""Follows two scripts to their end, by the summaries of their steps."""
