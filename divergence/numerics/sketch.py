@@ -124,6 +124,11 @@ def estimate(a: Sketch, b: Sketch) -> Difference:
         return Difference(mismatched=True, estimated=True)
     with np.errstate(all="ignore"):
         distance = float(np.nan_to_num(np.linalg.norm(b.projections - a.projections)))
+        cosine = float(
+            a.projections @ b.projections / np.linalg.norm(a.projections) / np.linalg.norm(b.projections)
+        )
+    if cosine < 0:  # for tensors so far apart, the angle and the exact norms say more
+        distance = math.sqrt(a.norm**2 + b.norm**2 - 2 * cosine * a.norm * b.norm)
     return Difference(
         distance=distance,
         scale=a.norm,

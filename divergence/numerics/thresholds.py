@@ -15,7 +15,7 @@ Least = Annotated[float, "least"]
 # No limit lets one side's tensor be this much larger than the other's, and a wider one means "cannot tell".
 GROSS: Most = 0.2
 # A tensor that is this many times its own norm from the other has the other sign. Unrelated ones are at 1.4.
-REVERSED: Most = 1.6
+REVERSED: Most = 1.7
 # Fewer elements than this are in any ratio by chance.
 FEW_ELEMENTS: Most = 16
 # One error is clearly smaller than another if it is this many times smaller.

@@ -52,7 +52,8 @@ def check_update(old: Array, update: np.ndarray, expected: np.ndarray, roundings
         thresholds.UPDATE_FLOAT32 if f.mantissa == 23 else thresholds.UPDATE_FLOAT64,
     )
     limit = Limit(rel, thresholds.UPDATE_WORST_ELEMENT * rel, math.inf, math.inf)
-    return Check(replace(error, identical=False), limit, _applied(update, expected))
+    error = replace(error, identical=False, scale=error.scale or float(np.linalg.norm(expected)))
+    return Check(error, limit, _applied(update, expected))
 
 
 def _applied(update: np.ndarray, expected: np.ndarray) -> float:

@@ -130,7 +130,7 @@ def test_without_a_control_gross_results_are_not_taken_on_trust(monkeypatch):
     monkeypatch.setattr(TorchRunner, "control", no_control)
     with planted("mse_loss_backward", scaled(3)):
         result = divergence.compare(*zoo.around(lambda self, x: x.tanh()), devices=PAIR, steps=1)
-    assert "no rounding control" in blocked_by(result)
+    assert "another sign or size" in blocked_by(result)
 
 
 def test_a_parameter_that_only_one_side_trains_is_not_agreement(tmp_path):

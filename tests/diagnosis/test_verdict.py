@@ -10,7 +10,7 @@ from torch import nn
 import divergence
 from tests.support import cases, zoo
 from tests.support.cases import CASES, answers
-from tests.support.faults import FAULTY, PAIR, planted, scaled, truncated_to_tf32, weight_is
+from tests.support.faults import FAULTY, PAIR, faulty, planted, scaled, truncated_to_tf32, weight_is
 
 HEALTHY = {
     "other kernels": ("cpu,cpu+onednn=off+sdpa=math", {}),
@@ -175,13 +175,38 @@ def test_dropout_inside_kernels_is_listed_as_unchecked():
     assert "dropout in encoder.layers.0.self_attn" in [item.what for item in result.unchecked]
 
 
-def test_watching_that_changes_the_result_is_said_and_blocks_agreement():
+@pytest.mark.parametrize(
+    ("unwatched", "verdict"), [(lambda: 1.0, "identical"), (lambda: 1.0 + faulty(), "inconclusive")]
+)
+def test_the_unwatched_results_decide_where_watching_changes_them(unwatched, verdict):
     def forward(self, x):
-        return self.a(x) * (2.0 if torch._C._len_torch_dispatch_stack() else 1.0)
+        return x * (3.0 if torch._C._len_torch_dispatch_stack() else unwatched())
 
-    result = divergence.compare(zoo.Net(forward, a=nn.Linear(4, 4)), torch.randn(2, 4), devices="cpu,cpu")
+    result = divergence.compare(zoo.Net(forward), torch.randn(2, 4), devices=PAIR)
     assert any("Watching changes side 0" in note for note in result.notes)
-    assert (result.verdict, result.exit_status) == ("inconclusive", 2)
+    assert (result.verdict, result.outputs[0].difference.rel) == (verdict, float(verdict != "identical"))
+
+
+@pytest.mark.parametrize("second_model", [False, True])
+def test_a_fault_that_strikes_only_without_gradients_is_placed(second_model):
+    def build(is_wrong):
+        return zoo.around(lambda self, x: x * (1.5 if is_wrong() and not torch.is_grad_enabled() else 1.0))
+
+    model, x = build(faulty)
+    other = {"other": build(lambda: True)[0], "devices": "cpu,cpu"} if second_model else {"devices": PAIR}
+    result = divergence.compare(model, x, **other)
+    assert [(found.layer, found.phase) for found in result.findings] == [("middle", "forward")]
+    assert result.outputs[0].difference.rel > 0.1
+
+
+def test_a_model_that_needs_gradients_in_its_forward_pass_is_still_compared():
+    def forward(self, x):
+        return torch.autograd.grad(self.a(x).tanh().sum(), x, create_graph=True)[0]
+
+    result = divergence.compare(zoo.Net(forward, a=nn.Linear(4, 4)), torch.randn(2, 4), devices=PAIR)
+    assert result.exit_status == 0 and "the outputs of side 0 without gradients" in [
+        u.what for u in result.unchecked
+    ]
 
 
 @pytest.mark.parametrize("forward", [lambda self, x: (self.a(x), None)[1], lambda self, x: x.long()])

@@ -55,8 +55,8 @@ def of_the_outputs(pair: Pair, ledger: Ledger, was_guided: bool, casts_differ: b
     for slot in pair.flipped_by_rounding:
         if found := tie(pair, slot, confirmed=was_guided):
             return found
-    magnified, flipped = outputs_with(Gap.MAGNIFIED), outputs_with(Gap.OTHER_WHOLE_NUMBERS)
-    unexplained = outputs_with(Gap.BEYOND_CONTROL, Gap.NO_CONTROL, Gap.MULTIPLE)
+    magnified, flipped = outputs_with(Gap.MAGNIFIED, Gap.NO_CONTROL), outputs_with(Gap.OTHER_WHOLE_NUMBERS)
+    unexplained = outputs_with(Gap.BEYOND_CONTROL, Gap.MULTIPLE)
     if ledger.lopsided and (magnified or unexplained):
         return max(ledger.lopsided, key=lambda found: found.difference.gap if found.difference else 0.0)
     if unexplained or not (magnified or flipped) or len(ledger.selected) < len(pair.shared):
@@ -74,9 +74,8 @@ def of_the_outputs(pair: Pair, ledger: Ledger, was_guided: bool, casts_differ: b
         return replace(cast, confirmed=was_guided)
     times = f"{culprit.gain:.2g} times" if culprit.gain < math.inf else "into inf or NaN"
     detail = f"no layer is at fault, but this one magnifies rounding {times}"
-    return replace(
-        found, detail=detail, confirmed=True, limit=Limit(output_limit(pair.coarsest_precision), math.inf)
-    )
+    limit = Limit(output_limit(pair.coarsest_precision), math.inf)
+    return replace(found, detail=detail, confirmed=not outputs_with(Gap.NO_CONTROL), limit=limit)
 
 
 class _Magnifier(NamedTuple):
