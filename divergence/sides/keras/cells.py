@@ -34,6 +34,16 @@ class Cell:
             held[name] = _with(held[name], keys, value)
 
 
+class GeneratorCell(Cell):
+    """One of torch's global generators. Its value is its state."""
+
+    def get(self) -> Any:
+        return self.variable.get_state()
+
+    def set(self, value: Any) -> None:
+        self.variable.set_state(value.cpu())
+
+
 def _with(container: Any, keys: list[Any], value: Any) -> Any:
     if not keys:
         return value

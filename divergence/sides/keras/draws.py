@@ -46,40 +46,50 @@ class Draws:
                 yield from ((tf.random, name, False) for name in ("stateless_normal", "stateless_uniform"))
             yield sys.modules["tensorflow.python.ops.random_ops"], "random_uniform", True  # for tf.image
 
+    def _stand_ins(self) -> Iterator[tuple[Any, str, Callable[..., Tensor]]]:
+        for holder, name, shared in self._functions():
+            yield holder, name, self._stand_in(getattr(holder, name), name.removeprefix("random_"), shared)
+        if self._backend.NAME == "torch":
+            from divergence.sides.keras import torch_draws
+
+            yield from torch_draws.stand_ins(functools.partial(self._recorded, shared=self._shared))
+
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._api.without_unused_draws())
-            for holder, name, shared in self._functions():
-                stack.enter_context(
-                    patched(
-                        holder,
-                        name,
-                        self._stand_in(getattr(holder, name), name.removeprefix("random_"), shared),
-                    )
-                )
+            for holder, name, function in self._stand_ins():
+                stack.enter_context(patched(holder, name, function))
             yield
 
     def _stand_in(self, real: Callable[..., Tensor], name: str, shared: bool) -> Callable[..., Tensor]:
         @functools.wraps(real)
         def function(*args: Any, **kwargs: Any) -> Tensor:
-            if self._is_drawing or threading.get_ident() != self._thread:
+            if self._is_passed_over():
                 return real(*args, **kwargs)
             bound = inspect.signature(real).bind(*args, **kwargs)
             bound.apply_defaults()
-            given, self._is_drawing = dict(bound.arguments), True
-            try:
-                if name.startswith("stateless_"):
-                    return self._stateless(real, name.removeprefix("stateless_"), given)
-                if name == "dropout":
-                    return self._dropout(real, given, shared)
-                if name in ("normal", "uniform") and "int" not in str(given["dtype"]):
-                    return self._scaled(real, name, given, shared)
-                return self._whole(real, name, given, shared)
-            finally:
-                self._is_drawing = False
+            return self._recorded(name, real, dict(bound.arguments), shared)
 
         return self._backend.untraced(function)
+
+    def _is_passed_over(self) -> bool:
+        """Whether a draw is part of one that is being recorded, or is another thread's."""
+        return self._is_drawing or threading.get_ident() != self._thread
+
+    def _recorded(
+        self, name: str, real: Callable[..., Tensor], given: dict[str, Any], shared: bool
+    ) -> Tensor:
+        if self._is_passed_over():
+            return real(**given)
+        with patched(self, "_is_drawing", True):
+            if name.startswith("stateless_"):
+                return self._stateless(real, name.removeprefix("stateless_"), given)
+            if name == "dropout":
+                return self._dropout(real, given, shared)
+            if name in ("normal", "uniform") and "int" not in str(given["dtype"]):
+                return self._scaled(real, name, given, shared)
+            return self._whole(real, name, given, shared)
 
     def _drawn(self, from_key: Callable[[str], np.ndarray] | None, own: Callable[[], Tensor]) -> Tensor:
         with self._backend.eagerly():
@@ -109,13 +119,20 @@ class Draws:
         wanted = [None] * len(x.shape) if given["noise_shape"] is None else self._sizes(given["noise_shape"])
         sizes = list(x.shape)[len(x.shape) - len(wanted) :]
         shape = [size if each is None else each for each, size in zip(wanted, sizes)]
+        noise_shape = None if given["noise_shape"] is None else shape
+        # torch's own dropout lays out its mask and its result like its input, and draws in that order.
+        keeps_strides = self._backend.NAME == "torch" and noise_shape is None
 
         def own() -> Tensor:
-            ones = self._backend.from_array(Array.rounded(np.ones(shape), values.dtype_name(x)))
-            return real(**{**given, name: ones, "noise_shape": None}) > 0
+            if keeps_strides:
+                ones = sys.modules["torch"].ones_like(x)
+            else:
+                ones = self._backend.from_array(Array.rounded(np.ones(shape), values.dtype_name(x)))
+            return real(**{**given, name: ones, "noise_shape": noise_shape}) > 0
 
         kept = self._drawn((lambda key: seeded.uniform(key, shape) < 1 - rate) if shared else None, own)
-        return self._api.where(kept, x / (1 - rate))
+        dropped = self._api.where(kept, x / (1 - rate))
+        return sys.modules["torch"].empty_like(x).copy_(dropped) if keeps_strides else dropped
 
     def _scaled(self, real: Callable[..., Tensor], name: str, given: dict[str, Any], shared: bool) -> Tensor:
         """A standard draw is recorded, so that gradients still reach a mean or a deviation."""

@@ -15,7 +15,7 @@ import numpy as np
 from divergence.numerics.formats import Array, format_of
 from divergence.sides.keras import backends
 from divergence.sides.keras.backends import Backend, Tensor
-from divergence.sides.keras.cells import Cell, Place, held_by, plain_name
+from divergence.sides.keras.cells import Cell, GeneratorCell, Place, held_by, plain_name
 from divergence.sides.patching import patched
 
 Layer = Any
@@ -70,11 +70,15 @@ class Keras3:
         return found
 
     def bystanders(self, model: Layer) -> Iterator[Cell]:
-        """Variables that a pass may change though they are not the model's: metrics, and the global seed."""
+        """Variables that a pass may change though they are not the model's: metrics, and global seeds."""
         for variable in getattr(model, "metrics_variables", ()):
             yield _cell("metric", variable)
         if generator := self.source("backend.common.global_state").get_global_attribute(_GLOBAL_SEED):
             yield _cell("global seed", generator.state, is_seed=True)
+        if self.backend.NAME == "torch":  # a Dropout with no seed of its own draws from these
+            torch = sys.modules["torch"]
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                yield GeneratorCell(f"generator {generator.device}", generator, [], is_seed=True)
 
     @contextmanager
     def own_generators(self, layers: list[Layer]) -> Iterator[None]:

@@ -14,7 +14,7 @@ from divergence.numerics.formats import DTYPES, Array, coarsest, format_of
 from divergence.numerics.seeded import integers
 from divergence.sides import generators
 from divergence.sides.keras import keras2, values
-from divergence.sides.keras.cells import Cell, plain_name
+from divergence.sides.keras.cells import Cell, GeneratorCell, plain_name
 from divergence.sides.keras.keras3 import Layer, attributes
 from divergence.sides.layers import plain_arguments
 from divergence.sides.taped.program import Values
@@ -189,9 +189,11 @@ class Structure:
             stack.enter_context(api.variables_as_tensors(cells, dtypes))
             self._set_up(stack, side, members)
             for slot, cell in seed_cells.items():
-                dtype = values.dtype_name(cell.variable)
-                start = Array.of(integers(f"seed {step} {slot}", (2,), 0, 1 << 30).astype(dtype))
-                cell.set(backend.from_array((seeds or {}).get(slot, start)))
+                if seeds and slot in seeds:
+                    cell.set(backend.from_array(seeds[slot]))
+                elif not isinstance(cell, GeneratorCell):  # `applied` has seeded that one
+                    start = integers(f"seed {step} {slot}", (2,), 0, 1 << 30)
+                    cell.set(backend.from_array(Array.of(start.astype(values.dtype_name(cell.variable)))))
             for cell in metrics:
                 zeros = Array.rounded(np.zeros(cell.variable.shape), values.dtype_name(cell.variable))
                 cell.set(api.holding(cell, backend.from_array(zeros), self.model))

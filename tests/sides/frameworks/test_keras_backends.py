@@ -152,6 +152,20 @@ def test_a_stateful_rnn_repeats_and_keeps_its_state():
     assert all(map(np.array_equal, before, [state.numpy() for state in rnn.states]))
 
 
+@pytest.mark.skipif(HERE != "torch", reason="needs the torch back end")
+def test_draws_that_a_layer_takes_from_torch_itself_are_shared():
+    import torch
+
+    def noisy(x):
+        x = x + torch.randn_like(x) * torch.rand(x.shape, dtype=x.dtype, device=x.device)
+        return torch.nn.functional.dropout(x + torch.normal(x, 0.1), 0.3)
+
+    parts = [keras.layers.Lambda(noisy, output_shape=(32,)) for _ in range(2)]
+    model = keras.Sequential([keras.Input((32,)), *parts])
+    result = divergence.compare(model, devices="cpu,cpu+dtype=float64", train=True)
+    assert (result.verdict, result.coverage) == ("rounding", 1), answers(result)
+
+
 @pytest.mark.parametrize("kind", ["RandomRotation", "RandomElasticTransform"])
 def test_augmentation_is_rounding_in_float64(kind):
     model = keras.Sequential([keras.Input((8, 8, 1)), getattr(keras.layers, kind)(factor=1.0)])

@@ -60,6 +60,7 @@ def fitted(path, rate=0.01, labels=0, loss="mse", seed=0, scale=1.0):
     if seed:
         model.build((None, 5))
         model.set_weights(fitted(None).get_weights())
+        keras.utils.set_random_seed(seed)  # on torch, dropout draws from the global generator
     if path is None:
         model.build((None, 5))
         return model
@@ -88,6 +89,16 @@ def test_what_two_trainings_do_differently_is_named(here, change, wanted):
     result = divergence.diff("a.h5", "b.h5")
     assert next(((f.layer, f.phase, f.cause) for f in result.findings), None) == wanted
     assert result.exit_status == bool(wanted)
+
+
+@pytest.mark.parametrize("noise_shape", [None, (None, 1, 1, None)])
+def test_the_recorded_dropout_is_the_scripts_own(here, noise_shape):
+    parts = [L.Permute((3, 1, 2)), L.Dropout(0.5, noise_shape), L.Dropout(0.5)]
+    model = keras.Sequential([keras.Input((4, 5, 6)), *parts])
+    with divergence.record("a.h5"):
+        dropped = keras.ops.convert_to_numpy(model(zoo.normal(3, 4, 5, 6), training=True))
+    with divergence.open_trace("a.h5") as trace:
+        np.testing.assert_allclose(trace.tensor(""), dropped, rtol=1e-6)
 
 
 def test_a_direct_call_in_the_wrong_mode_is_named(here):
