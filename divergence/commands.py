@@ -10,12 +10,13 @@ from pathlib import Path
 from divergence import cleanup
 from divergence.errors import DivergenceError
 from divergence.sides import observed
+from divergence.sides.added_losses import differentiates_added_losses, records_added_losses
 from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.formats import Format, identify
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.sides.subjects import Live
-from divergence.spec import Job, SideSpec, Source, Tolerance, Watchlist
+from divergence.spec import KERAS_BACKENDS, Job, SideSpec, Source, Tolerance, Watchlist
 from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
@@ -108,6 +109,7 @@ def record_side(
 
 def diff_traces(request: Request, a: Path, b: Path) -> Result:
     with request.context(a, b) as context:
+        _refuse_other_backward_passes(a, b)
         return request.done(diff.diff(context, (a, b)))
 
 
@@ -142,6 +144,25 @@ def record_block(
         collector = observe.Collector(context, wanted, light)
         with observed.run_block(model, wanted, context.writer, collector):
             yield collector
+
+
+def _refuse_other_backward_passes(a: Path, b: Path) -> None:
+    """`record` sends gradients back from Keras's added losses. Beside a trace without them, all differ."""
+    if not (a.is_file() and b.is_file()):
+        return  # the traces of ranks, which `record` does not write
+    with Trace(a) as first, Trace(b) as second:
+        for old, new in ((first, second), (second, first)):
+            backends = {side.backend for side in old.header.sides + new.header.sides}
+            if (
+                backends <= set(KERAS_BACKENDS)
+                and new.header.command == "record"
+                and any(differentiates_added_losses(new.recording(key)) for key in new.keys[:1])
+                and not all(records_added_losses(old.recording(key)) for key in old.keys[:1])
+            ):
+                raise DivergenceError(
+                    f"{old.path} is from a release that did not record added losses, and {new.path} has "
+                    f"their gradients. Record it again, or use: divergence compare MODEL --against {old.path}"
+                )
 
 
 def _with_shared_code(first: Source | Live, second: Source | Live) -> Source | Live:

@@ -37,6 +37,9 @@ EFFECT = "@"
 CHANGED_ARGUMENT, ADDED_ARGUMENT = "@changed.", "@added."
 WRITTEN_BUFFER, WRITTEN_STATE = "@buffer.", "@state."
 MASK_OF = "@mask."  # the mask that Keras carries along with a tensor
+ADDED_LOSS = "added loss "  # with a number, the path of an output that a Keras layer gave to `add_loss`
+# In the arguments of a Keras call, how many of those its own code added. Older traces lack both.
+ADDED_LOSS_COUNT = "the number of added losses"
 _CARRIED = frozenset(
     {
         "cache",

@@ -155,6 +155,37 @@ def frozen_base():
     return keras.Sequential([keras.Input((10, 4)), base, pick, L.Dense(2, name="head")]), normal(4, 10, 4)
 
 
+@entry
+def regularised():
+    parts = [L.Dense(4, activity_regularizer="l2", name="dense"), L.Dense(2, name="head")]
+    return keras.Sequential([keras.Input((3,)), *parts]), normal(4, 3)
+
+
+class Prior(L.Layer):
+    def call(self, mean, log_variance):
+        self.add_loss(ops.mean(mean * mean + ops.exp(log_variance) - log_variance - 1) / 2)
+        return mean
+
+
+class Autoencoder(keras.Model):
+    """Only a loss reads `spread`, one layer adds a loss twice, and the model returns the sum of them all."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.mean, self.spread = L.Dense(6, activity_regularizer="l2", name="mean"), L.Dense(6, name="spread")
+        self.prior = Prior(name="prior")
+
+    def call(self, x):
+        y = self.mean(self.prior(self.mean(x), self.spread(x)))
+        self.add_loss(ops.mean((y - x) ** 2))
+        return {"picture": y, "total": sum(self.losses)}
+
+
+@entry
+def autoencoder():
+    return Autoencoder(), normal(8, 6)
+
+
 def record(model, mode, side, path):
     """`model` is a name, or a model with its batch."""
     live = Live(*(MODELS[model]() if isinstance(model, str) else model))

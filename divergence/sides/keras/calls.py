@@ -30,6 +30,7 @@ class Plan:
     is_leaf: bool  # none of its parts is watched
     layers: Collection[str]  # those that were
     result: Any = None
+    loss_holders: dict[str, Layer] = field(default_factory=dict)  # who added each of its losses, by path
     children: list[Plan] = field(default_factory=list)
 
 
@@ -78,6 +79,7 @@ def run_compiled(structure: Structure, name: str, run: Callable[[Tensors], Any],
     seeds = [cell for slot, cell in structure.seeds.items() if slot.layer in family]
     members, before = api.family(structure.layers[name]), [cell.get() for cell in cells + seeds]
     traced: list[Any] = []
+    in_loops = api.looped_parts(structure.layers[name])  # their losses cannot leave a compiled loop
 
     def function(given: list[Any], weights: list[Any]) -> tuple[Tensors, dict[int, Any], list[list[Any]]]:
         for variable, start in variables:
@@ -92,7 +94,7 @@ def run_compiled(structure: Structure, name: str, run: Callable[[Tensors], Any],
         added = []
         for member, old in zip(members, known):
             losses = api.added_losses(member)
-            added.append([loss for loss in losses if id(loss) not in old])
+            added.append([loss for loss in losses if id(loss) not in old and id(member) not in in_loops])
             losses[:] = [loss for loss in losses if id(loss) in old]
         return results, written, added
 

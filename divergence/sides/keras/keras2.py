@@ -199,6 +199,9 @@ class Keras2(Keras3):
     def mean(self, tensor: Tensor) -> Tensor:
         return self._tf.reduce_mean(tensor)
 
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._tf.reduce_sum(tensor)
+
     def flatten(self, structure: Any) -> list[Any]:
         return self._tf.nest.flatten(structure)
 

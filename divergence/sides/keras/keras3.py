@@ -180,6 +180,12 @@ class Keras3:
         """The list itself, to which `add_loss` appends."""
         return layer._losses
 
+    def looped_parts(self, layer: Layer) -> set[int]:
+        """The ids of the layers in this one that are called for each time step."""
+        kinds = self.keras.layers.RNN, self.keras.layers.TimeDistributed
+        loops = (member for member in self.family(layer) if isinstance(member, kinds))
+        return {id(part) for loop in loops for part in self.family(loop)[1:]}
+
     def input_structure(self, model: Layer) -> Any:
         """The inputs that a model declares, nested as it takes them. None for a subclass."""
         return getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
@@ -240,6 +246,9 @@ class Keras3:
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.keras.ops.mean(tensor)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self.keras.ops.sum(tensor)
 
     def flatten(self, structure: Any) -> list[Any]:
         return self.keras.tree.flatten(structure)

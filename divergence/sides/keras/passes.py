@@ -11,6 +11,7 @@ import numpy as np
 from divergence.numerics.formats import DTYPES, Array, format_of
 from divergence.numerics.measure import same_bits
 from divergence.sides.keras import batches, calls, values
+from divergence.sides.keras.added_losses import AddedLosses
 from divergence.sides.keras.backends import Ends, Tensor
 from divergence.sides.keras.calls import Arguments, Plan
 from divergence.sides.keras.draws import Draws
@@ -18,7 +19,7 @@ from divergence.sides.keras.structure import Structure
 from divergence.sides.keras.values import Tensors
 from divergence.sides.taped.program import Ran, Run, Values, by_path
 from divergence.sides.taped.tape import Tape
-from divergence.terms import WRITTEN_BUFFER, CallKey, Role, Slot
+from divergence.terms import ADDED_LOSS_COUNT, WRITTEN_BUFFER, CallKey, Role, Slot
 from divergence.trace.schema import state_name
 
 # From what the model was given, what it returned and the targets by path, to a number.
@@ -88,14 +89,19 @@ class Pass:
         inputs = by_path(tensors, _ROOT, "batch")
         arguments = {"0": batches.packed(self._structure, {path: values.Hole(path) for path in inputs})}
         arguments["training"] = run.train
+        added = AddedLosses(self._api, model)
         result = self._watched("", lambda given: self._call_layer(model, given), arguments, inputs, run.train)
         if run.upstream is None and self._loss:
             x = values.join(self._api, arguments["0"], inputs)
             loss = self._loss(x, result, by_path(tensors, _ROOT, "target"))
+            if run.training and run.with_added_losses:  # a script's loss has them already
+                for term in added.tensors().values():
+                    loss = loss + self._api.sum(self._api.cast(term, values.dtype_name(loss)))
             self._tape.recording.loss = float(self._backend.to_array(loss).wide().sum())
             self._tape.recording.backward = self._tape.recording.ends_in_loss = run.backward
             return [(loss, self._backend.detached(loss) * 0 + 1)] if run.backward else []
-        return self._from_upstream(values.split(self._api, result)[1]) if run.backward else []
+        outputs = values.split(self._api, result)[1] | added.tensors()
+        return self._from_upstream(outputs) if run.backward else []
 
     def _from_upstream(self, outputs: Tensors) -> Ends:
         ends = []
@@ -151,10 +157,12 @@ class Pass:
                 [s for s in self._weights if s in own or (s.layer in family and not call.builtin)]
             )
             before = {slot: structure.cells[slot].get() for slot in own if slot in self._weights}
+            added = AddedLosses(self._api, structure.layers[name])
             result = self._compute(plan, run, inputs)
             plan.result, outputs, others = values.split(self._api, result)
             self._note_unreadable(others)
             outputs = self._cross("output", outputs)
+            self._cross_added_losses(plan, added)
             self._cross_state(before, outer)
             if plan.is_leaf and tape.running.dtype and self._api.has_float_policy(structure.layers[name]):
                 tape.running.inner = structure.layers[name].compute_dtype
@@ -213,6 +221,19 @@ class Pass:
             crossed[path] = new = tensor if new is None else new
             self._crossed[id(new)] = new, backend.version(new), place
         return crossed
+
+    def _cross_added_losses(self, plan: Plan, added: AddedLosses) -> None:
+        tape, places = self._tape, added.places()
+        if not self._run.with_added_losses:
+            if places:
+                tape.skip("the added losses", "they were not recorded in the trace")
+            return
+        if added.has_unreadable() and tape.running.parent < 0:
+            tape.skip("some added losses", "they are added inside a loop or a traced function")
+        added.replace(self._cross("output", added.tensors()))
+        plan.loss_holders = {path: place.layer for path, place in places.items()}
+        of_children = sum(len(child.loss_holders) for child in plan.children)
+        tape.running.arguments[ADDED_LOSS_COUNT] = str(len(places) - of_children)
 
     def _on_arrays(self, on_gradient: Callable[[Array], Array | None]) -> Callable[[Tensor], Tensor]:
         def on_tensor(gradient: Tensor) -> Tensor:

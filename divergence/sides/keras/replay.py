@@ -8,6 +8,7 @@ from typing import Any
 from divergence.errors import ReplayError
 from divergence.numerics.formats import DTYPES, Array
 from divergence.sides.keras import calls, values
+from divergence.sides.keras.added_losses import AddedLosses
 from divergence.sides.keras.backends import Ends, Tensor
 from divergence.sides.keras.calls import Arguments, Plan
 from divergence.sides.keras.draws import Draws
@@ -66,7 +67,7 @@ class Replay:
             arguments = values.join(self._api, plan.arguments, inputs)
             return self._call_layer(layer, {**arguments, "training": plan.train})
 
-        inputs = by_path(tensors, key, "input")
+        inputs, added = by_path(tensors, key, "input"), AddedLosses(self._api, layer)
         compiles = self._rerun.side.get("compile") == "on" and calls.can_compile(
             structure, plan.layer, inputs
         )
@@ -75,7 +76,7 @@ class Replay:
             if compiles and plan.is_leaf
             else run(inputs)
         )
-        self._note(key, "output", values.split(self._api, result)[1])
+        self._note(key, "output", values.split(self._api, result)[1] | added.tensors())
         for slot, old in before.items():
             if (held := structure.cells[slot].get()) is not old or not self._backend.is_tensor(held):
                 path = WRITTEN_BUFFER + state_name(slot.layer, slot.path).removeprefix(f"{key.layer}.")
@@ -101,4 +102,7 @@ class Replay:
         if key is None or plan is None or key.layer != name:
             raise ReplayError(f"it calls {name!r} where it did not before")
         self._note(key, "input", inputs)
-        return values.join(self._api, plan.result, by_path(self._tensors, key, "output"))
+        outputs = by_path(self._tensors, key, "output")
+        for path, holder in plan.loss_holders.items():
+            self._api.added_losses(holder).append(outputs[path])
+        return values.join(self._api, plan.result, outputs)

@@ -180,6 +180,7 @@ class Structure:
         with ExitStack() as stack:
             for member in members:
                 stack.callback(self._restore, member, dict(vars(member)), list(api.added_losses(member)))
+                api.added_losses(member).clear()
             for cell in cells:
                 stack.callback(cell.set, cell.get())
             stack.enter_context(backend.applied(side))

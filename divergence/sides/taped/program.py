@@ -37,6 +37,7 @@ class Run:
     training: Training | None = None
     lines: Sequence[str] = ()  # Python that changes the model first
     as_shipped: bool = False  # compiled wherever the framework would compile it
+    with_added_losses: bool = True  # of Keras; false to run as a trace that holds none was run
 
 
 @dataclass

@@ -13,6 +13,7 @@ from divergence.errors import DivergenceError, ReplayError
 from divergence.numerics import seeded
 from divergence.numerics.formats import Array, format_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
+from divergence.sides.added_losses import records_added_losses
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.layers import select
 from divergence.sides.matching import Matcher, Pairing
@@ -23,7 +24,7 @@ from divergence.sides.taped.program import Batch, Optimizer, Program, Run, Value
 from divergence.sides.taped.stage import Stage, in_dtype
 from divergence.sides.taped.tape import Tape
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
-from divergence.terms import CallKey, Slot
+from divergence.terms import ADDED_LOSS, CallKey, Slot
 from divergence.trace.generation import Generation
 from divergence.trace.schema import (
     Call,
@@ -45,6 +46,7 @@ class TapedRunner:
         self._program, self._side, self._job, self._store = program, side, job, store
         self._layers = select(dict.fromkeys(program.layers), job.layers, job.depth).keys()
         self._train, self._trained = bool(job.train), set(program.trainable)
+        self._with_added_losses = True
         self._loaded = program.weights
         self._kept: dict[int, Stage] = {}  # this step's passes, by number
         self._count = 0
@@ -96,6 +98,7 @@ class TapedRunner:
 
     def imitate(self, recording: Recording, freeze: bool) -> None:
         self._train = recording.calls[0].training
+        self._with_added_losses = records_added_losses(recording)
         if freeze:
             self._trained &= {entry.slot.with_role("state") for entry in recording.role("param_grad")}
 
@@ -140,6 +143,7 @@ class TapedRunner:
             source.inputs_with_gradients if source.calls else first,
             None if self._job.training else partial(_upstream, guide),
             self._job.training,
+            with_added_losses=self._with_added_losses,
         )
 
     def _taped(self, run: Run, sink: Sink, values: Recording | None) -> Numbered:
@@ -323,6 +327,9 @@ def _apart(a: Values, b: Values) -> Difference:
 def _upstream(source: Guide, path: str, shape: tuple[int, ...]) -> Array | None:
     """The gradient that enters an output: the source's, none if it gave that output none, or a seeded one."""
     given = {e.path for e in source.recording.role("upstream", "output_grad") if e.layer == ""}
+    is_unrecorded = path.startswith(ADDED_LOSS) and not records_added_losses(source.recording)
+    if is_unrecorded and source.recording.ends_in_loss:  # a term of a script's loss
+        return Array.of(np.ones(shape))
     if given and path not in given:
         return None
     stored = source.values(Slot("", 0, "upstream", path)) or source.values(Slot("", 0, "output_grad", path))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.sinks import Sink
-from divergence.terms import Role, Slot
+from divergence.terms import ADDED_LOSS, Role, Slot
 from divergence.trace.schema import Call, Entry, Recording, Stored, Unchecked, state_name
 
 
@@ -69,13 +69,15 @@ class Tape:
         slot = Slot(call.layer, call.call, role, path)
         maker, user = (call.parent, position) if role == "input" else (position, call.parent)
         name = f"input:{path}" if role == "input" else f"child {self._ended_children[user]} output:{path}"
+        # Keras collects an added loss by itself, so the gradient that comes back for one is no caller's work.
+        is_users_work = user >= 0 and not path.startswith(ADDED_LOSS)
         point = self._point(slot) if has_gradient else None
         place, replacement = self._note(slot, values, maker, alias_of, point)
         for member in (call, self.recording.calls[call.parent]) if call.parent >= 0 else (call,):
             member.dtype = coarsest([member.dtype, values.dtype])
 
         def on_gradient(gradient: Array) -> Array | None:
-            made = self._own_gradient(user, slot, name, gradient) if user >= 0 else None
+            made = self._own_gradient(user, slot, name, gradient) if is_users_work else None
             total = slot.with_role("input_grad" if role == "input" else "output_grad")
             return self._note(total, gradient, maker, made, point)[1]
 

@@ -25,7 +25,8 @@ HERE = keras.backend.backend()
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_another_back_ends_traces_are_rounding_here(backend, tmp_path):
     needs("tensorflow", backend)
-    names = list(zoo.MODELS) if backend == "torch" else ["bilstm", "two_towers"]  # JAX compiles every op
+    few = ["bilstm", "two_towers", "autoencoder"]  # JAX compiles every op
+    names = list(zoo.MODELS) if backend == "torch" else few
     command = [sys.executable, "-m", "tests.support.keras_zoo", tmp_path, "cpu", *names]
     subprocess.run(command, cwd=ROOT, env={**os.environ, "KERAS_BACKEND": backend}, check=True)
     for name in names:
@@ -59,8 +60,8 @@ def test_sixteen_bits_are_rounding(name, side):
     assert result.verdict == "rounding", answers(result)
 
 
-@pytest.mark.parametrize("name", ["bilstm", "two_towers"])
-def test_xla_is_rounding_with_loops_draws_and_written_state(name):
+@pytest.mark.parametrize("name", ["bilstm", "two_towers", "autoencoder"])
+def test_xla_is_rounding_with_loops_draws_written_state_and_losses(name):
     needs("tensorflow")
     result = divergence.compare(*zoo.MODELS[name](), devices="cpu,cpu+compile=on", train=True)
     assert (result.verdict, result.coverage) == ("rounding", 1), answers(result)
