@@ -50,6 +50,13 @@ def _model(model: nn.Module | PathLike | Source, batch: Any, method: str | None)
     return replace(source, method=method or source.method)
 
 
+def _knowing(request: commands.Request, job: Job, *models: Source | Live) -> commands.Request:
+    """With the words that the command line would have, so that their secrets and folders are not stored."""
+    words = [file for model in models for file in commands.files_of(model, job) if file]
+    words += [f"--arg={word}" for model in models if isinstance(model, Source) for word in model.arguments]
+    return replace(request, words=tuple(words))
+
+
 def _job(
     train: bool,
     backward: bool,
@@ -91,20 +98,19 @@ def compare(
     request = _request(output, allow, Tolerance.of(rtol, atol, max_ulp, exact), pairs)
     request = replace(request, light=light or output is None)
     job = _job(train, backward, steps, generate, layers, depth)
+    models = [_model(model, batch, method), *([] if other is None else [_model(other, None, None)])]
+    request = _knowing(request, job, *models)
     if against is not None:
         if devices is not None or other is not None:
             raise DivergenceError(
                 "The trace is one side, so give `device`, not `devices` or `other`, with `against`."
             )
-        return commands.compare_against(
-            request, _model(model, batch, method), job, SideSpec.parse(str(device)), Path(against)
-        )
+        return commands.compare_against(request, models[0], job, SideSpec.parse(str(device)), Path(against))
     text = devices or ("cpu,cuda" if other is None else "cpu,cpu")
     sides = parse_pair(text if isinstance(text, str) else ",".join(map(str, text)))
     if other is not None:
-        models = _model(model, batch, method), _model(other, None, None)
-        return commands.compare_models(request, models, job, sides)
-    return commands.compare_sides(request, _model(model, batch, method), job, sides)
+        return commands.compare_models(request, (models[0], models[1]), job, sides)
+    return commands.compare_sides(request, models[0], job, sides)
 
 
 def repeat(
@@ -122,10 +128,9 @@ def repeat(
     output: PathLike | None = None,
 ) -> Result:
     """Run one side several times and name what changes."""
-    job = _job(train, backward, steps, generate)
-    return commands.repeat_side(
-        _request(output, allow), _model(model, batch, method), job, SideSpec.parse(str(device)), runs
-    )
+    job, subject = _job(train, backward, steps, generate), _model(model, batch, method)
+    request = _knowing(_request(output, allow), job, subject)
+    return commands.repeat_side(request, subject, job, SideSpec.parse(str(device)), runs)
 
 
 def diff(

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from divergence import cleanup
 from divergence.errors import DivergenceError
+from divergence.report.privacy.command_lines import words_of
+from divergence.report.privacy.scrubber import Scrubber
+from divergence.report.privacy.storing import ScrubbingWriter, for_storing
 from divergence.sides import observed
 from divergence.sides.added_losses import differentiates_added_losses, records_added_losses
 from divergence.sides.launch import rank_and_size
@@ -21,7 +24,6 @@ from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
-from divergence.trace.writer import Writer
 from divergence.workloads import against, compare, diff, observe, record, repeat, two_models
 from divergence.workloads.context import Context
 
@@ -38,6 +40,7 @@ class Request:
     progress: Callable[[str], None] = field(default=lambda _: None)
     pairs: tuple[str, ...] = ()
     light: bool = False  # keep only the findings' tensors
+    words: tuple[str, ...] = ()  # the command as it was given, whose secrets and folders must not be stored
 
     @contextmanager
     def context(self, *inputs: str | Path | None) -> Iterator[Context]:
@@ -47,10 +50,11 @@ class Request:
             path = self.output or stack.enter_context(cleanup.temporary_folder()) / "result.h5"
             if not (self.default_name and path.exists()):
                 check_writable(path, inputs)
-            writer = stack.enter_context(Writer(path, self.default_name, self.light))
+            writer = stack.enter_context(ScrubbingWriter(self.words, path, self.default_name, self.light))
             yield Context(writer, self.command_line, self.allow, self.tolerance, self.progress, self.pairs)
 
     def done(self, result: Result) -> Result:
+        result = for_storing(result, Scrubber(self.words))
         return result if self.output else replace(result, path=None)
 
 
@@ -91,6 +95,7 @@ def compare_models(
 
 def compare_against(request: Request, model: Source | Live, job: Job, side: SideSpec, path: Path) -> Result:
     own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
+    request = _with_words_of_traces(request, path)
     with request.context(path, *files_of(model, job)) as context, Trace(path) as trace:
         stored = StoredSide(trace, context.writer)
         with Runners(model, against.job_of(stored, job), context.writer, own_batch) as opened:
@@ -104,10 +109,11 @@ def record_side(
         request.context(*files_of(model, job)) as context,
         Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
-        return record.record(context, opened, side, light, full_step)
+        return request.done(record.record(context, opened, side, light, full_step))
 
 
 def diff_traces(request: Request, a: Path, b: Path) -> Result:
+    request = _with_words_of_traces(request, a, b)
     with request.context(a, b) as context:
         _refuse_other_backward_passes(a, b)
         return request.done(diff.diff(context, (a, b)))
@@ -144,6 +150,15 @@ def record_block(
         collector = observe.Collector(context, wanted, light)
         with observed.run_block(model, wanted, context.writer, collector):
             yield collector
+
+
+def _with_words_of_traces(request: Request, *paths: Path) -> Request:
+    """A trace of an earlier release has its secrets in its command, and may repeat them in its messages."""
+    words = list(request.words)
+    for path in filter(Path.is_file, paths):
+        with Trace(path) as trace:
+            words += words_of(trace.header.command_line)
+    return replace(request, words=tuple(words))
 
 
 def _refuse_other_backward_passes(a: Path, b: Path) -> None:

@@ -78,14 +78,19 @@ def _request(
     from divergence.commands import Request
 
     allow = tuple(cause for given in verdict.allow or () for cause in given.split(","))
+    models = [model for name in ("model", "other") if (model := context.params.get(name))]
+    # The script's own arguments may hold secrets, so the stored command stops at its name.
+    hidden = len(context.params.get("script", ())[1:])
+    shown = [*context.obj[:-hidden], "..."] if hidden else context.obj
     return Request(
         path or Path(default),
         path is None,
-        output.command_line(context.obj),
+        output.command_line(shown, models),
         allow,
         verdict.tolerance(),
         progress,
         tuple(pairs or ()),
+        words=tuple(context.obj),
     )
 
 
@@ -225,8 +230,6 @@ def run(
     if script[0].startswith("-"):
         raise DivergenceError(f"run has no option {script[0]}. See: divergence run --help")
     wanted = Watchlist(module, step, steps, full_step, tuple(layers or ()), depth)
-    # The script's own arguments may hold secrets, so the stored command stops at its name.
-    context.obj = context.obj[: len(context.obj) - len(script) + 1] + ["..."] * (len(script) > 1)
     request = _request(context, path, "trace.h5", lambda _: None, VerdictOptions())
     status, collector = commands.run_script(request, script, as_module, wanted, light)
     if collector.obstacle:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-import shlex
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,16 +18,16 @@ from divergence.trace.files import check_writable, replacing
 if TYPE_CHECKING:
     from divergence.trace.result import Result
 
-_FOLDERS = re.compile(r"(^|=)(?:[A-Za-z]:|~|\.\.)?[/\\](?:[^=]*[/\\])?")
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}
 
 
-def command_line(arguments: list[str]) -> str:
-    """The command as it is stored and shown: without outer folders, which name the user, or input text."""
-    words = [_FOLDERS.sub(r"\1", re.sub(r"(?s)^(--text=).*", r"\1...", word)) for word in arguments]
-    return shlex.join(
-        ["divergence", *("..." if flag == "--text" else w for flag, w in zip(["", *words], words))]
-    )
+def command_line(arguments: list[str], models: Collection[str] = ()) -> str:
+    """The command as it is stored and shown. `models` are the words that name a model."""
+    from divergence.report.privacy.command_lines import public_command
+    from divergence.sides.loading.formats import is_model_id
+
+    folders = [model for model in models if os.path.isdir(os.path.expanduser(model))]
+    return public_command(["divergence", *arguments], list(filter(is_model_id, models)), folders)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import types
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from divergence.errors import DivergenceError
+from divergence.sides.private_values import digest, is_secret_number, without_private_text
 
 Layer = TypeVar("Layer")
 _CHOICE = re.compile(r"act|approx|mode$|type|pad|norm|pool|reduction|impl|nonlinear|style|method")
@@ -46,10 +46,7 @@ def _word(value: Any, name: str) -> str | None:
     if isinstance(value, str):
         if not re.fullmatch(r"\w{1,24}", value) or names_a_side(value):
             return None
-        # Any text but a choice such as "tanh" may be private, and a short digest shows a change as well.
-        return (
-            repr(value) if _CHOICE.search(name) else f"text {hashlib.sha256(value.encode()).hexdigest()[:4]}"
-        )
+        return repr(value) if _CHOICE.search(name) else f"text {digest(value)}"
     if isinstance(value, tuple) and len(value) <= 8:
         words = [_word(item, name) for item in value]
         return None if None in words else f"({', '.join(filter(None, words))})"
@@ -65,4 +62,14 @@ def plain_arguments(
         **{f"argument {position}": value for position, value in enumerate(args)},
         **{f"argument {name}": value for name, value in kwargs.items()},
     }
-    return {name: word for name, value in given.items() if (word := _word(value, name)) is not None}
+    words = {name: _word(value, name) for name, value in given.items()}
+    return public_arguments({name: word for name, word in words.items() if word is not None})
+
+
+def public_arguments(arguments: Mapping[str, str]) -> dict[str, str]:
+    """Without secret numbers, and with a digest for any text but a choice such as "tanh"."""
+    return {
+        name: without_private_text(word) if "'" in word else word
+        for name, word in arguments.items()
+        if not (word.isdecimal() and is_secret_number(name, int(word)))
+    }

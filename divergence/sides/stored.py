@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
+from divergence.sides.layers import public_arguments
 from divergence.trace.generation import Generation
 from divergence.trace.reader import Trace
 from divergence.trace.schema import Key, Recording
@@ -54,6 +55,8 @@ class StoredSide:
                 raise DivergenceError(
                     f"{self.trace.path} is corrupt: a step has no layer call. Record it again."
                 )
+            for call in recording.calls:  # earlier releases wrote more of them down
+                call.arguments = public_arguments(call.arguments)
             self._latest = key, self._writer.borrow(recording, self.trace)
         return self._latest[1]
 

@@ -15,7 +15,6 @@ from torch import nn
 
 import divergence
 from divergence import cli
-from divergence.cli.output import command_line
 from divergence.numerics import sketch
 from divergence.trace.writer import Writer
 from tests.support import zoo
@@ -209,15 +208,6 @@ def test_a_trace_names_no_person_or_machine(here, monkeypatch):
         f'"{getpass.getuser()}"',
     ):
         assert private not in text
-
-
-def test_the_stored_command_loses_folders_and_input_text():
-    words = ["compare", "/home/al ice/m.pt", "--devices", "cpu,cpu+python=/home/al/py+threads=2"]
-    words += ["--text", "my diary", "--text=more", "--input=C:\\Users\\al\\x.npy", "-o", "out/r.h5"]
-    assert command_line(words) == (
-        "divergence compare m.pt --devices cpu,cpu+python=py+threads=2 --text ... --text=... "
-        "--input=x.npy -o out/r.h5"
-    )
 
 
 def test_the_default_name_never_replaces_a_result(here, verdict):

@@ -19,6 +19,7 @@ from divergence.sides.keras import backend_choice, keras2, keras2_safety
 from divergence.sides.loading import code
 from divergence.sides.loading.formats import Format, identify, needs_extra, needs_trust, reading
 from divergence.sides.loading.frameworks import framework_of
+from divergence.sides.private_values import folder_in_words
 from divergence.spec import SideSpec, Source
 
 _LACKS = re.compile(r"(?:Could not locate \w+|Unknown \w+( \w+)?:) '(?P<name>[^']+)'")
@@ -48,7 +49,7 @@ def read(source: Source, side: SideSpec, notes: list[str]) -> code.Built:
         raise DivergenceError(f"{path} holds a whole model, so there is no constructor to call. Drop --arg.")
     if kind is Format.SAVED_MODEL:
         model = _saved_model(path, reference, source.trust, side)
-        return code.Built(model, None, f"{path.resolve().name} (Keras 2 SavedModel)")
+        return code.Built(model, None, f"{folder_in_words(path.resolve().name)} (Keras 2 SavedModel)")
     version, config = _description(path, kind)
     if version.startswith(("1.", "2.")) and _takes_keras_2(path, config, side):
         model = _with_keras_2(path, kind, config, reference, source.trust)

@@ -255,6 +255,8 @@ def parse_arguments(words: tuple[str, ...]) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in word.partition("="))
         if not equals or not name.isidentifier():
             raise DivergenceError(f"--arg {word} is not NAME=VALUE. Write it as --arg num_classes=10.")
+        if text == "...":
+            raise DivergenceError(f"--arg {word} has no value: a stored command leaves it out. Fill it in.")
         try:
             arguments[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError):

@@ -17,6 +17,7 @@ from divergence.trace.schema import FORMAT
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _COPY_AGAIN = "Copy or download it again."
+_FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json)"
 
 
 class Format(enum.Enum):
@@ -165,3 +166,12 @@ def needs_extra(what: str, extra: str, error: ImportError) -> DivergenceError:
 def listed(names: list[str], most: int = 3) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def is_model_id(name: str) -> bool:
+    """A Hugging Face `owner/name`, unless it is more likely a mistyped path."""
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+        and not re.fullmatch(_FILE, name)
+        and not os.path.exists(name.partition("/")[0])
+    )

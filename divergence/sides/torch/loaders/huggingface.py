@@ -20,17 +20,7 @@ from divergence.sides.torch.capture import draws
 from divergence.sides.torch.language.library import quiet
 from divergence.sides.torch.trees import Batch
 
-_FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json)"
 _TOKENS = 16
-
-
-def is_id(name: str) -> bool:
-    """`owner/name`, unless it is more likely a mistyped path."""
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
-        and not re.fullmatch(_FILE, name)
-        and not os.path.exists(name.partition("/")[0])
-    )
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from torch import nn
 from divergence.errors import DivergenceError
 from divergence.sides.loading import code
 from divergence.sides.loading.code import CodeReference
-from divergence.sides.loading.formats import Format, identify, listed, needs_trust
+from divergence.sides.loading.formats import Format, identify, is_model_id, listed, needs_trust
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.loading.numpy_files import read_numpy
+from divergence.sides.private_values import folder_in_words
 from divergence.sides.torch.loaders import arrays, exported, huggingface, pickles, torchscript, weights
 from divergence.sides.torch.loaders.fitting import with_tensors
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
@@ -37,12 +38,12 @@ def read(source: Source, built: code.Built | None) -> Loaded:
     if built := built or code.build_named(source):
         return Loaded(built.model, built.name, batch=built.batch)
     arguments, path = code.parse_arguments(source.arguments), Path(source.model).expanduser()
-    hub = path.is_dir() or huggingface.is_id(source.model)
+    hub = path.is_dir() or is_model_id(source.model)
     if source.code and hub:
         raise code.brings_its_own_code(source)
     if hub:
         model, notes = huggingface.read(str(path) if path.is_dir() else source.model, source.trust, arguments)
-        name = path.resolve().name if path.is_dir() else source.model
+        name = folder_in_words(path.resolve().name) if path.is_dir() else source.model
         return Loaded(model, f"{name} ({type(model).__name__})", notes)
     return _from_file(path, source, arguments)
 

@@ -1,6 +1,7 @@
 """Hugging Face folders, built from small configurations."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -42,7 +43,7 @@ def test_text_is_tokenised_and_never_described(bert, here):
     batch = subject.batch[1]
     assert batch["input_ids"].tolist() == [[2, 5, 6, 7, 3], [2, 5, 3, 0, 0]]
     assert torch.equal(subject.model(**batch).logits, bert(**batch).logits)
-    assert subject.description == "bert (BertForSequenceClassification)"
+    assert re.fullmatch(r"folder \w{4} \(BertForSequenceClassification\)", subject.description)
     assert "private" not in subject.batch_description and "input_ids 2x5 int64" in subject.batch_description
 
 
