@@ -13,8 +13,10 @@ from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.reasons import OF_A_SCRIPT, OF_RANKS
+from divergence.sides.added_losses import differentiates_added_losses, records_added_losses
 from divergence.sides.stored import StoredSide
 from divergence.sides.stored_ranks import Launch, open_launch
+from divergence.spec import KERAS_BACKENDS
 from divergence.trace.files import launch_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
@@ -28,6 +30,7 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
     with ExitStack() as stack:
         a, b = (open_launch(stack, path, context.writer) for path in paths)
         _require_whole_runs(a, b)
+        _require_the_same_losses(a.first, b.first)
         header = _joint_header(context, a.first.trace.header, b.first.trace.header)
         summary = Summary(replace(header, world_size=max(a.size, b.size)), context.allow, context.tolerance)
         if joined_ranks.are_needed(context, a, b):
@@ -51,6 +54,23 @@ def _require_whole_runs(a: Launch, b: Launch) -> None:
             raise DivergenceError(
                 f"{own.path} holds only rank {header.rank} of {header.world_size}. "
                 f"Name the whole launch: {launch_name(own.path, header.rank)}"
+            )
+
+
+def _require_the_same_losses(a: StoredSide, b: StoredSide) -> None:
+    """`record` sends gradients back from a model's added losses. Beside a trace without those, all differ."""
+    for old, new in ((a, b), (b, a)):
+        if new.trace.header.command != "record" or not {old.info.backend, new.info.backend} <= set(
+            KERAS_BACKENDS
+        ):
+            continue
+        if differentiates_added_losses(new.recording(*min(new.calls))) and not records_added_losses(
+            old.recording(*min(old.calls))
+        ):
+            path = old.trace.path
+            raise DivergenceError(
+                f"{path} is from a release that did not record added losses, and {new.trace.path} has "
+                f"their gradients. Record it again, or use: divergence compare MODEL --against {path}"
             )
 
 

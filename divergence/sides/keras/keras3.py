@@ -15,7 +15,7 @@ import numpy as np
 from divergence.numerics.formats import Array, format_of
 from divergence.sides.keras import backends
 from divergence.sides.keras.backends import Backend, Tensor
-from divergence.sides.keras.cells import Cell, Place, held_by, plain_name
+from divergence.sides.keras.cells import Cell, GeneratorCell, Place, held_by, plain_name
 from divergence.sides.patching import patched
 
 Layer = Any
@@ -70,11 +70,15 @@ class Keras3:
         return found
 
     def bystanders(self, model: Layer) -> Iterator[Cell]:
-        """Variables that a pass may change though they are not the model's: metrics, and the global seed."""
+        """Variables that a pass may change though they are not the model's: metrics, and global seeds."""
         for variable in getattr(model, "metrics_variables", ()):
             yield _cell("metric", variable)
         if generator := self.source("backend.common.global_state").get_global_attribute(_GLOBAL_SEED):
             yield _cell("global seed", generator.state, is_seed=True)
+        if self.backend.NAME == "torch":  # a Dropout with no seed of its own draws from these
+            torch = sys.modules["torch"]
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                yield GeneratorCell(f"generator {generator.device}", generator, [], is_seed=True)
 
     @contextmanager
     def own_generators(self, layers: list[Layer]) -> Iterator[None]:
@@ -176,6 +180,12 @@ class Keras3:
         """The list itself, to which `add_loss` appends."""
         return layer._losses
 
+    def looped_parts(self, layer: Layer) -> set[int]:
+        """The ids of the layers in this one that are called for each time step."""
+        kinds = self.keras.layers.RNN, self.keras.layers.TimeDistributed
+        loops = (member for member in self.family(layer) if isinstance(member, kinds))
+        return {id(part) for loop in loops for part in self.family(loop)[1:]}
+
     def input_structure(self, model: Layer) -> Any:
         """The inputs that a model declares, nested as it takes them. None for a subclass."""
         return getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
@@ -236,6 +246,9 @@ class Keras3:
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.keras.ops.mean(tensor)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self.keras.ops.sum(tensor)
 
     def flatten(self, structure: Any) -> list[Any]:
         return self.keras.tree.flatten(structure)
