@@ -40,8 +40,10 @@ class Steps:
             self._send(step)
 
 
-def stored(dtype: str, shape: tuple[int, ...], word_sum: int, numbers: Sketch) -> Stored:
-    return Stored(dtype, shape, f"{word_sum % 2**32:x}", sketch=sketch.pack(dtype, numbers))
+def stored(dtype: str, shape: tuple[int, ...], word_sum: int | None, numbers: Sketch) -> Stored:
+    return Stored(
+        dtype, shape, "" if word_sum is None else f"{word_sum % 2**32:x}", sketch=sketch.pack(dtype, numbers)
+    )
 
 
 def by_name(

@@ -85,7 +85,10 @@ def _norms(tensors: Sequence[dict[str, Stored]]) -> dict[str, Stored]:
         norm = math.hypot(*(sketch.unpack(piece.dtype, piece.sketch or "").norm for piece in pieces))
         numbers = Sketch(np.pad([norm], (0, SIZE - 1)), norm, 0)
         found[path] = Stored(
-            first.dtype, (sum(piece.size for piece in pieces),), sketch=sketch.pack(first.dtype, numbers)
+            first.dtype,
+            (sum(piece.size for piece in pieces),),
+            "norm",
+            sketch=sketch.pack(first.dtype, numbers),
         )
     return found
 

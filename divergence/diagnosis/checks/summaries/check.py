@@ -110,7 +110,6 @@ class SummaryCheck:
         """Enter what cannot be judged. A jump is left to the caller, who may know its cause."""
         is_covered = was_judged or (self._is_explained and not self.series.forms_differ)
         doubt = self.series.doubt(kind, series, difference, self._dtype, self._step, is_covered)
-        self._summary.differs |= not difference.identical
         if doubt is Gap.DRIFTED and not self._is_explained:
             self._ledger.skip(f"the {kind} from step {self._step} on", doubt)
         elif doubt is Gap.OTHER_FORM:
@@ -147,8 +146,10 @@ class SummaryCheck:
         outputs = {path: apart(x, y) for path, x, y in self._paired(a.outputs, b.outputs)}
         if not self._has_same_inputs:
             return
-        if not by_layer and any(not difference.identical for difference in outputs.values()):
-            self._modes(a, b)
+        if not all(difference.identical for difference in outputs.values()):
+            self._summary.differs = True
+            if not by_layer:
+                self._modes(a, b)
         if len(a.outputs) != len(b.outputs) and not (by_layer or self._is_explained):
             self._ledger.skip(f"the outputs at step {self._step}", Gap.MISSING_OUTPUT)
         floats = {path: d for path, d in outputs.items() if format_of(b.outputs[path].dtype)}
@@ -241,6 +242,8 @@ class SummaryCheck:
         )
         if a.value is None or b.value is None or self.series.drift.widest("outputs") > thresholds.DRIFT_LOST:
             return
+        if self.series.forms_differ:  # norms alone understate how far apart the outputs are
+            self._errors.gap = max(self._errors.gap, self.series.drift.widest("weights"))
         limit = self._errors.loss_limit(min(abs(a.value), abs(b.value)), self._dtype)
         detail = other_loss(
             a.value, b.value, max(limit, thresholds.DRIFT_JUMP * self._loss_gaps.get(series, 0.0))
@@ -300,6 +303,7 @@ class SummaryCheck:
             drift.note_kind(
                 "gradients", min(math.sqrt(drift.widest("outputs")) or thresholds.LAST_BITS, thresholds.GROSS)
             )
+        self._summary.differs |= not apart(a.weights, b.weights).identical
         difference, weights_gap = self._moves[name].step(a, b, gradients_differ)
         if self._doubt("updates", (name, "moves"), "the weights' moves", difference, was_judged):
             detail = f"the weights' moves are {100 * difference.gap:.3g}% apart, though all before them agrees; {LOOK_AT_THE_STEP}"

@@ -20,11 +20,15 @@ def numbers(tensor: Stored) -> Sketch:
 
 
 def apart(a: Stored, b: Stored) -> Difference:
-    """Each machine makes the sketch with its own kernels, so even equal tensors' are not quite the same."""
+    """Each machine makes the sketch with its own kernels, so even equal tensors' are not quite the same.
+
+    Only their checksums can then say that they are equal.
+    """
     if a.size != b.size or (format_of(a.dtype) is None) != (format_of(b.dtype) is None):
         return Difference(mismatched=True)
     difference = sketch.estimate(numbers(a), numbers(b))
-    if a.checksum == b.checksum and difference.gap <= thresholds.SUMMARY_RESOLUTION:
+    resolution = thresholds.SUMMARY_RESOLUTION if a.checksum else 0.0
+    if a.checksum == b.checksum and difference.gap <= resolution:
         return replace(IDENTICAL, scale=difference.scale, other_scale=difference.scale)
     # The norms are exact, and two tensors are at least as far apart as those.
     return replace(

@@ -68,7 +68,7 @@ class Moves:
         now = [numbers(a.weights).projections, numbers(b.weights).projections]
         mine, theirs = (end - start for start, end in zip(self.latest, now))
         self.latest, norm = now, numbers(b.weights).norm or 1.0
-        if apart(a.weights, b.weights).identical and a.weights.checksum:
+        if apart(a.weights, b.weights).identical:
             return IDENTICAL, 0.0
         drift = float(np.linalg.norm((now[0] - self.first[0]) - (now[1] - self.first[1]))) / norm
         distance, scale, other_scale = (float(np.linalg.norm(x)) for x in (theirs - mine, mine, theirs))

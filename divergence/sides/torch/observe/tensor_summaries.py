@@ -102,8 +102,8 @@ def summarise(
         )
         for number in np.flatnonzero(~(figures[:, SIZE] < MASK**2)):  # only these can hold a mask, inf or NaN
             figures[number] = _figures(pieces[number], shards[number], without_masks=True).cpu().numpy()
-        words = (
-            _on_the_host([_word_sum(piece) for piece in pieces]) if with_checksum else np.zeros(1, np.int64)
+        word_sum = (
+            sum(_on_the_host([_word_sum(piece) for piece in pieces]).tolist()) if with_checksum else None
         )
     figures *= np.array([_copies(shard) for shard in shards])[:, None]
     total = figures.sum(0)
@@ -111,5 +111,5 @@ def summarise(
     sizes = [value if as_whole else piece for value, piece in zip(values, pieces)]
     shape = tuple(sizes[0].shape) if len(values) == 1 else (sum(each.numel() for each in sizes),)
     names = [tensors.dtype_name(piece.dtype) for piece in pieces]
-    whole = summaries.stored(coarsest(names) or names[0], shape, sum(words.tolist()), numbers)
+    whole = summaries.stored(coarsest(names) or names[0], shape, word_sum, numbers)
     return Summarised(whole, np.sqrt(figures[:, SIZE]).tolist())
