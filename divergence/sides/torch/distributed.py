@@ -12,11 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from divergence.errors import ReplayError
 from divergence.numerics import shards
 from divergence.numerics.shards import Shard, Split
 from divergence.sides.torch import internals
-from divergence.sides.torch.ops import facts
 from divergence.trace.schema import Grid
 
 _DTENSORS = "torch.distributed.tensor"
@@ -111,12 +109,3 @@ def parallelism(model: nn.Module, grid: Grid) -> str:
     data = "FSDP" if fsdp_shards(model.modules()) else "data parallel"
     words = [f"{data} over {grid.data_size}"] * (grid.data_size > 1)
     return ", ".join(words + [f"tensor parallel over {grid.model_size}"] * (grid.model_size > 1))
-
-
-class WithoutCollectives(internals.Mode):
-    """For a rank's replays, which the other ranks take no part in."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if facts(func).collective:
-            raise ReplayError("it talks to other ranks")
-        return func(*args, **(kwargs or {}))

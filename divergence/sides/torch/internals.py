@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import sys
@@ -49,6 +50,7 @@ OpOverload = private("torch._ops.OpOverload")
 without_function_modes = private("torch._C.DisableTorchFunction")
 _set_frame_compiler = private("torch._C._dynamo.eval_frame.set_eval_frame")
 _count_modes = private("torch._C._len_torch_dispatch_stack")
+_mode_at = private("torch._C._get_dispatch_stack_at")
 _pop_mode = private("torch._C._pop_torch_dispatch_stack")
 _push_mode = private("torch._C._push_on_torch_dispatch_stack")
 
@@ -77,6 +79,21 @@ def unwatched() -> Iterator[None]:
         _set_frame_compiler(compiler)
 
 
+def is_active(mode: Mode) -> bool:
+    """Whether the mode sees this thread's next op."""
+    return any(_mode_at(position) is mode for position in range(_count_modes()))
+
+
+def push_mode(mode: Mode) -> None:
+    """For this thread alone, where to enter the mode would also set flags for the whole process."""
+    _push_mode(mode)
+
+
+def pop_mode(mode: Mode) -> None:
+    if _count_modes() and _mode_at(_count_modes() - 1) is mode:
+        _pop_mode(None)
+
+
 @contextmanager
 def without_mode(mode: Mode) -> Iterator[None]:
     """Leave a mode for a while. Compiled code runs uncompiled under one."""
@@ -88,6 +105,10 @@ def without_mode(mode: Mode) -> Iterator[None]:
         yield
     finally:
         mode.__enter__()
+
+
+CAST = torch.ops.aten._to_copy.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def op_schema(op: Any) -> Any:
@@ -123,6 +144,12 @@ _version = private("torch.Tensor._version").__get__
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor was changed in place. Inference tensors do not count."""
     return None if tensor.is_inference() else _version(tensor)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether its ops go to the Python of a subclass. A device that is written in Python does not count."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return not is_plain and tensor.device.type != plugin_device_name()
 
 
 class Wrapper(torch.Tensor):
@@ -210,6 +237,28 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def wrapped_custom_functions(
+    around: Callable[[type, tuple[Any, ...], Callable[[], Any]], Any],
+) -> AbstractContextManager[None]:
+    """Route each `Function.apply`, also one that was bound earlier, through `around(class, args, apply)`."""
+    base = private("torch.autograd.function._SingleLevelFunction")
+
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(kind, args, lambda: super(base, kind).apply(*args, **kwargs))
+
+    return patched(base, "apply", classmethod(apply))
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd = private("torch._C._autograd")
+    with ExitStack() as stack:
+        while hooks := member(autograd, "_top_saved_tensors_default_hooks")(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def reentrant_checkpoints_allowed() -> AbstractContextManager[None]:
     """They refuse a backward pass that names its leaves."""
     return _wrapped("torch.autograd._is_checkpoint_valid", lambda _: lambda: True)
@@ -253,6 +302,13 @@ def inside_compiled_function() -> bool:
     return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Its own, or those that are set on every module."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = vars(torch.nn.modules.module)
+    return any(vars(module).get(name) or everywhere.get(f"_global{name}") for name in names)
+
+
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
@@ -292,6 +348,41 @@ def compiler_of(compiled: Any) -> tuple[str, Callable[..., Any]] | None:
             backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)
         )
     return (name or "unnamed", context) if context is not None and context.callback else None
+
+
+def wrapped_back_end(around: Callable[[Any, Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """Route each graph that Dynamo has traced through `around(graph module, compile it)`."""
+
+    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda owner, module, *args: around(module, lambda: call(owner, module, *args))
+
+    return _wrapped("torch._dynamo.output_graph.OutputGraph.call_user_compiler", wrap)
+
+
+# The functions by which a traced graph changes modes.
+SET_GRAD_ENABLED = private("torch._C._set_grad_enabled")
+ENTER_AUTOCAST, EXIT_AUTOCAST = private("torch.amp._enter_autocast"), private("torch.amp._exit_autocast")
+_COMPUTING_MODULES = (
+    "builtins", "math", "_operator", "torch", "torch.functional", "torch.nn.functional", "torch._tensor",
+    "torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special",
+)  # fmt: skip
+_SUBGRAPH_OPS = ("autograd_function_apply", "tag_activation_checkpoint", "cond")
+
+
+def is_plain_graph_function(function: Any) -> bool:
+    """Whether a traced graph's function only computes, or changes a mode that a replay follows."""
+    if isinstance(function, private("torch._ops.HigherOrderOperator")):
+        return function.name() in _SUBGRAPH_OPS
+    changes_mode = function in (SET_GRAD_ENABLED, ENTER_AUTOCAST, EXIT_AUTOCAST)
+    is_method = inspect.ismethoddescriptor(function) or function is torch._C._log_api_usage_once
+    return changes_mode or is_method or getattr(function, "__module__", None) in _COMPUTING_MODULES
+
+
+def without_hooks(module: nn.Module) -> nn.Module:
+    """A twin of a graph module that runs no hooks when it is called, not even those set on every module."""
+    twin = copy.copy(module)
+    twin._compiled_call_impl = twin.forward
+    return twin
 
 
 def without_recompile_limit() -> AbstractContextManager[Any]:

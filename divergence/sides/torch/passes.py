@@ -63,7 +63,6 @@ class Passes:
             n for n, c in subject.cells.items() if internals.has_accumulation_hooks(c.get())
         ][:3]
         self.has_no_dropout = job.no_dropout
-        self.runs_hooks = True  # those that the user put on the parameters
         self._most_calls, self._is_counted = counting.MOST_CALLS, False
         self.modes: dict[str, bool] = {}
         self.generated: dict[int, trees.Batch] = {}  # the arguments of some steps of a generation
@@ -222,7 +221,7 @@ class Passes:
         # checkpoint would refuse that, though it reaches nothing but those leaves here.
         stack.enter_context(internals.reentrant_checkpoints_allowed())
         hooked = {id(t): (t, subject.cells.get(cell.name)) for cell, t in state.items() if t.requires_grad}
-        for tensor, own in hooked.values() if self.runs_hooks else ():
+        for tensor, own in hooked.values():
             for hook in internals.gradient_hooks(own.get()) if own else ():
                 stack.callback(tensor.register_hook(hook).remove)
         for snapshot in self.attributes:

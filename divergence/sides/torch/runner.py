@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 import time
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,45 +16,29 @@ from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.numerics.measure import IDENTICAL, Difference, measure, widest
 from divergence.sides.base import Numbered, Prompting, Trial
-from divergence.sides.failures import raise_if_ours
 from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
 from divergence.sides.torch import batches, environment, settings, switches, tensors, trees, updates
-from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.language import library
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.placing import Placer
-from divergence.sides.torch.replay.graph_recorder import GraphRecorder
-from divergence.sides.torch.replay.inspector import Inspector
 from divergence.sides.torch.replay.replay import Replay, Stage
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
+from divergence.sides.torch.replay.single_calls import SingleCalls
 from divergence.sides.torch.subject import Placement, Subject, convert, fingerprints, with_values
 from divergence.sides.torch.training import make_optimizer
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
-from divergence.terms import CallKey, Phase, Slot
+from divergence.terms import CallKey, Slot
 from divergence.trace.generation import Generation
-from divergence.trace.schema import (
-    COLLECTIVE,
-    COMPILED,
-    Call,
-    Diagnosis,
-    Entry,
-    Graph,
-    Inner,
-    Recording,
-    SideInfo,
-    Store,
-)
+from divergence.trace.schema import COLLECTIVE, COMPILED, Call, Entry, Inner, Recording, SideInfo, Store
 
 
-class TorchRunner:
-    def __init__(
-        self, subject: Subject, side: SideSpec, job: Job, store: Store, state: Placement | None = None
-    ) -> None:
+class TorchRunner(SingleCalls):
+    def __init__(self, subject: Subject, side: SideSpec, job: Job, store: Store) -> None:
         self._subject, self._side, self._job, self._store = subject, side, job, store
         self._passes = Passes(subject, side, job)
         self._placer = Placer(subject, side, job, not (self._passes.compiled or self._passes.quantised))
-        self._loaded = subject.state() if state is None else state
+        self._loaded = subject.state()
         self._kept: dict[int, tuple[Stage, Outcome]] = {}  # this step's passes, by number
         self._count = 0
 
@@ -184,7 +167,7 @@ class TorchRunner:
         outcome.outputs, recording = [], outcome.capture.recording
         guide = Guide(values or recording, self._store)
         guide.complete(recording)
-        stage = Stage(self._subject, self._side, self._passes, placement, outcome.capture, guide, step)
+        stage = Stage(self._side, outcome.capture, guide, self._subject, self._passes, placement, step)
         self._kept[self._count] = stage, outcome
         self._count += 1
         return self._count - 1, recording
@@ -203,18 +186,6 @@ class TorchRunner:
         ]
         recording.structure = source.structure
         return self._keep(step, outcome, self._placement, None)
-
-    def resume(self, step: int, capture: Capture, flags: dict[str, Any]) -> None:
-        """Take a pass that someone else ran as pass 0."""
-        self._passes.flags, self._passes.attributes = (
-            flags,
-            [plan.attributes for plan in reversed(capture.plans)],
-        )
-        self._passes.modes = {
-            name: capture.modes.get(id(m), m.training) for name, m in self._subject.layers.items()
-        }
-        self._passes.runs_hooks = False  # they may talk to other ranks, which have ended
-        self._keep(step, Outcome(capture), self._placement, None)
 
     def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
         if any(COLLECTIVE in call.ops for call in free.calls):
@@ -356,58 +327,16 @@ class TorchRunner:
 
     # Single calls
 
-    def _replayed(
-        self,
-        number: int,
-        key: CallKey,
-        variant: Variant,
-        backward: bool,
-        inspector: Inspector | GraphRecorder | None = None,
-    ) -> Replay:
+    def _stored(self, number: int) -> Stage:
+        return self._kept[number][0]
+
+    def _attempts(self, number: int, key: CallKey, variant: Variant) -> Iterator[Replay]:
         stage = self._kept[number][0]
-        if key not in stage.positions:
-            raise ReplayError("this side did not make that call")
-        position = stage.positions[key]
-        attempts = [(True, True), *[(True, False)] * variant.reference]
-        if stage.capture.plans[position].end > position + 1:
-            attempts.append((False, False))
-        failure = ""
-        for stub, dense in attempts:
-            replay = Replay(stage, key, variant, stub, dense)
-            try:
-                replay.run(backward, inspector.on if inspector else None)
-            except ReplayError as error:
-                failure = failure or str(error)
-            except DivergenceError:
-                raise
-            except Exception as error:
-                raise_if_ours(error)
-                failure = failure or summary(error)
-            else:
-                return replay
-        raise ReplayError(failure)
-
-    def replay(self, number: int, key: CallKey, variant: Variant, backward: bool) -> dict[Slot, Array]:
-        results, stage = self._replayed(number, key, variant, backward).results, self._kept[number][0]
-        if (padding := stage.capture.recording.padding) is None:
-            return results
-        stored = {slot: stage.guide.values(slot) for slot in results}
-        return {
-            slot: padding.filled(made, s) if (s := stored[slot]) else made for slot, made in results.items()
-        }
-
-    def inspect(self, number: int, key: CallKey, variant: Variant, backward: bool, rerun: bool) -> Diagnosis:
-        inspector = Inspector(self._store, rerun, variant.thorough)
-        self._replayed(number, key, variant, backward, inspector)
-        phase: Phase = "backward" if backward else "forward"
-        return Diagnosis(
-            phase, tuple(op for op in inspector.wrong if op.phase == phase), inspector.suspect(phase)
-        )
-
-    def graph(self, number: int, key: CallKey, variant: Variant) -> Graph | None:
-        recorder = GraphRecorder(self._store)
-        self._replayed(number, key, variant, False, recorder)
-        return recorder.graph()
+        yield Replay(stage, key, variant)
+        if variant.reference:
+            yield Replay(stage, key, variant, dense=False)
+        if stage.capture.plans[stage.positions[key]].end > stage.positions[key] + 1:
+            yield Replay(stage, key, variant, stub=False, dense=False)
 
     # Training
 

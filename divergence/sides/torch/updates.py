@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from divergence.sides.torch.replay.arithmetic import widen
 from divergence.sides.torch.subject import Placement
 from divergence.trace.schema import IMPLEMENTATION, Entry, Store
 
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "Muon")
 
 
@@ -30,6 +32,15 @@ def options(optimizer: torch.optim.Optimizer) -> dict[str, str]:
                 if plain is None or isinstance(plain, bool | int | float | tuple):
                     found[f"{name} of group {number}" if number else name] = repr(plain)
     return found
+
+
+def _is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    """Its class, and all the code of its step. A script may have replaced or wrapped that in the class."""
+    step: Any = type(optimizer).step
+    while hasattr(step, "__code__") and step.__code__.co_filename.startswith(_TORCH):
+        if (step := getattr(step, "__wrapped__", None)) is None:
+            return type(optimizer).__module__.startswith("torch.optim")
+    return False
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,9 +67,7 @@ class Update:
             if id(p) in cells and p.grad is not None
         ]
         # Only torch's own optimizers are known to treat each parameter alone, with no closure or scaler.
-        own = type(optimizer).__module__.startswith("torch.optim") and not isinstance(
-            optimizer, torch.optim.LBFGS
-        )
+        own = _is_torchs_own(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
         self.checkable = check and own and getattr(optimizer, "grad_scale", None) is None
         # A shard's step can be made alone if it goes element by element, with the gradient of that shard.
         by_element = type(optimizer).__name__ not in _WHOLE_TENSOR_OPTIMIZERS

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge
 
 from divergence.errors import summary
-from divergence.numerics.formats import Array, coarsest
+from divergence.numerics.formats import Array, coarsest, format_of
 from divergence.sides.layers import plain_arguments
 from divergence.sides.sinks import Sink
 from divergence.sides.torch import internals, pieces, quantised, tensors, trees
@@ -39,6 +39,9 @@ from divergence.trace.schema import (
     Recording,
     Unchecked,
 )
+
+if TYPE_CHECKING:
+    from divergence.sides.torch.recorded.recorder import OpRecorder
 
 _HIDDEN_DROPOUT = (
     "dropout inside an attention or RNN kernel cannot be shared, so it was set to zero on both sides"
@@ -92,6 +95,8 @@ class Capture:
         self.sealed: dict[str, pieces.Run] = {}  # layers that run as one piece, unwatched
         self.most_calls = counting.MOST_CALLS
         self.survives_failure = self.has_failed = False
+        self.op_recorder: OpRecorder | None = None  # for a script's call, which only its ops can repeat
+        self.running_line: Callable[[], str | None] = sources.caller  # of the user's code
         self.gradients = Gradients(self, keep_parameter_grads)
         self.writes = Writes(subject, state)
         self.watch = Watch(self, state, draw_key)
@@ -112,9 +117,19 @@ class Capture:
     def watching(self, layers: Mapping[str, nn.Module], around: Any = None) -> Iterator[None]:
         def elsewhere(name: str) -> None:
             self.skip(name, "it runs on another thread; it was compared as part of its caller")
+            if self.op_recorder:
+                self.op_recorder.refuse("a part of it runs on another thread")
 
-        with intercepted(layers, around or self.around, elsewhere) as self._suspended, self.watch:
+        with (
+            intercepted(layers, around or self.around, elsewhere) as self._suspended,
+            self.op_recorder.installed() if self.op_recorder else nullcontext(),
+            self.watch,
+        ):
             yield
+
+    def is_watching(self) -> bool:
+        """Whether the code that asks is the model's own, in the thread whose ops are seen."""
+        return bool(self.stack) and not self.has_failed and internals.is_active(self.watch)
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
@@ -167,12 +182,40 @@ class Capture:
             self.failed = self.failed or (name, [tuple(t.shape) for _, t in inputs if not t.is_nested])
             raise
         finally:
-            self.stack.pop()
-            call.stop, self.plans[position].end = len(self.recording.entries), len(self.plans)
-            self.gradients.now_running(call.parent)
-            if call.parent >= 0:
-                self.children[call.parent] += 1
+            self.plans[position].end = len(self.plans)
+            self._end_call()
         return result
+
+    def _end_call(self) -> None:
+        call = self.recording.calls[self.stack.pop()]
+        call.stop = len(self.recording.entries)
+        self.gradients.now_running(call.parent)
+        if call.parent >= 0:
+            self.children[call.parent] += 1
+        if self.op_recorder:
+            self.op_recorder.left()
+
+    def enter_recorded(self, like: Call, inputs: Leaves) -> None:
+        """Begin a call that is made of recorded ops. `inputs` has the state that its caller wrote too."""
+        position, parent = len(self.recording.calls), self.stack[-1] if self.stack else -1
+        call = Call(like.layer, like.call, like.type, parent, len(self.recording.entries))
+        call.training, call.builtin, call.source = like.training, like.builtin, like.source
+        self.recording.calls.append(call)
+        self.children.append(0)
+        self._cross_recorded(position, "input", inputs, parent)
+        self.stack.append(position)
+        self.gradients.now_running(position)
+
+    def exit_recorded(self, outputs: Leaves) -> None:
+        self._cross_recorded(self.stack[-1], "output", outputs, self.stack[-1])
+        self._end_call()
+
+    def _cross_recorded(self, position: int, role: Role, leaves: Leaves, owner: int) -> None:
+        for path, tensor in leaves:
+            if path.startswith((WRITTEN_BUFFER, WRITTEN_STATE)):
+                self._cross_written(position, role, path, tensor, owner)
+            else:
+                self._cross(position, role, [(path, tensor)], owner)
 
     def _run(self, name: str, run: Callable[..., Any], batch: Batch) -> Any:
         if name not in self.sealed:
@@ -227,6 +270,8 @@ class Capture:
             self.writes.since_last_look(self._families[name])
         else:  # what its caller wrote into it
             self._cross_state(position, "input", [name], parent)
+        if self.op_recorder:
+            self.op_recorder.entered(call, layer)
         self.stack.append(position)
         self.gradients.now_running(position)
         return position
@@ -273,7 +318,8 @@ class Capture:
                 and known.made.equal(made)
             ):
                 tensor = known.recorded  # a caller that hands it on unchanged has made nothing
-            self._record(Slot(call.layer, call.call, "output", path), tensor, position)
+            entry = self._record(Slot(call.layer, call.call, "output", path), tensor, position)
+            self._note_made_by_python(entry)
             if type(value) is float and float(tensor) != value:
                 guided[id(value)] = float(tensor)
                 value, made = guided[id(value)], tensor
@@ -289,11 +335,24 @@ class Capture:
             path = name.removeprefix(f"{call.layer}.")
             own_buffers = dict(self.plans[position].layer.named_buffers(recurse=False))
             path = (WRITTEN_BUFFER if path in own_buffers else WRITTEN_STATE) + path
-            tensor = value if isinstance(value, torch.Tensor) else values.as_tensor(value)
-            if tensor is not None:
-                entry = self._record(Slot(call.layer, call.call, role, path), tensor, owner)
-                if not tensor.is_leaf:
-                    self._mark(entry, tensor, position)
+            if isinstance(value, torch.Tensor):
+                self._cross_written(position, role, path, value, owner)
+            elif (tensor := values.as_tensor(value)) is not None:
+                self._note_made_by_python(self._record(Slot(*call.key, role, path), tensor, owner))
+
+    def _cross_written(self, position: int, role: Role, path: str, tensor: torch.Tensor, owner: int) -> None:
+        entry = self._record(Slot(*self.recording.calls[position].key, role, path), tensor, owner)
+        if self.op_recorder:
+            self.op_recorder.crossed(entry.slot, tensor)
+        if not tensor.is_leaf:
+            self._mark(entry, tensor, position)
+
+    def _note_made_by_python(self, entry: Entry) -> None:
+        """Recorded ops cannot make a number or an array again."""
+        if self.op_recorder and entry.is_own_work and format_of(entry.tensor.dtype):
+            layer = self.recording.named(self.recording.calls[entry.owner].layer) or "the model"
+            note = f"No float64 check for the numbers and arrays that {layer} makes outside torch."
+            self.recording.notes += [] if note in self.recording.notes else [note]
 
     def _cross(self, position: int, role: Role, leaves: Leaves, owner: int) -> None:
         calls = self.recording.calls
@@ -307,6 +366,8 @@ class Capture:
             for user in (call, calls[owner]) if tensor.is_quantized and owner >= 0 else ():
                 user.quantisation = user.quantisation or ON_QUANTISED_TENSORS
             entry = self._record(Slot(call.layer, call.call, role, path), tensor, owner)
+            if self.op_recorder:
+                self.op_recorder.crossed(entry.slot, tensor)
             for member in (call, calls[call.parent]) if call.parent >= 0 else (call,):
                 member.dtype = coarsest([member.dtype, entry.tensor.dtype])
             self._mark(entry, tensor, position)
@@ -390,13 +451,13 @@ class Capture:
         point = points[entry.point]
         return point.edge, (f"@{entry.layer}", entry.tensor.shape, point.dtype, point.device)
 
-    def let_go(self, keep_plans: bool) -> None:
+    def let_go(self) -> None:
         """After the forward pass of a script, hold nothing that would keep its tensors alive."""
         self.gradients.release()
         self.writes.forget()
         self.watch.forget()
         self._plain.clear()
-        self.plans = self.plans if keep_plans else []
+        self.plans = []
 
     def close(self) -> None:
         self.gradients.close()

@@ -43,6 +43,12 @@ def caller() -> str | None:
     return None
 
 
+def last_line_of(stack_trace: str) -> str | None:
+    """The innermost line of the user's in a printed stack."""
+    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
+    return next((_line(file, int(number)) for file, number in reversed(frames) if _is_users(file)), None)
+
+
 def definition(kind: type) -> str | None:
     """Where a user's own layer defines `forward`: the line of its `def`, inside any decorators."""
     forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))

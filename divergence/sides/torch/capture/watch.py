@@ -54,8 +54,10 @@ class Watch(internals.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op, capture = kwargs or {}, facts(func), self._capture
-        if not capture.stack or op.name == "detach" or capture.has_failed:
+        if not capture.stack or capture.has_failed:
             return func(*args, **kwargs)
+        if op.name == "detach":
+            return self._run(func, args, kwargs)
         position = capture.stack[-1]
         try:
             with internals.without_function_modes():
@@ -63,7 +65,7 @@ class Watch(internals.Mode):
         except Exception as error:
             capture.fail(error)
         with internals.without_function_modes():
-            result = func(*args, **kwargs)
+            result = self._run(func, args, kwargs)
         try:
             with internals.without_function_modes():
                 self._after(capture.recording.calls[position], op, args, result)
@@ -78,6 +80,10 @@ class Watch(internals.Mode):
                 else:
                     self._share_signs(position, op, result)
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        ops = self._capture.op_recorder
+        return ops.run_op(func, args, kwargs) if ops else func(*args, **kwargs)
 
     def _before(self, call: Call, op: Facts, args: Any, kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in((args, kwargs)):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from divergence.numerics.formats import coarsest
 from divergence.numerics.sketch import narrowest
+from divergence.sides.base import Runner
 from divergence.sides.layers import select
 from divergence.sides.placed import PlacingSink, as_declared
 from divergence.sides.sinks import Guide, Recorder, Sink
@@ -22,9 +24,12 @@ from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.observe import rank
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
 from divergence.sides.torch.observe.optimizers import parameter_ids
-from divergence.sides.torch.runner import TorchRunner
+from divergence.sides.torch.recorded.compiled_graphs import Pieces
+from divergence.sides.torch.recorded.recorder import OpRecorder
+from divergence.sides.torch.recorded.replay import ScriptCall
+from divergence.sides.torch.recorded.runner import RecordedRunner
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
-from divergence.spec import Job, SideSpec, Watchlist
+from divergence.spec import SideSpec, Watchlist
 from divergence.terms import OUTSIDE, Role, Slot
 from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
 
@@ -47,8 +52,8 @@ class Episode:
         known: dict[int, Stored],
     ) -> None:
         self.key, self.found, self.is_full = key, found, store is not None
-        self._wanted, self._store = wanted, store or Sketcher()
-        self._subject = subject = Subject(found.module, anatomy=ObservedAnatomy(found.owner))
+        self._store = store or Sketcher()
+        subject = Subject(found.module, anatomy=ObservedAnatomy(found.owner))
         self._own = {cell: t for cell, t in subject.state().items() if not nn.parameter.is_lazy(t)}
         self._marks = fingerprints(self._own, subject, known)
         self.state = {**self._own, **self._outside_state(known)}
@@ -66,16 +71,23 @@ class Episode:
             keep_parameter_grads=True,
         )
         capture.survives_failure = True
-        capture.sealed = {name: pieces.as_it_is for name, layer in subject.layers.items() if is_sealed(layer)}
+        is_sharded = any(map(distributed.is_dtensor, held))
+        if self.is_full and not is_sharded:
+            capture.op_recorder = OpRecorder(self._own, capture.is_watching, capture.fail)
+        sealed = [name for name, layer in subject.layers.items() if is_sealed(layer)]
+        self._compiled = subject.anatomy.compiled() if sealed else {}
+        run_piece = Pieces(subject.layers, capture.op_recorder, capture.fail).run
+        capture.sealed = {name: partial(run_piece, name, name in self._compiled) for name in sealed}
         layers = select(subject.layers, wanted.layers, wanted.depth)
         capture.mark_parameters(layers if wanted.layers else None)
         self._layers = pieces.outside(layers, capture.sealed)
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
         self.recording.grid = guesser.grid if guesser else rank.without_a_group()
-        self.recording.is_sharded = any(map(distributed.is_dtensor, held))
+        self.recording.is_sharded = is_sharded
         self.awaits_backward = self.is_replayable = False
         self._flags, self._copy = settings.read_flags(), Placement()
+        self._info = self._describe_side() if self.is_full else None
         self._losses = 0
         self._first_optimizer: int | None = None  # its id
 
@@ -93,6 +105,10 @@ class Episode:
         return {replace(cell, layer=OUTSIDE + cell.layer): tensor for cell, tensor in around.items()}
 
     def describe(self) -> SideInfo:
+        info = self._describe_side()
+        return rank.described(info, self.found.owner, self._guesser) if self._guesser else info
+
+    def _describe_side(self) -> SideInfo:
         dtypes = (tensors.dtype_name(t.dtype) for t in self._own.values() if isinstance(t, nn.Parameter))
         info, kind = (
             environment.describe(self._side, coarsest(dtypes), self.found.owner),
@@ -100,10 +116,8 @@ class Episode:
         )
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             info.settings["autocast"] = tensors.dtype_name(torch.get_autocast_dtype(kind))
-        if compiled := self._subject.anatomy.compiled():
-            info.settings["compile"] = next(iter(compiled.values())).backend
-        if self._guesser:
-            info = rank.described(info, self.found.owner, self._guesser)
+        if self._compiled:
+            info.settings["compile"] = next(iter(self._compiled.values())).backend
         return replace(info, dtype=coarsest([info.dtype, info.settings["autocast"]]))
 
     def keep_weights(self, copies: dict[str, torch.Tensor]) -> None:
@@ -134,9 +148,11 @@ class Episode:
             outputs = [t for _, t in trees.split(result)[1] if t.requires_grad]
             outputs = [t for t in outputs if tensors.is_dense(t) or distributed.is_dtensor(t)]
             self.awaits_backward = bool(outputs) and torch.is_grad_enabled()
+            if capture.op_recorder:
+                capture.op_recorder.end_forward()
             capture.gradients.attach([get_gradient_edge(t) for t in outputs if self.awaits_backward])
-        self.is_replayable = self.is_full and not (capture.has_failed or self.recording.is_sharded)
-        capture.let_go(keep_plans=self.is_replayable)
+        self.is_replayable = capture.op_recorder is not None and not capture.has_failed
+        capture.let_go()
         return result
 
     def _describe_batch(self) -> None:
@@ -192,7 +208,7 @@ class Episode:
     def end_backward(self) -> bool:
         """Whether a backward pass that has just ended went through this call. Only the first counts."""
         if self.awaits_backward and self.recording.role("grad", "output_grad"):
-            self._capture.gradients.close()
+            self._stop_watching_gradients()
             self.awaits_backward, self.recording.backward = False, True
             return True
         return False
@@ -212,18 +228,19 @@ class Episode:
             if not update.checkable:
                 self._capture.skip(f"{type(optimizer).__name__}'s update", "it cannot be rerun in float64")
 
-    def close(self) -> None:
+    def _stop_watching_gradients(self) -> None:
         self._capture.gradients.close()
+        if self._capture.op_recorder:
+            self._capture.op_recorder.close()
+
+    def close(self) -> None:
+        self._stop_watching_gradients()
         entries = self.recording.entries
         while not self.recording.backward and entries and entries[-1].role == "param_grad":
             entries.pop()  # another call's backward pass reached the same parameters
 
-    def runner(self) -> TorchRunner:
-        """A runner that holds this call as its pass 0."""
-        plan, wanted, subject = self._capture.plans[0], self._wanted, self._subject
-        subject.batch = plan.arguments
-        side = self._side.changed("autocast", plan.autocast) if plan.autocast else self._side
-        job = Job(None, plan.grad, None, wanted.layers, wanted.depth, share_draws=False)
-        runner = TorchRunner(subject, side, job, self._store, self._copy)
-        runner.resume(self.key.step, self._capture, self._flags)
-        return runner
+    def runner(self) -> Runner:
+        """A runner that holds this call as its pass 0. It has only the methods that check a finished pass."""
+        assert self._capture.op_recorder is not None and self._info is not None
+        script = ScriptCall(self._capture.op_recorder.program(), self._copy, self._flags, self._compiled)
+        return cast(Runner, RecordedRunner(script, self._capture, self._side, self._info, self._store))

@@ -6,7 +6,6 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -80,7 +79,6 @@ class ObservedAnatomy(Anatomy):
 
     def __init__(self, owner: nn.Module) -> None:
         self.fsdp_shards = distributed.fsdp_shards(owner.modules())
-        self._is_a_rank = distributed.world()[1] > 1
         self._layers: dict[str, nn.Module] = {}
         self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
 
@@ -103,11 +101,6 @@ class ObservedAnatomy(Anatomy):
             self._unpacked[id(layer)] = dict(_unpacked(layer))
         held = self._unpacked[id(layer)]
         return (Cell(name, path, held, path) for path in held)
-
-    def scope(self, device: torch.device) -> AbstractContextManager[Any]:
-        """A replay must not call on other ranks. Compiled code would run uncompiled under that mode."""
-        is_guarded = self._is_a_rank and not self.compiled()
-        return distributed.WithoutCollectives() if is_guarded else nullcontext()
 
     def is_saved(self, layer: nn.Module, cell: Cell) -> bool:
         return id(_inner(layer)) in self._unpacked or super().is_saved(_inner(layer), cell)

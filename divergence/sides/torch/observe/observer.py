@@ -6,14 +6,14 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from divergence.errors import summary
-from divergence.sides.base import Receiver
+from divergence.sides.base import Receiver, Runner
 from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.numbering import Numbering
@@ -24,7 +24,6 @@ from divergence.sides.torch.observe.generations import Generations
 from divergence.sides.torch.observe.optimizers import Optimizers, parameter_ids, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
 from divergence.sides.torch.observe.training_calls import TrainingCalls
-from divergence.sides.torch.runner import TorchRunner
 from divergence.spec import Watchlist
 from divergence.terms import LATER_LOSS
 from divergence.trace.schema import Clipping, Key, Store, Stored, Unchecked
@@ -75,12 +74,16 @@ class Observer:
             )
             self._gaps += [] if any(known.reason == gap.reason for known in self._gaps) else [gap]
 
-    def runners(self) -> dict[Key, TorchRunner]:
+    def runners(self) -> dict[Key, Runner]:
         runners = {}
         for episode in (episode for episode in self._full if episode.is_replayable):
-            # The script's work must not be lost. Reports list a call that has no float64 check.
-            with suppress(Exception):
+            try:
                 runners[episode.key] = episode.runner()
+            except Exception as error:  # the script's work must not be lost with it
+                what = f"the float64 check of step {episode.key.step}"
+                reason = f"it failed ({summary(error)}); please report this"
+                episode.recording.unchecked.append(Unchecked(what, reason, essential=True))
+                self._receiver.take(episode.key, episode.recording, True)
         return runners
 
     # Calls of models

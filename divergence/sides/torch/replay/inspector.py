@@ -12,7 +12,6 @@ import torch
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.sides.torch import internals, tensors
-from divergence.sides.torch.capture import sources
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import MOVES, Facts, facts, map_tensors, map_values, tensors_in
@@ -61,7 +60,7 @@ class Inspector(internals.Mode):
             source, after = self._origins.get(internals.node_number(node), (None, 0))
         else:
             phase, own = "forward", self._capture.stack == [0]
-            source, after = (sources.caller(), self._capture.children[0]) if own else (None, 0)
+            source, after = (self._capture.running_line(), self._capture.children[0]) if own else (None, 0)
             self._origins[internals.next_node_number() - 1] = source, after
         operands = list(tensors_in((args, kwargs)))
         if not own or not op.computes or op.draws or not all(map(tensors.is_dense, operands)):
