@@ -187,6 +187,9 @@ class Keras2(Keras3):
     def variable(self, tensor: Tensor, dtype: str, name: str) -> Any:
         return self._tf.Variable(tensor, name=name)
 
+    def is_variable(self, value: Any) -> bool:
+        return isinstance(value, self._tf.Variable)
+
     def value(self, variable: Any) -> Tensor:
         return variable.read_value()
 

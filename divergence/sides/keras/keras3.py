@@ -224,6 +224,9 @@ class Keras3:
     def variable(self, tensor: Tensor, dtype: str, name: str) -> Any:
         return self.keras.Variable(tensor, dtype=dtype, name=name)
 
+    def is_variable(self, value: Any) -> bool:
+        return isinstance(value, self.keras.Variable)
+
     def value(self, variable: Any) -> Tensor:
         return variable.value
 

@@ -1,6 +1,7 @@
 """One call that a script makes of a Keras model, run again beside it, layer by layer.
 
 The script's own call may be one compiled graph, and to open that up would change what it computes.
+A model whose code could write to a file or a log is not run again, and is recorded as one piece.
 """
 
 from __future__ import annotations
@@ -17,17 +18,29 @@ from divergence.numerics.measure import measure, same_bits
 from divergence.sides.keras import batches, values
 from divergence.sides.keras.cells import Cell
 from divergence.sides.keras.observe.first_values import FirstValues
-from divergence.sides.keras.program import KerasProgram
+from divergence.sides.keras.observe.guarded import GuardedProgram
 from divergence.sides.keras.structure import Structure
 from divergence.sides.keras.training import options_of
 from divergence.sides.keras.values import Tensors
 from divergence.sides.loading.data import as_numpy
+from divergence.sides.sinks import Guide, Recorder
 from divergence.sides.state import Sketcher, fingerprint
 from divergence.sides.taped.program import Batch, Values
 from divergence.sides.taped.runner import TapedRunner
+from divergence.sides.taped.tape import Tape
 from divergence.spec import Job, SideSpec, Watchlist
 from divergence.terms import Slot
-from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored, Unchecked
+from divergence.trace.schema import (
+    COMPILED,
+    Entry,
+    Key,
+    Recording,
+    SideInfo,
+    Store,
+    Stored,
+    Unchecked,
+    state_name,
+)
 
 Known = dict[tuple[int, Slot], tuple[Array, Stored]]  # the latest values of each model's weights
 
@@ -42,6 +55,7 @@ class Episode:
         self._wanted, self._store, self._known = wanted, store or Sketcher(), known
         self._first_values = None if structure.is_built() else FirstValues(structure)
         self._outputs: Values = {}
+        self._one_piece: Tape | None = None  # of a model that is not run again
         self.runner: TapedRunner | None = None
         self._start_from(structure, structure.read)
 
@@ -71,7 +85,7 @@ class Episode:
                 known[place] = array, fingerprint(array)
             self._weights[slot] = known[place][0]
             self._marks.append(Entry(*slot, known[place][1]))
-        self._program = KerasProgram(structure, type(structure.model).__name__, self._weights)
+        self._program = GuardedProgram(structure, type(structure.model).__name__, self._weights)
         self._program.seeds = structure.read_seeds(read)
         held = [cell.get() for cell in structure.cells.values()]
         self._side = SideSpec(structure.backend.device_of(held[0]) if held else "cpu")
@@ -89,12 +103,36 @@ class Episode:
         if targets is not None:
             batch.update(self._as_targets(targets))
             self._program.loss = lambda x, result, given: self._loss(x, result, given, train)
-        job = Job(train, backward, None, wanted.layers, wanted.depth, share_draws=False)
-        runner = self._program.runner(self._side, job, self._store)
-        self.recording, self._outputs = runner.observe(self.key.step, batch)
+        if self._program.obstacle:
+            self._record_as_one_piece(batch, train, backward)
+        else:
+            job = Job(train, backward, None, wanted.layers, wanted.depth, share_draws=False)
+            runner = self._program.runner(self._side, job, self._store)
+            self.recording, self._outputs = runner.observe(self.key.step, batch)
+            self.runner = runner if self.is_full else None
         self.recording.model = self._program.name
         self.recording.entries += self._marks
-        self.runner = runner if self.is_full else None
+
+    def _record_as_one_piece(self, batch: Batch, train: bool, backward: bool) -> None:
+        """Its outputs come later: what the script got, or of a step that gives none, the loss."""
+        tape = self._one_piece = Tape(Recorder(self._store, Guide(Recording(), self._store)))
+        call = self.structure.describe("", True, (), {})
+        uses = [state_name(slot.layer, slot.path) for slot in self._weights]
+        tape.begin(replace(call, training=train, ops=[COMPILED], uses=uses))
+        for slot, array in batch.items():
+            if slot.role == "batch":
+                tape.cross("input", slot.path, array)
+        self.recording = tape.recording
+        self.recording.calls[0].stop = len(self.recording.entries)
+        self.recording.entries += [Entry(*slot, self._store.put(a, slot.role)) for slot, a in batch.items()]
+        what = "the model's layers and gradients" if backward else "the model's layers"
+        reason = f"{self._program.obstacle}, so the model was not run again, and has no float64 check"
+        self.skip(what, reason)
+
+    def _add_output_of_piece(self, path: str, array: Array) -> None:
+        if self._one_piece:
+            self._one_piece.cross("output", path, array)
+            self.recording.calls[0].stop = len(self.recording.entries)
 
     @staticmethod
     def _as_targets(targets: dict[str, Any]) -> Batch:
@@ -114,6 +152,7 @@ class Episode:
         backend = self.structure.backend
         for path, tensor in values.split(self.structure.api, result)[1].items():
             ours, real = self._outputs.get(Slot("", 0, "output", path)), values.read(backend, path, tensor)
+            self._add_output_of_piece(path, real)
             if ours is None:
                 continue
             self.recording.computed[f"its result {path}".strip()] = Sketcher().put(real, "output")
@@ -129,6 +168,8 @@ class Episode:
         for name, tensor in values.split(self.structure.api, logs)[1].items():
             array = values.read(self.structure.backend, name, tensor)
             self.recording.computed[f"the logged {name}"] = Sketcher().put(array, "output")
+            if name == "loss":
+                self._add_output_of_piece(name, array)
 
     def add_options(self, optimizer: Any) -> None:
         self.recording.optimizer = {**options_of(optimizer), **self.recording.optimizer}
