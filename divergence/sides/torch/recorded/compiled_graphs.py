@@ -33,7 +33,6 @@ from divergence.sides.torch.recorded.recorder import OpRecorder
 from divergence.sides.torch.recorded.step_writer import autocast_for, obstacle_of
 from divergence.trace.schema import Call, state_name
 
-AS_ONE_PIECE = "it runs as one piece"
 _PARTLY_UNSEEN = "a part of it ran outside the graphs that were compiled while recording"
 _running = threading.local()  # `listener` is told of each graph that this thread runs
 
@@ -119,7 +118,7 @@ class Pieces:
                 stack.enter_context(recorder.suspended())
                 recorder.scope.unknown_is_obstacle = _PARTLY_UNSEEN
                 if not is_compiled:
-                    recorder.refuse(AS_ONE_PIECE)
+                    recorder.refuse("it runs as one piece")
             if is_compiled:
                 stack.enter_context(internals.wrapped_back_end(functools.partial(self._compile, name)))
                 stack.enter_context(_listening(functools.partial(self._add, name) if recorder else None))

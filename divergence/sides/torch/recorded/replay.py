@@ -1,4 +1,4 @@
-"""Runs one layer call of a script again from its recorded ops, or the whole call of the model."""
+"""Runs one layer call of a script again from its recorded ops."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ import torch
 from torch import nn
 
 from divergence.errors import ReplayError
-from divergence.numerics.formats import Array
 from divergence.numerics.limits import Limit
-from divergence.sides.sinks import Read, Sink
 from divergence.sides.torch import internals, pieces, settings, tensors
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.recorded.compiling import CompiledSteps
@@ -22,11 +20,10 @@ from divergence.sides.torch.recorded.events import Enter, Event, Exit, Fetch, St
 from divergence.sides.torch.recorded.interpreter import Interpreter
 from divergence.sides.torch.recorded.program import Program
 from divergence.sides.torch.replay.guided_replay import GuidedReplay, Inspecting, StoredPass
-from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.spec import LIKE_ITS_MODEL, Variant
 from divergence.terms import CHANGED_ARGUMENT, CallKey, Role, Slot
-from divergence.trace.schema import COMPILED, Entry, Recording
+from divergence.trace.schema import COMPILED, Entry
 
 
 @dataclass
@@ -65,6 +62,7 @@ class OpReplay(GuidedReplay):
         self._pass, self._script, self._key = stage, stage.script, key
         self._model_is_compiled = bool(stage.script.compiled)
         self._interpreter = Interpreter(variant, self._fetch)
+        self._wants_gradients = False
         self._parameters: list[torch.Tensor] = []
         self._open: list[
             tuple[CallKey, bool]
@@ -105,7 +103,7 @@ class OpReplay(GuidedReplay):
         self._capture.close()
         self._forget_tensors()
         self._parameters.clear()
-        del self._capture
+        del self._capture, self._interpreter
 
     # Which events run
 
@@ -278,48 +276,3 @@ class OpReplay(GuidedReplay):
                 limit, stored = Limit.nominal(result.dtype), self._stage.guide.values(slot)
                 if stored is not None and not limit.admits(limit.measure(stored, result)):
                     raise ReplayError("its hooks change it in a way that no op shows")
-
-
-class WholePass(OpReplay):
-    """Runs every op of the model's call, free, and gives each tensor at a boundary to a sink.
-
-    With `opens_graphs`, the calls inside a compiled graph have boundaries too.
-    """
-
-    def __init__(
-        self, stage: RecordedPass, sink: Sink, noise: RoundingNoise | None = None, opens_graphs: bool = False
-    ) -> None:
-        super().__init__(stage, stage.capture.recording.calls[0].key, Variant((("compile", "off"),)))
-        self._sink, self._noise, self._opens_graphs = sink, noise, opens_graphs
-
-    def finished(self) -> Capture:
-        self.run(self._before.backward)
-        self._finished.recording.backward = self._before.backward
-        return self._finished
-
-    def _let_go(self) -> None:
-        self._finished = self._capture
-        super()._let_go()
-
-    def _runs(self, key: CallKey) -> bool:
-        return True
-
-    def _has_boundary(self, key: CallKey) -> bool:
-        return self._opens_graphs or key in self._stage.positions
-
-    def _crossed(self, value: Value, place: int, first: int) -> None:
-        """Nothing is handed in later, so no tensor has to be kept."""
-
-    def _from_outside(self, total: Slot) -> Array | None:
-        """The script's loss can have come only from the model's outputs, and from the state that it wrote."""
-        is_output = total.role == "output_grad" and (total.call_key == self._key or total.is_written_state)
-        values = super()._from_outside(total) if is_output else None
-        return values if values is not None and values.values().any() else None
-
-    def _require_faithful(self, events: list[Event], is_inspected: bool) -> None:
-        """Whoever takes the results measures them."""
-
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
-        given = self._sink.take(entry, read, recording)
-        # The later ops are those that followed from the recorded indices, with their sizes.
-        return self._stage.guide.values(entry.slot) if entry.role == "index" else given

@@ -19,7 +19,8 @@ from divergence.sides.failures import raise_if_ours
 from divergence.sides.sinks import Guide, Measurer, Read, Recorder, Sink
 from divergence.sides.torch import internals, settings, switches
 from divergence.sides.torch.capture.capture import Capture
-from divergence.sides.torch.recorded.replay import OpReplay, RecordedPass, ScriptCall, WholePass
+from divergence.sides.torch.recorded.replay import OpReplay, RecordedPass, ScriptCall
+from divergence.sides.torch.recorded.whole_pass import WholePass
 from divergence.sides.torch.replay.guided_replay import GuidedReplay
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.replay.single_calls import SingleCalls
