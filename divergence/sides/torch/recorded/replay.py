@@ -64,9 +64,7 @@ class OpReplay(GuidedReplay):
         self._interpreter = Interpreter(variant, self._fetch)
         self._wants_gradients = False
         self._parameters: list[torch.Tensor] = []
-        self._open: list[
-            tuple[CallKey, bool]
-        ] = []  # the calls that have begun, and whether each is handed in
+        self._open: list[tuple[CallKey, bool]] = []  # the running calls, and whether each is handed in
         self._first_places: dict[Value, int] = {}  # the entry whose values each one last had at a boundary
 
     def run(self, backward: bool, inspector: Inspecting | None = None) -> None:
