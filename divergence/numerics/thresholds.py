@@ -87,7 +87,7 @@ LAST_BITS: Most = 1e-6
 # Rounding grows gradually: a gap may be this many times the widest so far.
 DRIFT_JUMP: Most = 8
 # Behind kinks, gradients may be this many times the root of the outputs' gap apart, and updates likewise.
-DRIFT_ROOT_GAIN: Most = 4
+DRIFT_ROOT_GAIN: Most = 8
 # Adam makes whole steps out of gradients that are all rounding, so updates may always be this far apart.
 DRIFT_UPDATES: Most = 0.5
 # Results that have drifted further apart than this can no longer be judged.

@@ -39,6 +39,7 @@ class LossSummary:
     options: dict[str, str] = field(default_factory=dict)
     targets: dict[str, Stored] = field(default_factory=dict)
     value: float | None = None
+    labels: dict[str, list[int]] = field(default_factory=dict)  # of the first evaluation: its first targets
 
 
 @dataclass

@@ -23,10 +23,10 @@ def compiled_with(backend, model=None, **options):
     return divergence.compare(*(model or builds.encoder()), devices=f"cpu,cpu+compile={backend}", **options)
 
 
-def test_a_healthy_model_takes_one_compilation():
+def test_a_healthy_model_is_compiled_once_with_gradients_and_once_without():
     builds.COMPILATIONS.clear()
     assert compiled_with("counting").exit_status == 0
-    assert builds.COMPILATIONS == {"counting": 1}
+    assert builds.COMPILATIONS == {"counting": 2}
 
 
 @pytest.mark.parametrize("name", ["cnn", "tied_weights", "called_twice", "stateful", "in_place_on_views"])

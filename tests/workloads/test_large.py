@@ -127,14 +127,14 @@ def test_a_comparison_leaves_none_of_its_passes_in_memory():
 def test_a_reshape_does_not_make_the_unwatched_check_run_backward(monkeypatch):
     runs, plain = [], TorchRunner._plain
 
-    def noted(self, stage, backward):
+    def noted(self, stage, backward, **options):
         runs.append(backward)
-        return plain(self, stage, backward)
+        return plain(self, stage, backward, **options)
 
     monkeypatch.setattr(TorchRunner, "_plain", noted)
     model, x = zoo.ending_in(lambda self, y: y.transpose(0, 1).reshape(16, 4, 2, 16) * 2)
     assert divergence.compare(model, x, devices="cpu,cpu").verdict == "identical"
-    assert runs == [False, False]
+    assert runs == [False] * 4  # on each side, with gradients and without
 
 
 DEEP = """

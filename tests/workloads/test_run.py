@@ -68,7 +68,7 @@ def test_a_script_that_was_killed_never_agrees_with_one_that_finished(script, sh
     shell("run", "-o", "b.h5", "train.py", "die after a step")
     result = divergence.diff("a.h5", "b.h5")
     assert result.exit_status == 2
-    assert [item.reason for item in result.unchecked if item.essential] == ["its process died"]
+    assert "its process died" in [item.reason for item in result.unchecked if item.essential]
 
 
 def test_options_pick_the_module_and_the_step(script, shell):

@@ -79,14 +79,16 @@ def test_a_warm_up_does_not_hide_the_calls_after_it(tmp_path):
     assert [(f.step, f.cause) for f in result.findings] == [(1, "inputs")]
 
 
-def test_the_report_counts_the_calls_that_were_left(tmp_path):
+def test_calls_past_those_that_are_recorded_by_layer_are_followed(tmp_path):
     def script(changed):
+        torch.manual_seed(0)
         model = nn.Linear(2, 2)
-        for _ in range(40):
-            model(torch.ones(2))
+        for call in range(40):
+            model(torch.ones(2) + (changed and call == 37))
 
-    result, _ = both(tmp_path, script)
-    assert "8 later calls of the script" in [item.what for item in result.unchecked]
+    quiet, result = both(tmp_path, script)
+    assert (quiet.exit_status, quiet.followed.steps, quiet.followed.by_layer) == (0, 40, 32)
+    assert [(found.cause, found.step) for found in result.findings] == [("inputs", 37)]
 
 
 def test_a_model_that_is_called_through_forward_keeps_its_names(tmp_path):

@@ -116,7 +116,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", ranks.FAULTY)
 def test_a_fault_is_one_finding_with_its_layer_ranks_and_cause(trace, name):
-    (found,) = divergence.diff(trace(name, 1), trace(name, 2)).findings
+    found, *others = divergence.diff(trace(name, 1), trace(name, 2)).findings
+    assert [other.reason for other in others] == (["stale_gradients"] if "zero-grad" in name else [])
     *place, words = FAULTS[name]
     assert [found.layer, found.phase, found.step, found.cause, found.ranks] == place
     assert words in found.detail and found.rank == found.ranks[0]

@@ -20,6 +20,7 @@ from divergence.numerics.formats import format_of
 from divergence.numerics.limits import control_margin, control_noise, is_multiple, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import Slot
+from divergence.trace.schema import state_name
 
 _NAMED_BY_LAYER = ("state", "param_grad", "update")
 
@@ -28,9 +29,12 @@ def open_lines(pair: Pair, ledger: Ledger) -> list[Slot]:
     """Give each result a line. Equal bits settle it; the others are returned."""
     unsettled = []
     a, b = pair.real.sides
+    read = {name for side in (a, b) for call in side.recording.calls for name in call.uses}
     for slot in dict.fromkeys(entry.slot for side in (a, b) for entry in side.recording.results()):
         if slot.role == "inference_output" and not all(s.recording.role(slot.role) for s in (a, b)):
             continue  # a script's trace, or an older one, has no such pass
+        if slot.role == "state" and state_name(slot.layer, slot.path) not in read:
+            continue  # it was judged where it was loaded or written
         named = slot._replace(layer=pair.named(slot.layer)) if slot.role in _NAMED_BY_LAYER else slot
         ledger.open(slot, result_name(named))
         if slot in a.entries and slot in b.entries and same(a.entries[slot].tensor, b.entries[slot].tensor):

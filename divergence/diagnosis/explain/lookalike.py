@@ -41,24 +41,36 @@ def _same_rows(a: np.ndarray, b: np.ndarray) -> bool:
 def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
     """How side 1's tensor `b` relates to side 0's `a`."""
     if a.shape != b.shape:
-        orders = (
-            itertools.permutations(range(a.ndim)) if sorted(a.shape) == sorted(b.shape) and a.ndim < 6 else ()
-        )
-        if any(_close(a.transpose(order) * 1.0, b * 1.0) for order in orders):
-            return f"the axes are in another order, {a.shape} against {b.shape}"
-        return f"the shapes differ, {a.shape} against {b.shape}"
+        return _other_shapes(a, b)
     if _same_rows(a, b):
         return "the same samples are in another order"
-    if a.dtype.kind in "iu" and b.dtype.kind in "iu":
-        pairs = len(np.unique(np.stack([a.reshape(-1), b.reshape(-1)]), axis=1).T)
-        if pairs == len(np.unique(a)) == len(np.unique(b)) and 2 < pairs < a.size:
-            shifts = np.unique(b.astype(np.int64) - a)
-            if len(shifts) == 1:
-                return f"every id is shifted by {shifts[0]}, so the vocabulary has an offset"
-            return "the ids are a one-to-one relabelling, so the vocabulary order differs"
+    if a.dtype.kind in "iu" and b.dtype.kind in "iu" and (relabelled := _other_ids(a, b)):
+        return relabelled
     if a.dtype.kind == "c" or b.dtype.kind == "c":
         return None
     x, y = (np.nan_to_num(t.astype(np.float64), posinf=0.0, neginf=0.0) for t in (a, b))
+    return _other_values(x, y) or _other_places(x, y) or f"{np.mean(a != b):.1%} of the values differ"
+
+
+def _other_shapes(a: np.ndarray, b: np.ndarray) -> str:
+    may_be_permuted = sorted(a.shape) == sorted(b.shape) and a.ndim < 6
+    orders = itertools.permutations(range(a.ndim)) if may_be_permuted else ()
+    if any(_close(a.transpose(order) * 1.0, b * 1.0) for order in orders):
+        return f"the axes are in another order, {a.shape} against {b.shape}"
+    return f"the shapes differ, {a.shape} against {b.shape}"
+
+
+def _other_ids(a: np.ndarray, b: np.ndarray) -> str | None:
+    pairs = len(np.unique(np.stack([a.reshape(-1), b.reshape(-1)]), axis=1).T)
+    if not (pairs == len(np.unique(a)) == len(np.unique(b)) and 2 < pairs < a.size):
+        return None
+    shifts = np.unique(b.astype(np.int64) - a)
+    if len(shifts) == 1:
+        return f"every id is shifted by {shifts[0]}, so the vocabulary has an offset"
+    return "the ids are a one-to-one relabelling, so the vocabulary order differs"
+
+
+def _other_values(x: np.ndarray, y: np.ndarray) -> str | None:
     for name in ("bfloat16", "float16"):
         if any(np.array_equal(FORMATS[name].round(p), q) for p, q in ((x, y), (y, x))):
             return f"these values went through {name}"
@@ -73,6 +85,10 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
                 return f"channels are swapped: axis {axis} is in the order {order}, as in RGB against BGR"
         if all(_affine(x.take([c], axis), y.take([c], axis)) for c in range(x.shape[axis])):
             return "each channel has another scale and shift, so the mean and standard deviation differ"
+    return None
+
+
+def _other_places(x: np.ndarray, y: np.ndarray) -> str | None:
     for axis in range(x.ndim):
         if _close(np.flip(x, axis), y):
             return f"axis {axis} is reversed"
@@ -80,7 +96,7 @@ def describe_batch(a: np.ndarray, b: np.ndarray) -> str | None:
         return "the last two axes are transposed"
     if x.ndim == 2 and np.array_equal(np.sort(x, 1), np.sort(y, 1)):
         return "each sample has the same values in other places, as with padding on the other side"
-    return f"{np.mean(a != b):.1%} of the values differ"
+    return None
 
 
 def describe_targets(a: np.ndarray, b: np.ndarray) -> str | None:

@@ -174,6 +174,7 @@ class OnnxProgram:
         except DivergenceError:
             raise
         except Exception as error:
+            raise_if_ours(error)
             raise DivergenceError(
                 f"{self._path.name} failed as a whole on {side}: {summary(error)}\n"
                 "Try that side with optimise=off."
@@ -246,6 +247,7 @@ class OnnxProgram:
         except DivergenceError:
             raise
         except Exception as error:
+            raise_if_ours(error)
             raise ReplayError(summary(error)) from error
         return {
             Slot(*rerun.key, "output", str(n or "")): Array.of(np.asarray(r))

@@ -144,7 +144,7 @@ def test_outputs_inherit_a_bounded_multiple_of_their_inputs_gap(given, close, fa
         assert gaps((recording(), recording({"a": moved(Y, gap)}, moved(X, given)))) == expected
 
 
-@pytest.mark.parametrize(("outputs", "close", "far"), [(1e-6, 0.15, 0.3), (1e-2, 0.35, 0.6)])
+@pytest.mark.parametrize(("outputs", "close", "far"), [(1e-6, 0.15, 0.3), (2.5e-3, 0.35, 0.6)])
 def test_gradients_may_jump_as_behind_a_kink_and_no_further(outputs, close, far):
     def step(gap):
         a = recording(weight_gradients={"w": G}, dtype="bfloat16" if outputs > 1e-3 else "float32")

@@ -5,13 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 from divergence.diagnosis.checks.drift import Drift, Kind
 from divergence.diagnosis.gaps import Gap
+from divergence.diagnosis.ledger import Ledger
+from divergence.diagnosis.verdict import Summary
 from divergence.numerics import sketch, thresholds
-from divergence.numerics.formats import format_of
+from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.measure import IDENTICAL, Difference
 from divergence.numerics.sketch import Sketch
+from divergence.reasons import Reason
+from divergence.terms import Phase
+from divergence.trace.result import Finding
 from divergence.trace.schema import Stored
 
 
@@ -37,37 +43,69 @@ def apart(a: Stored, b: Stored) -> Difference:
 
 
 class Series:
-    """Where the sides' forms differ, as between layouts of ranks, some tensors are not alike even when healthy.
+    """What the checks of two scripts' summaries share, and how they write to the ledger of the step at hand.
 
-    Those show themselves in the steps that were judged by layer, and are left out from then on.
+    If `forms_differ`, the sides are two models or two layouts of ranks, and some of their tensors are not alike
+    even when healthy. Those show themselves in the steps that were judged by layer, and are left out from then on.
     """
 
-    def __init__(self, forms_differ: bool) -> None:
-        self.drift, self.forms_differ = Drift(), forms_differ
+    def __init__(self, summary: Summary, forms_differ: bool) -> None:
+        self.summary, self.forms_differ, self.drift = summary, forms_differ, Drift()
+        self.drift.can_jump = summary.can_jump
+        self.dtype = coarsest([summary.dtype, *(side.noise_dtype for side in summary.result.header.sides)])
         self.held_until: dict[str, int] = {}  # the kinds that have drifted too far, and their last good step
+        self.step, self.ledger = 0, Ledger()
         self._unlike: set[Hashable] = set()
+        self._has_jumped = False
 
-    def is_comparable(self, series: Hashable, is_alike: bool, was_judged: bool) -> bool:
-        if self.forms_differ and was_judged and not is_alike:
-            self._unlike.add(series)
+    def start(self, step: int) -> None:
+        self.step, self.ledger = step, Ledger()
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether the numbers may differ because of what came before. An allowed finding explains only its own step."""
+        earlier = (f for f in self.summary.findings + self.ledger.findings if f.step <= self.step)
+        return self._has_jumped or any(
+            f.step == self.step or f.cause not in self.summary.allow for f in earlier
+        )
+
+    def is_comparable(self, series: Hashable) -> bool:
         return series not in self._unlike
 
-    def doubt(
-        self,
-        kind: Kind,
-        series: Hashable,
-        difference: Difference,
-        dtype: str | None,
-        step: int,
-        was_judged: bool,
-    ) -> Gap | None:
-        """None if it is no jump. One that `was_judged` elsewhere only shows how far the sides have come."""
-        limit = self.drift.limit(kind, series, dtype)
+    def note_unlike(self, series: Hashable, was_judged: bool) -> None:
+        if self.forms_differ and was_judged:
+            self._unlike.add(series)
+
+    def jumps(
+        self, kind: Kind, series: Hashable, what: str, difference: Difference, was_judged: bool
+    ) -> bool:
+        """Whether it jumps for no known reason. One that `was_judged` by layer only shows how far the sides have come."""
+        limit = self.drift.limit(kind, series, self.dtype)
         doubt = None if difference.identical else self.drift.doubt(kind, series, difference, limit)
-        if not self.is_comparable(series, doubt in (None, Gap.DRIFTED), was_judged):
-            return Gap.OTHER_FORM
-        if doubt is Gap.DRIFTED:
-            self.held_until.setdefault(kind, max(step - 1, 0))
+        is_jump = doubt in (Gap.NO_CONTROL, Gap.MULTIPLE)
+        if is_jump:
+            self.note_unlike(series, was_judged)
+        if not self.is_comparable(series):
+            self.ledger.skip(f"{what} at the later steps", Gap.OTHER_FORM)
+            return False
         if math.isfinite(difference.gap):
             self.drift.note(series, difference)
-        return None if was_judged and doubt is not Gap.DRIFTED else doubt
+        if doubt is Gap.DRIFTED and not self.is_explained:
+            self.held_until.setdefault(kind, max(self.step - 1, 0))
+            self.ledger.skip(f"the {kind} from step {self.step} on", doubt)
+        return is_jump and not (was_judged or self.is_explained)
+
+    def enter_jump(self, what: str, difference: Difference) -> None:
+        """For one whose cause only the layers of this step could show."""
+        self._has_jumped = True
+        self.ledger.skip(f"{what} at step {self.step}", Gap.SUMMARY_JUMP, error=difference.gap)
+        if not self.summary.is_blocked:
+            self.summary.unsettled = self.step, 0
+            self.summary.light.add((self.step, 0))
+
+    def find(
+        self, model: str, phase: Phase, reason: Reason, detail: str, layer: str = "", **fields: Any
+    ) -> None:
+        found = Finding(layer, 0, phase, reason, self.step, model=model, detail=detail, **fields)
+        found.type = "" if layer else model
+        self.ledger.add([found])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from divergence.diagnosis.checks.optimizer import other_loop_settings, other_options
 from divergence.diagnosis.checks.summaries.series import Series, apart, numbers
+from divergence.diagnosis.checks.weight_moves import LOOK_AT_THE_STEP
 from divergence.numerics import summary, thresholds
 from divergence.numerics.formats import FORMATS, coarsest, format_of
 from divergence.numerics.limits import Limit
@@ -38,23 +40,6 @@ def other_facts(a: UpdateSummary, b: UpdateSummary) -> list[tuple[Reason, str]]:
     return found
 
 
-def first_other_norm(
-    series: Series, name: Hashable, a: UpdateSummary, b: UpdateSummary, dtype: str | None
-) -> tuple[str, Difference] | None:
-    """The last weight whose gradient's norm has jumped. That shows a fault that is small in the whole."""
-    mine, theirs = (dict(zip(each.names or (), summary.unpack_norms(each.norms))) for each in (a, b))
-    negligible = Limit.nominal(dtype).rel * float(np.linalg.norm(list(theirs.values())))
-    found = None
-    for weight in (weight for weight in theirs if weight in mine):
-        x, y = float(mine[weight]), float(theirs[weight])
-        difference = Difference(distance=abs(x - y), scale=x, other_scale=y, estimated=True)
-        if difference.distance > negligible and series.drift.has_other_norm((name, weight), difference):
-            found = weight, difference
-        if np.isfinite(difference.gap):
-            series.drift.note((name, weight), difference)
-    return found
-
-
 @dataclass
 class Moves:
     """Where each side's weights began, and where they were after the latest step."""
@@ -79,3 +64,78 @@ class Moves:
         return Difference(
             distance=distance, scale=scale, other_scale=other_scale, nonfinite=nonfinite, estimated=True
         ), drift
+
+
+class UpdateCheck:
+    def __init__(self, series: Series) -> None:
+        self._series = series
+        self._moves: dict[Hashable, Moves] = {}
+
+    def run(self, a: UpdateSummary, b: UpdateSummary, name: Hashable, by_layer: bool) -> None:
+        series = self._series
+        for reason, detail in other_facts(a, b):
+            series.find(b.model, "optimizer", reason, detail, confirmed=True, order=-1)
+        # Between two processes, a recording has each call's gradients. Only this has those that the step used.
+        was_judged = by_layer and series.forms_differ
+        self._gradients(a, b, name, by_layer, was_judged)
+        if a.weights and b.weights:
+            series.summary.differs |= not apart(a.weights, b.weights).identical
+            self._weights(a, b, name, was_judged)
+        if a.buffers and b.buffers:
+            difference = apart(a.buffers, b.buffers)
+            if series.jumps("weights", (name, "buffers"), "the buffers", difference, by_layer):
+                series.enter_jump("the buffers", difference)
+
+    def _gradients(
+        self, a: UpdateSummary, b: UpdateSummary, name: Hashable, by_layer: bool, was_judged: bool
+    ) -> None:
+        series, drift = self._series, self._series.drift
+        if not (a.gradients and b.gradients):  # then they are as far apart as kinks can take them
+            drift.note_kind(
+                "gradients", min(math.sqrt(drift.widest("outputs")) or thresholds.LAST_BITS, thresholds.GROSS)
+            )
+            return
+        difference, is_lost = apart(a.gradients, b.gradients), drift.is_lost("gradients", (name, "gradients"))
+        of_one_weight = self._other_norm(a, b, name)
+        if series.jumps("gradients", (name, "gradients"), "the gradients", difference, was_judged):
+            series.enter_jump("the gradients", difference)
+        # Where an index flips, an expert may get no gradient at all.
+        elif of_one_weight and not (is_lost or by_layer or drift.can_jump or series.is_explained):
+            series.enter_jump(*of_one_weight)
+        if math.isfinite(difference.gap) and series.is_comparable((name, "gradients")):
+            drift.note_kind("gradients", difference.gap)
+
+    def _other_norm(
+        self, a: UpdateSummary, b: UpdateSummary, name: Hashable
+    ) -> tuple[str, Difference] | None:
+        """The last weight whose gradient's norm has jumped. That shows a fault that is small in the whole."""
+        mine, theirs = (
+            dict(zip(each.names or (), summary.unpack_norms(each.norms).tolist())) for each in (a, b)
+        )
+        negligible = Limit.nominal(self._series.dtype).rel * math.hypot(*theirs.values())
+        drift, found = self._series.drift, None
+        for weight in (weight for weight in theirs if weight in mine):
+            x, y = mine[weight], theirs[weight]
+            difference = Difference(distance=abs(x - y), scale=x, other_scale=y, estimated=True)
+            if difference.distance > negligible and drift.has_other_norm((name, weight), difference):
+                found = f"the gradient of {weight}", difference
+            if math.isfinite(difference.gap):
+                drift.note((name, weight), difference)
+        return found
+
+    def _weights(self, a: UpdateSummary, b: UpdateSummary, name: Hashable, was_judged: bool) -> None:
+        series, drift = self._series, self._series.drift
+        starts = [a.weights_before, b.weights_before] if a.weights_before and b.weights_before else None
+        if starts or name not in self._moves:
+            start = [numbers(weights).projections for weights in starts or (a.weights, b.weights) if weights]
+            self._moves[name] = Moves(start, start)
+        difference, weights_gap = self._moves[name].step(a, b, gradients_differ=drift.widest("gradients") > 0)
+        if series.jumps("updates", (name, "moves"), "the weights' moves", difference, was_judged):
+            detail = (
+                f"all before the step agrees, but the weights' moves are {100 * difference.gap:.3g}% apart"
+            )
+            series.find(
+                b.model, "optimizer", "script_step", f"{detail}; {LOOK_AT_THE_STEP}", difference=difference
+            )
+        if math.isfinite(weights_gap) and series.is_comparable((name, "moves")):
+            drift.note_kind("weights", weights_gap)

@@ -23,6 +23,8 @@ from divergence.sides.torch.observe.tensor_summaries import summarise
 from divergence.trace.schema import Clipping, Stored
 from divergence.trace.summaries import BACKWARD, CallSummary, LossSummary, UpdateSummary
 
+_MOST_LABELS = 1024
+
 
 def _of_a_structure(structure: Any) -> dict[str, Stored]:
     """Its tensors, and its other values that can be compared."""
@@ -61,6 +63,7 @@ class Follower:
         self._probes: dict[int, _Probe] = {}  # by the id of the optimizer's first weight
         self._tokens: torch.Tensor | None = None  # those of the latest call, on the host
         self._by_layer = False  # the latest call has a recording too
+        self._has_evaluated = False
         self._loss_scale: float | None = None
         self._clipping: Clipping | None = None
         self._stepping: tuple[weakref.ref[torch.optim.Optimizer], UpdateSummary, _Probe | None] | None = None
@@ -114,6 +117,10 @@ class Follower:
         loss = LossSummary(
             function, torch.is_grad_enabled(), self._by_layer, options, _of_tensors(targets), number(result)
         )
+        if not (loss.with_gradients or self._has_evaluated):
+            self._has_evaluated = True
+            whole_numbers = ((k, v) for k, v in targets if v.dtype == torch.int64 and tensors.is_dense(v))
+            loss.labels = {name: labels.flatten()[:_MOST_LABELS].tolist() for name, labels in whole_numbers}
         self._steps.current.losses.append(loss)
 
     def scaled(self, scale: float) -> None:
