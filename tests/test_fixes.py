@@ -39,14 +39,14 @@ def test_tf32_goes_off_under_a_global_setting_and_old_flags_stay_readable():
             torch.backends.fp32_precision = before
 
 
-AWKWARD = ["it's", 'a "b"', "x y\n); print(1", "ü"]
+AWKWARD = ["long" * 20, "it's", 'a "b"', "x y\n); print(1", "ü"]
 
 
 def test_layer_names_stay_text_in_the_lines():
     model = zoo.chain(**{name: torch.nn.Linear(2, 2) for name in [*AWKWARD, "untouched"]}).half()
     lines = Fix("dtype=float32", 1, tuple((name, "float16") for name in AWKWARD)).lines("cpu+dtype=float16")
     exec("\n".join(lines), {"torch": torch, "model": model})
-    assert [layer.weight.dtype for layer in model] == [torch.float32] * 4 + [torch.float16]
+    assert [layer.weight.dtype for layer in model] == [torch.float32] * 5 + [torch.float16]
     assert model(torch.ones(2).half()).dtype == torch.float16
 
 

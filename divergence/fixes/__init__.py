@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from dataclasses import dataclass
 
 from divergence.errors import DivergenceError
 from divergence.fixes import keras_lines, torch_lines
 from divergence.spec import CHOICES, KERAS_BACKENDS, ONEDNN_ISA, SideSpec
 
+_WIDTH = 65
 _VARIABLES = {"hashseed": "PYTHONHASHSEED", "isa": "ATEN_CPU_CAPABILITY"}
 
 
@@ -56,16 +56,12 @@ class Fix:
 def _for_each(names: list[str], call: str) -> list[str]:
     if len(names) < 2:
         return [call.replace("(name", f"({name!a}", 1) for name in names]
-    words = ", ".join(
-        ascii(name).replace(" ", r"\x20") for name in names
-    )  # a line may break only between names
-    rows = textwrap.wrap(
-        f"for name in [{words}]:",
-        66,
-        subsequent_indent=" " * 8,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    rows = [f"for name in [{names[0]!a},"]
+    for name in names[1:]:  # a line may break only between names
+        if len(f"{rows[-1]} {name!a},") > _WIDTH:
+            rows.append(" " * 7)
+        rows[-1] += f" {name!a},"
+    rows[-1] = rows[-1].removesuffix(",") + "]:"
     return [*rows, f"    {call}"]
 
 
