@@ -91,7 +91,8 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     "amplified": Meaning(
         "amplified",
-        "Compute this layer and those before it in a wider dtype, or rewrite it in a better-conditioned form.",
+        "Compute this layer and those before it in a wider dtype, or rewrite it in a better-conditioned "
+        "form.",
     ),
     "tolerance": Meaning(
         "tolerance", "Loosen the tolerance, or drop it to learn whether rounding explains the difference."

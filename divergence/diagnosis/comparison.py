@@ -1,4 +1,4 @@
-"""The one diagnosis. The results say whether two sides agree, and the layers say where they do not and why."""
+"""The one diagnosis. The results say whether two sides agree, and the layers say where and why not."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is known about one step. Every line starts as unknown, and nothing that is entered can be taken back."""
+"""What is known about one step. Every line starts as unknown, and no entry can be taken back."""
 
 from __future__ import annotations
 

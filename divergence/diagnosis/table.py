@@ -1,4 +1,4 @@
-"""What a report shows of one step: the outputs, each call's errors and limit, and what could hide in those."""
+"""What a report shows of one step: the outputs, each call's errors and limit, and what those could hide."""
 
 from __future__ import annotations
 

@@ -138,7 +138,7 @@ def inherited_limit(gap: float, gain: float) -> float:
 def is_multiple(difference: Difference, noise: float = 0.0, least: float = 0.0) -> bool:
     """Whether one tensor is the other with another sign or size. Rounding adds noise, which does neither.
 
-    That says nothing of a tensor that is mostly noise: `noise` is how far a control moved it, as `gap` counts.
+    That says nothing of a tensor that is mostly noise: `noise` is the `gap` by which a control moved it.
     The sizes must differ by the share `least`, if that is more than usual.
     """
     larger = max(difference.scale, difference.other_scale)

@@ -1,6 +1,6 @@
 """A sketch that is cheap enough for every step of a script, and that adds up over tensors and over shards.
 
-A tensor is taken as a matrix, and multiplied on both sides by seeded signs. Those are two plain products, so a
+A tensor is taken as a matrix, and multiplied on both sides by seeded signs. Those are plain products, so a
 framework can make them on the tensor's own device. Stored traces depend on every constant here.
 """
 
@@ -36,7 +36,7 @@ def _flat_positions(sizes: Sequence[int], held: Sequence[np.ndarray]) -> np.ndar
 
 
 def signs(shape: tuple[int, ...], axes: Iterable[shards.Axis] = ()) -> tuple[np.ndarray, np.ndarray]:
-    """`left @ piece @ right` is the sketch of a rank's piece, reshaped to fit. `shape` is the whole tensor's."""
+    """`left @ piece @ right` is the sketch of a rank's piece, reshaped to fit. `shape` is of the whole."""
     held = shards.positions(shape, axes)
     split = min(range(len(shape) + 1), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
     rows, columns = _flat_positions(shape[:split], held[:split]), _flat_positions(shape[split:], held[split:])

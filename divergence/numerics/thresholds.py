@@ -1,6 +1,6 @@
-"""Every number that can decide a verdict. Numbers that only choose words or bound the work stay with their code.
+"""Every number that can decide a verdict. Those that only choose words or bound work stay with their code.
 
-A `Most` is loosened by making it larger, and a `Least` by making it smaller. `make test-thresholds` loosens each
+A `Most` is loosened by making it larger, and a `Least` by making it smaller. `make test-thresholds` loosens
 one tenfold and requires a test to fail. A section's *margin* is the largest share of its limit that a healthy
 case took up, as `make margins` prints it; docs/benchmarks.md lists the cases.
 """
@@ -108,7 +108,7 @@ UPDATE_FLOAT64: Most = 1e-9
 UPDATE_WORST_ELEMENT: Most = 16
 # The share of a step that the weights' dtype may lose.
 LOST_UPDATE: Most = 0.25
-# With equal gradients, all weights together must move alike to this share, plus so many times the gradients' gap.
+# With equal gradients, all weights together must move alike to this share, plus this many gradients' gaps.
 MOVES: Most = 1e-3
 MOVES_PER_GRADIENT_GAP: Most = 10
 # The same under Adam, once the gradients differ at all, and for one weight by itself.

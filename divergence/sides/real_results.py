@@ -1,4 +1,4 @@
-"""Adds to a watched pass what its side gives with nothing attached, as the user's own program would run it."""
+"""Adds to a watched pass what its side gives with nothing attached, as the user's program would run it."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ def as_leader(whole: Pass, part: Recording, window: Window, store: Store) -> Pas
 def _item_of_its_row(
     slot: Slot, whole: dict[Slot, Entry], part: dict[Slot, Entry], window: Window
 ) -> Entry | None:
-    """For an item of a list that has one for each row, such as a label: that row's item in the whole batch."""
+    """For an item of a list with one for each row, such as a label: that row's item in the whole batch."""
     names = slot.path.split(".")
     for at in (at for at, name in enumerate(names) if name.isdigit() and len(window.rows) < window.all_rows):
 

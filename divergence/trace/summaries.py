@@ -23,7 +23,7 @@ class CallSummary:
     with_gradients: bool = False
     by_layer: bool = False  # it has a recording too
     training: bool = False
-    # Whether each layer with dropout or statistics is in train mode. In a file, None is "as in its last call".
+    # Whether each layer with dropout or statistics is in train mode. In a file, None is "as before".
     modes: dict[str, bool] | None = None
     dtype: str | None = None  # that of autocast, if it is on
     continues: bool = False  # its tokens are those of the call before, and one more
@@ -44,7 +44,7 @@ class LossSummary:
 
 @dataclass
 class UpdateSummary:
-    """One step of an optimizer. A shard counts as often as there are shards, so the ranks' mean is the whole."""
+    """One optimizer step. A shard counts as often as there are shards, so the ranks' mean is the whole."""
 
     model: str
     options: dict[str, str] = field(default_factory=dict)

@@ -142,7 +142,7 @@ def _again(trace: Trace, option: str, step: int) -> str:
 
 
 def _lone_calls(summary: Summary, a: StoredSide, b: StoredSide, lone: Iterable[tuple[int, int]]) -> None:
-    """What only one trace has, where a trace has no summaries. That is expected before a resumed run starts."""
+    """What only one trace has, where there are no summaries. That is expected before a resumed run starts."""
     first, last = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
     open_ended = a.steps[0] != b.steps[0] or a.trace.header.follows or b.trace.header.follows
     groups: dict[Gap, list[str]] = {}

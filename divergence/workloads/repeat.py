@@ -170,7 +170,7 @@ class _Repeater:
         return True
 
     def _fresh_runner(self) -> Runner:
-        """It loads the model by itself, and then takes the first run's weights, so that other faults show too."""
+        """It loads the model by itself, and then takes the first run's weights, so other faults show too."""
         runner, ledger = self._runners.open(self._side, fresh=True), Ledger()
         self._main.reset()
         ledger.add(other_loads(self._main.fingerprints(), runner.fingerprints()))

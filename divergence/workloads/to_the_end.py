@@ -26,7 +26,7 @@ def follow(
     rank: int = 0,
     until: int | None = None,
 ) -> None:
-    """Each side is one trace or, where `forms_differ`, those of all its ranks. Nothing counts after step `until`."""
+    """Each side is one trace or, where `forms_differ`, those of all its ranks. It ends after step `until`."""
     has_ranks = any(len(ranks) > 1 for ranks in sides)
     a, b = (
         steps.joined([rank.summaries() for rank in ranks]) if has_ranks else ranks[0].summaries()

@@ -130,7 +130,7 @@ def _carry_cache(before: Recording, leader: Recording) -> None:
 
 
 def _calls_with_values(cut: Recording, whole: Recording, ledger: Ledger) -> set[CallKey]:
-    """The other entries are the follower's own, so their equal bits are no evidence. The ledger is told of those."""
+    """The other entries are the follower's own, so their equal bits are no evidence. The ledger is told."""
     compared = {e.slot.call_key for e in cut.role("output") if e.tensor.ref}
     compared |= {cut.calls[e.owner].key for e in cut.entries if e.is_own_work and e.tensor.ref}
     if others := [call.layer for call in cut.calls if call.key not in compared]:

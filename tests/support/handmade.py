@@ -1,4 +1,4 @@
-"""Recordings made by hand, and a runner of NumPy arrays, so that one check can be tested with no framework."""
+"""Recordings made by hand and a runner of NumPy arrays, to test one check with no framework."""
 
 from dataclasses import replace
 
@@ -60,7 +60,7 @@ def recording(
     outputs=None, x=X, *, gradients=None, weights=None, weight_gradients=None, updates=None,
     dtype="float32", light=False, control=None, ops=("mm",), **fields,
 ):  # fmt: skip
-    """A chain of layers, from the `outputs` of each by its name. `gradients` has what comes back into each layer
+    """A chain of layers, from the `outputs` of each by its name. `gradients` has what comes back into each
     from the end, and under "" what comes out of the first. The weights belong to the first layer.
     """
     outputs = {"a": Y} if outputs is None else outputs
@@ -143,7 +143,7 @@ def blocked_by(result):
 class ArrayRunner:
     """Holds a recording whose layers had the other side's inputs, and knows their results in float64.
 
-    `noise(amplitude)` is how far noise of that amplitude moves a result. `wrong_op` is what an inspection finds.
+    `noise(amplitude)` is how far such noise moves a result. `wrong_op` is what an inspection finds.
     """
 
     def __init__(self, made, truth, noise, constants_lean=0.0, wrong_op=None):

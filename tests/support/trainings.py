@@ -1,12 +1,17 @@
 """Small trainings as people write them, on either of two sets of kernels, with a fault from any step on."""
 
+import json
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
 
 import divergence
 from tests.support.faults import GradientTimes
@@ -78,8 +83,8 @@ class Training:
     seed: int = 0
     one_batch: bool = False  # so the loss falls until it is all rounding
 
-    def run(self, path, other_kernels, fault=None, first_faulty_step=0):
-        """Records it if there is a `path`. Gives the outputs, loss, gradients and weights of each step."""
+    def run(self, path, other_kernels, fault=None, first_faulty_step=0, layout=None):
+        """Records it at `path`. Without one, it gives each step's outputs, loss, gradients and weights."""
         torch.manual_seed(self.seed)
         body, features = _body(self.body)
         layers = {
@@ -92,6 +97,10 @@ class Training:
         model = nn.Sequential()
         for name, layer in layers.items():
             model.add_module(name, layer)
+        called, rows = model, slice(None)
+        if layout:  # on ranks that each have every nth row
+            called = DistributedDataParallel(model) if layout == "ddp" else fully_shard(model)
+            rows = slice(dist.get_rank(), None, dist.get_world_size())
         optimizer, teacher = OPTIMIZERS[self.optimizer](model.parameters()), torch.randn(192, 5) / 14
         data, results = torch.Generator().manual_seed(self.seed), []
         with (
@@ -102,18 +111,19 @@ class Training:
             for step in range(self.steps):
                 x = torch.randn(self.rows, 3, 8, 8, generator=data.manual_seed(0) if self.one_batch else data)
                 now = fault if step >= first_faulty_step else None
-                results.append(self._step(model, optimizer, x, x.flatten(1) @ teacher, now))
+                truth = (x.flatten(1) @ teacher).roll(int(now == "labels shifted"), 0)
+                self._step(model, called, optimizer, x[rows], truth[rows], now, None if path else results)
             with torch.no_grad():
-                model.eval()(x)
+                called.eval()(x[rows])
         return results
 
-    def _step(self, model, optimizer, x, truth, fault):
+    def _step(self, model, called, optimizer, x, truth, fault, results):
         model.train(fault != "eval mode")
         model.middle.change = LAYER_FAULTS.get(fault)
         x = {"other data": x.flip(-1), "data scaled": x * 1.05}.get(fault, x)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
-            scores = model(x).float()
-        loss = LOSSES[self.loss](scores, truth.roll(1, 0) if fault == "labels shifted" else truth)
+            scores = called(x).float()
+        loss = LOSSES[self.loss](scores, truth)
         loss = loss * {"loss negated": -1, "loss times 1.3": 1.3}.get(fault, 1)
         if fault != "no zero_grad":
             optimizer.zero_grad()
@@ -127,14 +137,20 @@ class Training:
         if fault != "step skipped":
             optimizer.step()
         if fault == "weights shrunk":
-            model.head.weight.data *= 0.7
-        gradients = [weight.grad.clone() for weight in model.parameters()]
-        return {
-            "outputs": [scores.detach()],
-            "loss": [loss.detach()],
-            "gradients": gradients,
-            "weights": [w.detach().clone() for w in model.parameters()],
-        }
+            with torch.no_grad():
+                model.head.weight.mul_(0.7)
+        if results is not None:
+            gradients, weights = (
+                [t.detach().clone() for t in each] for each in zip(*((w.grad, w) for w in model.parameters()))
+            )
+            results.append(
+                {
+                    "outputs": [scores.detach()],
+                    "loss": [loss.detach()],
+                    "gradients": gradients,
+                    "weights": weights,
+                }
+            )
 
 
 def healthy_trainings(steps):
@@ -151,3 +167,10 @@ def healthy_trainings(steps):
         )
         for n, (body, optimizer, half) in enumerate(kinds)
     ]
+
+
+if __name__ == "__main__":  # under torchrun
+    dist.init_process_group("gloo")
+    for fields, layout, path, fault, first in json.loads(sys.argv[1]):
+        Training(**fields).run(path, True, fault, first, layout)
+    dist.destroy_process_group()

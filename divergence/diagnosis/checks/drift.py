@@ -1,4 +1,4 @@
-"""How far apart results may be where no control says so. Rounding parts two runs gradually; a fault is a jump."""
+"""How far apart results may be where no control says so: rounding parts runs gradually, and a fault jumps."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ _MADE_FROM: dict[Kind, tuple[Kind, ...]] = {
 
 
 class Drift:
-    """Remembers the widest gap so far of each kind of result, and of each series: one result, step by step."""
+    """Remembers the widest gap so far of each kind of result, and of each series (one result over time)."""
 
     def __init__(self) -> None:
         self.can_jump = False  # whether the model picks indices or has thresholds, which a last bit can flip
         self._kinds: dict[Kind, float] = defaultdict(float)
         self._gaps: dict[Hashable, float] = defaultdict(float)
+        self._latest: dict[Hashable, float] = defaultdict(float)  # of each series, and of each kind
         self._norm_changes: dict[Hashable, float] = defaultdict(float)
 
     def widest(self, kind: Kind) -> float:
@@ -38,16 +39,21 @@ class Drift:
 
     def note_kind(self, kind: Kind, gap: float) -> None:
         """`gap` is that of all results of the kind together, so one that is all rounding weighs little."""
-        self._kinds[kind] = max(self._kinds[kind], gap)
+        self._kinds[kind], self._latest[kind] = max(self._kinds[kind], gap), gap
 
     def note(self, series: Hashable, difference: Difference) -> None:
-        self._gaps[series] = max(self._gaps[series], difference.gap)
+        self._gaps[series], self._latest[series] = max(self._gaps[series], difference.gap), difference.gap
         self._norm_changes[series] = max(self._norm_changes[series], difference.norm_change)
 
     def is_lost(self, kind: Kind, series: Hashable) -> bool:
-        """Whether it has drifted too far to show a fault, or what it is made from has."""
-        before = KINDS[1 : KINDS.index(kind)] if kind != "weights" else ("outputs",)
-        return max(self._gaps[series], *(self._kinds[each] for each in before)) > thresholds.DRIFT_LOST
+        """Whether it is too far apart to show a fault, or what it is made from is.
+
+        Outputs and weights that have parted stay so. Gradients may be far apart for a step, behind a kink.
+        """
+        gaps = [self._kinds["weights"], self._kinds["outputs"], self._latest[series]]
+        gaps += [self._gaps[series]] if kind in ("weights", "outputs") else []
+        gaps += [self._latest["gradients"]] if kind == "updates" else []
+        return max(gaps) > thresholds.DRIFT_LOST
 
     def limit(self, kind: Kind, series: Hashable, dtype: str | None, flipped: float = 0.0) -> float:
         """`flipped` is how far apart the indices are that this step picked."""

@@ -213,7 +213,7 @@ class GrowthCheck:
         control, margin = self._controls.get(slot), control_margin(pair.sides[1].entries[slot].tensor.size)
         is_current = any(side.entries[slot].control for side in pair.sides)
         control = control or _assumed_control(pair, calls, phase, slot, own, kinked)
-        # An inherited error can lie along a layer's most sensitive direction, where the control's noise does not.
+        # An inherited error can lie along a layer's most sensitive direction, unlike the control's noise.
         sensitive = thresholds.LAYER_GAIN if phase == "forward" else thresholds.GRADIENT_GAIN
         if slot in self._controls and not is_current:
             systematic = sensitive

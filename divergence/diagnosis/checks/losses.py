@@ -33,7 +33,7 @@ class OutputErrors:
         self.element = max(self.element, difference.distance / math.sqrt(size or 1))
 
     def loss_limit(self, size: float, dtype: str | None) -> float:
-        """How far apart two losses of that size may be. One that is all rounding has the outputs' own error."""
+        """How far apart two losses of that size may be. One that is all rounding has the outputs' error."""
         rounding = max(thresholds.LOSS, thresholds.CLEARLY * Limit.nominal(dtype).rel)
         share = max(rounding, inherited_limit(self.gap, thresholds.SCRIPT_GAIN))
         return max(share * size, thresholds.LOSS_PER_OUTPUT_ERROR * self.element)
@@ -63,7 +63,7 @@ class LossCheck:
         self._first_loss = a if self._first_loss is None else self._first_loss
         detail = None
         if a is not None and b is not None:
-            # Late in a training the loss can be all noise, so there it must move on the scale that it began on.
+            # Late in a training the loss can be all noise, so it must move on the scale that it began on.
             size = max(min(abs(a), abs(b)), abs(self._first_loss or 0.0) if drifted else 0.0)
             detail = other_loss(a, b, errors.loss_limit(size, dtype))
         limit = thresholds.CLEARLY * Limit.nominal(dtype).rel + thresholds.SCRIPT_GAIN * errors.gap

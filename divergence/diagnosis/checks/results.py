@@ -1,6 +1,6 @@
 """Whether what the two sides really give agrees: outputs, gradients, updates and state.
 
-This knows no workload, and takes nothing on trust from the layers. A result agrees if it has half of its digits,
+This knows no workload, and takes nothing on trust from the layers. A result agrees if it has half its digits,
 or is as close as a rounding control's. Where no control covers it, it must not jump; drift.py has that rule.
 """
 
@@ -242,7 +242,7 @@ class _Step:
         return self._together[series]
 
     def _settle_whole_numbers(self, slot: Slot) -> None:
-        """A label or a count flips with the least rounding, so later on the other outputs must speak for it."""
+        """A label or a count flips with the least rounding, so at later steps the other outputs decide."""
         difference = self._difference(slot)
         if difference.gap <= self._floor:
             self._ledger.agree(slot, difference.gap, self._floor)

@@ -9,7 +9,8 @@ import numpy as np
 from divergence.diagnosis.pair import Pair
 from divergence.numerics import thresholds
 from divergence.numerics.formats import FORMATS, format_of
-from divergence.numerics.limits import Limit
+from divergence.numerics.limits import Limit, is_multiple
+from divergence.numerics.measure import Difference
 from divergence.numerics.sketch import Sketch, resolution
 from divergence.terms import Slot
 from divergence.trace.result import Finding
@@ -118,7 +119,12 @@ def _moves_apart(before: Pair, old: Weights, new: Weights, limit: float) -> floa
     unit = max(f.unit if (f := format_of(before.coarsest_precision)) else 0.0, FORMATS["float32"].unit)
     rounding = thresholds.WEIGHT_ROUNDINGS * unit * math.hypot(*(both[0].norm for both in new.values()))
     apart, move = float(np.linalg.norm(a - b)), float(max(map(np.linalg.norm, (a, b))))
-    return apart / move if apart > limit * move + rounding else None
+    if apart <= limit * move + rounding:
+        return None
+    # A part of one weight may be all rounding, as the keys' bias is, and Adam then steps it anywhere.
+    norms = [float(np.linalg.norm(each)) for each in (a, b)]
+    is_gross = is_multiple(Difference(distance=apart, scale=norms[0], other_scale=norms[1]))
+    return apart / move if limit < thresholds.MOVES_OF_ONE_WEIGHT or is_gross else None
 
 
 def _changed_on_one_side(before: Pair, old: Weights, new: Weights) -> list[Finding]:

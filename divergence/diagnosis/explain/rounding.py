@@ -1,4 +1,4 @@
-"""Why outputs differ though no layer is at fault: a tie that broke the other way, or rounding that was magnified."""
+"""Why outputs differ though no layer is at fault: a tie that broke the other way, or magnified rounding."""
 
 from __future__ import annotations
 

@@ -106,7 +106,7 @@ class Passes:
         """Unwatched if there is no sink. Otherwise only with `keep` do the parameters get a `.grad`.
 
         `lines` of Python change the model first. An `outcome` that is given is filled even if the pass fails.
-        The layers inside those of `whole` count as their own code. With `inference`, there are no gradients at all.
+        The layers inside those of `whole` count as their own code. With `inference`, gradients are off.
         """
         subject, job, side, outcome = self._subject, self._job, self._side, outcome or Outcome()
         compiled = self.compiled if compiles else {}

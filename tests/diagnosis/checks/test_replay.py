@@ -16,7 +16,7 @@ WITH_GIANTS[0, :4] = 2000
 
 
 def judged(made, truth=Y, floor=1e-9, loud=None, right=None, dtype="float32", ops=("mm",), **runner):
-    """Side 0 has the `right` result, by default the truth. Noise moves it by `floor`, or by `loud` if louder."""
+    """Side 0 has the `right` result, by default the truth. Noise moves it by `floor`, louder by `loud`."""
     a, b = (
         recording({"a": each}, dtype=dtype, ops=ops) for each in (truth if right is None else right, made)
     )

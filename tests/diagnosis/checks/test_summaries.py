@@ -48,8 +48,10 @@ def step_of(
         outputs={"": of(y(moved(outputs, noise))[rows])},
     )
     step = UpdateSummary(
-        "Net", {"lr": "0.1"}, stale_gradients=False, state_changed=False, gradients=of(gradient(moved(gradients, noise))),
-        names=("first", "last"), norms=summary.pack_norms([8 * first, 60]), weights_before=None if number else of(weights),
+        "Net", {"lr": "0.1"}, stale_gradients=False, state_changed=False,
+        gradients=of(gradient(moved(gradients, noise))),
+        names=("first", "last"), norms=summary.pack_norms([8 * first, 60]),
+        weights_before=None if number else of(weights),
         weights=of(weights + rate * moved(normal(seed=100 + number), noise) / 100),
     )  # fmt: skip
     return StepSummary(

@@ -119,7 +119,7 @@ class CallCheck:
     def _other_data(
         self, use: _Use, role: str, a: dict[str, Stored], b: dict[str, Stored]
     ) -> Iterator[tuple[str, Difference]]:
-        """The inputs or targets that differ, and that the script cannot have computed from earlier outputs."""
+        """The inputs or targets that differ, and that cannot have been computed from earlier outputs."""
         series = self._series
         outputs_gap = self._errors.gap if use.is_validation else series.drift.widest("outputs")
         for path, x, y in _paired(a, b) if self._has_same_inputs else ():

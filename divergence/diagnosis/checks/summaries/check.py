@@ -1,4 +1,4 @@
-"""Judges each step of two scripts by its summaries: exact facts always, and numbers while they hold together."""
+"""Judges each step of two scripts by its summaries: exact facts always, and numbers while they stay close."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from divergence.trace.summaries import BACKWARD, CallSummary, StepSummary
 class SummaryCheck:
     """Run it once the calls that were recorded by layer are in the summary.
 
-    If `forms_differ`, the sides are two models, or two layouts of ranks. The curves get every `stride`th step.
+    If `forms_differ`, the sides are two models or two layouts of ranks. The curves get every `stride`th step.
     """
 
     def __init__(self, summary: Summary, forms_differ: bool, rank: int = 0, stride: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Measures two summaries of a tensor, and holds the same tensor of step after step to the rule of drift.py."""
+"""Measures two summaries of a tensor, and holds the same tensor at every step to the rule of drift.py."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ def apart(a: Stored, b: Stored) -> Difference:
 class Series:
     """What the checks of two scripts' summaries share, and how they write to the ledger of the step at hand.
 
-    If `forms_differ`, the sides are two models or two layouts of ranks, and some of their tensors are not alike
-    even when healthy. Those show themselves in the steps that were judged by layer, and are left out from then on.
+    If `forms_differ`, the sides are two models or two layouts of ranks, and some of their tensors differ even
+    when healthy. Those show in the steps that were judged by layer, and are left out from then on.
     """
 
     def __init__(self, summary: Summary, forms_differ: bool) -> None:
@@ -63,7 +63,7 @@ class Series:
 
     @property
     def is_explained(self) -> bool:
-        """Whether the numbers may differ because of what came before. An allowed finding explains only its own step."""
+        """Whether an earlier fault may have set the numbers apart. An allowed one counts for its own step."""
         earlier = (f for f in self.summary.findings + self.ledger.findings if f.step <= self.step)
         return self._has_jumped or any(
             f.step == self.step or f.cause not in self.summary.allow for f in earlier
@@ -79,7 +79,7 @@ class Series:
     def jumps(
         self, kind: Kind, series: Hashable, what: str, difference: Difference, was_judged: bool
     ) -> bool:
-        """Whether it jumps for no known reason. One that `was_judged` by layer only shows how far the sides have come."""
+        """Whether it jumps for no known reason. One that `was_judged` by layer only adds to the drift."""
         limit = self.drift.limit(kind, series, self.dtype)
         doubt = None if difference.identical else self.drift.doubt(kind, series, difference, limit)
         is_jump = doubt in (Gap.NO_CONTROL, Gap.MULTIPLE)

@@ -20,7 +20,7 @@ from divergence.trace.summaries import UpdateSummary
 
 
 def other_facts(a: UpdateSummary, b: UpdateSummary) -> list[tuple[Reason, str]]:
-    """What differs, however far the weights have drifted. Each side has checked the last two against itself."""
+    """What differs, however far the weights have drifted. Each side checked the last two against itself."""
     found: list[tuple[Reason, str]] = []
     if detail := other_options(a.options, b.options) or other_loop_settings(a, b):
         found.append(("optimizer_options", detail))
@@ -75,7 +75,7 @@ class UpdateCheck:
         series = self._series
         for reason, detail in other_facts(a, b):
             series.find(b.model, "optimizer", reason, detail, confirmed=True, order=-1)
-        # Between two processes, a recording has each call's gradients. Only this has those that the step used.
+        # A recording has each call's gradients. Only the summary has those that the step used.
         was_judged = by_layer and series.forms_differ
         self._gradients(a, b, name, by_layer, was_judged)
         if a.weights and b.weights:
@@ -95,12 +95,12 @@ class UpdateCheck:
                 "gradients", min(math.sqrt(drift.widest("outputs")) or thresholds.LAST_BITS, thresholds.GROSS)
             )
             return
-        difference, is_lost = apart(a.gradients, b.gradients), drift.is_lost("gradients", (name, "gradients"))
+        difference = apart(a.gradients, b.gradients)
         of_one_weight = self._other_norm(a, b, name)
         if series.jumps("gradients", (name, "gradients"), "the gradients", difference, was_judged):
             series.enter_jump("the gradients", difference)
         # Where an index flips, an expert may get no gradient at all.
-        elif of_one_weight and not (is_lost or by_layer or drift.can_jump or series.is_explained):
+        elif of_one_weight and not (by_layer or drift.can_jump or series.is_explained):
             series.enter_jump(*of_one_weight)
         if math.isfinite(difference.gap) and series.is_comparable((name, "gradients")):
             drift.note_kind("gradients", difference.gap)
@@ -114,10 +114,17 @@ class UpdateCheck:
         )
         negligible = Limit.nominal(self._series.dtype).rel * math.hypot(*theirs.values())
         drift, found = self._series.drift, None
+        is_held, have_outputs_parted = (
+            not drift.is_lost("gradients", (name, "gradients")),
+            drift.is_lost("outputs", None),
+        )
         for weight in (weight for weight in theirs if weight in mine):
             x, y = mine[weight], theirs[weight]
             difference = Difference(distance=abs(x - y), scale=x, other_scale=y, estimated=True)
-            if difference.distance > negligible and drift.has_other_norm((name, weight), difference):
+            is_cut = not (x and y) and not have_outputs_parted
+            if difference.distance > negligible and (
+                is_cut or (is_held and drift.has_other_norm((name, weight), difference))
+            ):
                 found = f"the gradient of {weight}", difference
             if math.isfinite(difference.gap):
                 drift.note((name, weight), difference)

@@ -147,7 +147,10 @@ class GradientPairs:
             listed([state_name(e.layer, e.path) for e in each])
             for each in (self._lone[1 - side], unreached[side])
         )
-        detail = f"side {1 - side} trains {trained}, and no gradient reaches {cut_off} on side {side}, as if it were detached"
+        detail = (
+            f"side {1 - side} trains {trained}, and no gradient reaches {cut_off} on side {side}, "
+            "as if it were detached"
+        )
         return pair.finding(root, "backward", "code", detail=detail)
 
     def enter_rearranged(self, ledger: Ledger, dtype: str | None) -> None:

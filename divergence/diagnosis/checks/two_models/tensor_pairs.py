@@ -295,7 +295,7 @@ class TensorPairCheck:
         return finding
 
     def _from_an_export(self, finding: Finding, cut: Cut) -> Finding:
-        """Its nodes ran one by one with no optimisation. The format's own reference says whether they ran right."""
+        """Its nodes ran one by one, unoptimised. The format's own reference says whether they ran right."""
         done, finding = self._passes[1], replace(finding, side=1)
         made, truth = self._pair.sides[1].entries.get(cut.entry.slot), None
         if done.runner and made and made.tensor.ref:

@@ -40,7 +40,7 @@ class Follower:
     def before_call(
         self, model: Any, x: Any, training: bool, by_layer: bool, targets: Any = None
     ) -> CallSummary:
-        """Only a step of `fit` has `targets` and is in training at once. A script's own gradients are not seen."""
+        """Only a step of `fit` has `targets` while in training. A script's own gradients are not seen."""
         with_gradients = training and targets is not None
         call = CallSummary(
             type(model).__name__,

@@ -35,7 +35,7 @@ _UNTRACING = {
 
 
 def _loss_in(logs: Any) -> Any:
-    """Of a step's logs, only the loss moves gradually. A metric such as accuracy jumps with the least rounding."""
+    """Of a step's logs, only the loss moves gradually. A metric such as accuracy jumps with any rounding."""
     return {"loss": logs["loss"]} if isinstance(logs, Mapping) and "loss" in logs else {}
 
 

@@ -1,4 +1,4 @@
-"""Makes the summary of every call, loss and optimizer step of a script. It reads tensors, and changes none."""
+"""Summarises every call, loss and optimizer step of a script. It reads tensors, and changes none."""
 
 from __future__ import annotations
 
