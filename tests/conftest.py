@@ -20,8 +20,33 @@ from divergence import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# `make test` leaves out the tests whose ids start like this. They start processes, compile, or run for long.
+SLOW = (
+    "tests/builds/test_compiled.py",
+    "tests/cli/test_processes.py",
+    "tests/diagnosis/test_random_models.py",
+    "tests/language/test_generat",
+    "tests/report/test_report_browser.py",
+    "tests/repro/",
+    "tests/sides/frameworks/test_keras_2.py",
+    "tests/sides/frameworks/test_keras_backends.py",
+    "tests/sides/frameworks/test_keras_scripts.py",
+    "tests/sides/frameworks/test_pytensor.py",
+    "tests/sides/torch/loaders/test_compiled_models.py",
+    "tests/test_docs.py::test_the_story",
+    "tests/test_results_decide.py",
+    "tests/workloads/test_large.py",
+    "tests/workloads/test_run",
+    "tests/workloads/test_sharded.py",
+)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 def needs(*packages):
