@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 WORKLOADS = {"resnet": "ResNet-50", "gpt2": "distilgpt2"}
+OWN_PROCESS = ("scoring", "following", "large", "memory", "loop", "sharded")
 RESULT = Path(__file__).parents[1] / "fixtures" / "v1-result.h5"
 
 
@@ -79,18 +80,17 @@ def medians(rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts",
-        nargs="*",
-        help=f"any of {', '.join(WORKLOADS)}, general, generation, scoring; or large, memory, loop, sharded",
+        "parts", nargs="*", help=f"any of {', '.join([*WORKLOADS, 'general', 'generation', *OWN_PROCESS])}"
     )
     parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    parts, rounds = options.parts or [*WORKLOADS, "general", "generation", "scoring"], range(options.rounds)
+    parts = options.parts or [*WORKLOADS, "general", "generation", "following", "scoring"]
+    rounds = range(options.rounds)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
     peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
     for part in parts:
-        if part in ("scoring", "large", "memory", "loop", "sharded"):
+        if part in OWN_PROCESS:
             subprocess.run([sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
             continue
         figures = [

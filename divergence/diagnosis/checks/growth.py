@@ -195,8 +195,7 @@ class GrowthCheck:
     ) -> Limit | None:
         """The call's own rounding, and its control in proportion to how far apart its operands are."""
         dtype = pair.result_precision(calls[0].key, slot)
-        own = Limit.nominal(dtype) | self._limits.get(slot, Limit())
-        own = replace(own * 2, lean=own.lean)
+        own = self._own_rounding(dtype, slot)
         if (
             not format_of(pair.sides[1].entries[slot].tensor.dtype)
             and own.rel <= 2 * Limit.nominal(dtype).rel
@@ -226,6 +225,11 @@ class GrowthCheck:
         # A kink that flipped leaves a few elements wholly wrong, here or further on.
         concentrated = kinked or self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=False) > 1
         return replace(allowed, worst=math.inf, row=math.inf, lean=math.inf) if concentrated else allowed
+
+    def _own_rounding(self, dtype: str, slot: Slot) -> Limit:
+        """Each side may be its limit away from float64."""
+        limit = Limit.nominal(dtype) | self._limits.get(slot, Limit())
+        return replace(limit * 2, lean=limit.lean)
 
     def _operand_scale(
         self, pair: Pair, call: Call, phase: Phase, slot: Slot, dtype: str, whole_only: bool
@@ -321,7 +325,7 @@ def _size(pair: Pair, slot: Slot, difference: Difference) -> float:
 
 
 def _slight(pair: Pair, calls: list[Call], slot: Slot, inherited: float, unsure: bool) -> float:
-    """The largest jump that is only listed, and left to the last guard."""
+    """The largest jump that is only listed, and left to the check of the results."""
     is_exact = format_of(pair.sides[1].entries[slot].tensor.dtype) is None
     crossing = _crossing(inherited) if is_exact or traits.can_jump(*calls) else 0.0
     if not unsure:
