@@ -16,6 +16,9 @@ from torch import nn
 import divergence
 from divergence import cli
 from divergence.numerics import sketch
+from divergence.reasons import MEANINGS
+from divergence.trace.migrate import migrated
+from divergence.trace.result import Finding
 from divergence.trace.writer import Writer
 from tests.support import zoo
 from tests.support.cases import CASES, answers
@@ -67,7 +70,9 @@ def test_a_result_keeps_each_findings_operands(tmp_path):
         assert trace.get(finding.op.operands[0]).shape == (4, 24, 8, 8)
 
 
-@pytest.mark.parametrize("name", [f"v{n}-{kind}.h5" for n in (1, 2) for kind in ("result", "trace", "light")])
+@pytest.mark.parametrize(
+    "name", [f"v{n}-{kind}.h5" for n in (1, 2, 3) for kind in ("result", "trace", "light")]
+)
 def test_every_released_format_opens_whole(name):
     with divergence.open_trace(FIXTURES / name) as trace:
         entries = [entry for key in trace.keys for entry in trace.verified(key).entries]
@@ -95,8 +100,8 @@ def test_format_version_1_still_means_the_same():
     assert divergence.compare(model, against=FIXTURES / "v1-trace.h5").verdict in ("identical", "rounding")
 
 
-@pytest.mark.parametrize("old", ["v1-trace.h5", "v1-light.h5"])
-@pytest.mark.parametrize("new", ["v2-trace.h5", "v2-light.h5"])
+@pytest.mark.parametrize("old", ["v1-trace.h5", "v1-light.h5", "v2-trace.h5"])
+@pytest.mark.parametrize("new", ["v2-light.h5", "v3-trace.h5", "v3-light.h5"])
 def test_traces_of_two_formats_can_be_compared(old, new):
     assert divergence.diff(FIXTURES / old, FIXTURES / new).exit_status == 0
     assert divergence.diff(FIXTURES / new, FIXTURES / old).exit_status == 0
@@ -245,3 +250,27 @@ def test_format_2_keeps_a_scripts_calls_targets_and_loop():
         assert trace.tensor("", "target").tolist() == [0, 1, 2, 0, 1, 2]
     assert (last.optimizer["lr"], last.clipping.threshold) == ("0.1", 0.1)
     assert list(last.computed) == ["cross_entropy 0"]
+
+
+@pytest.mark.parametrize(
+    ("version", "reason", "setting"), [(1, "tf32", "tf32"), (2, "overflow", None), (3, "overflow", None)]
+)
+def test_a_stored_finding_of_any_format_has_its_reason(version, reason, setting):
+    with divergence.open_trace(FIXTURES / f"v{version}-result.h5") as trace:
+        found = trace.result().findings[0]
+    assert (found.layer, found.reason, found.setting) == ("a", reason, setting)
+
+
+@pytest.mark.parametrize("reason", MEANINGS)
+def test_a_finding_of_format_2_keeps_its_cause_and_setting(reason):
+    finding = Finding("a", 0, "forward", reason, format="bfloat16")
+    old = {"layer": "a", "phase": "forward", "cause": finding.cause, "setting": finding.setting}
+    (new,) = migrated("result", {"findings": [old]}, 2)["findings"]
+    again = Finding("a", 0, "forward", new["reason"], format=new.get("format"))
+    assert (again.cause, again.setting) == (finding.cause, finding.setting)
+
+
+def test_format_3_keeps_the_summary_of_every_step():
+    """Both are of `Training("smooth", steps=8, rows=2)`, the second with the fault "rate" from step 6 on."""
+    result = divergence.diff(FIXTURES / "v3-script.h5", FIXTURES / "v3-script-rate.h5")
+    assert [(finding.step, finding.reason) for finding in result.findings] == [(6, "optimizer_options")]
