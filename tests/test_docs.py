@@ -49,6 +49,12 @@ def test_the_architecture_picture_is_the_import_rule():
     assert drawn == re.findall(r'"(.*?)"', rule)
 
 
+def test_the_diagnosis_knows_no_framework_by_name():
+    names = re.compile(r"torch|\baten\b|cudnn|onnx|keras|tensorflow|\bjax\b|inductor|BatchNorm", re.I)
+    files = (ROOT / "divergence" / "diagnosis").rglob("*.py")
+    assert [file.name for file in files if names.search(file.read_text(encoding="utf-8"))] == []
+
+
 @pytest.mark.parametrize(
     ("page", "names"), [("compare.md", spec.CHOICES), ("verdict.md", terms.CAUSES), ("format.md", VARIABLES)]
 )

@@ -60,6 +60,7 @@ class Gap(Enum):
     MISSING_OUTPUT = "the sides return different structures"
     LONE_OUTPUT = "the other model has none like it"
     LONE_CACHE = "the other model returns no cache"
+    LONE_ADDED_LOSS = "the other model adds no such loss, which matters only in train mode"
     MISSING_GRADIENT = "only one side has them"
     ONE_SIDED_DETAIL = "only one side has them; they were compared by their effect"
     FORMAT_1 = "a trace in format 1 holds no written state, and no result that is not a tensor"

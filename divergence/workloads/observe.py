@@ -82,7 +82,7 @@ class Collector:
         if calls_left:
             calls = f"{calls_left:,} call{'s' * (calls_left > 1)} of the script"
             reason = "they ran beside another thread's, under torch.func, or as a CUDA graph was captured"
-            self._header.gaps.append(Unchecked(calls, reason))
+            self._header.gaps.append(Unchecked(calls, reason, essential=True))
 
     def _store(self, key: Key, recording: Recording, in_full: bool) -> None:
         self._header.backward |= recording.backward

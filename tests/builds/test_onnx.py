@@ -82,6 +82,14 @@ def test_a_fault_of_the_optimiser_is_told_from_one_of_the_export(export, faulty_
     assert (finding.layer, finding.side) == ("act/Softplus", 1)
 
 
+@pytest.mark.parametrize("draws", [False, True])
+def test_the_outputs_are_those_of_the_graph_as_it_is_shipped(export, faulty_optimiser, draws):
+    noise = zoo.Net(lambda self, x: x + torch.randn_like(x) / 100 if draws else x)
+    name = export(zoo.chain(a=nn.Linear(8, 8), act=nn.Softplus(), noise=noise), torch.randn(4, 8))
+    result = divergence.compare(name, devices="cpu+optimise=off,cpu")
+    assert result.exit_status == 1 and result.outputs[0].difference.rel > 0.2
+
+
 def test_two_files(export):
     model, x = zoo.cnn()
     np.save("x.npy", x.numpy())

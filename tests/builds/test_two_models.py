@@ -8,6 +8,7 @@ from torch import nn
 
 import divergence
 from tests.support import builds, zoo
+from tests.support.faults import GradientTimes
 
 MODELS = "tests.support.builds"
 
@@ -191,3 +192,43 @@ def test_two_scripts_with_two_models(here):
         with divergence.record(name):
             model(builds.encoder()[1]).sum().backward()
     assert divergence.diff("a.h5", "b.h5", pairs={"stem": "first"}).verdict == "rounding"
+
+
+def with_a_head(rate=0.1, outputs=("logits", "hidden")):
+    def forward(self, x):
+        made = {"hidden": self.body(x)}
+        made["logits"] = self.head(self.drop(made["hidden"]))
+        return {name: made[name] for name in outputs}
+
+    torch.manual_seed(0)
+    return zoo.Net(forward, body=nn.Linear(6, 24), drop=nn.Dropout(rate), head=nn.Linear(24, 3))
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_an_output_that_one_model_lacks_is_never_agreement(lacking):
+    models = [with_a_head(), with_a_head()]
+    models[lacking] = with_a_head(outputs=["hidden"])
+    result = divergence.compare(models[0], torch.randn(5, 6), other=models[1])
+    assert result.exit_status == 2
+    assert f"side {1 - lacking}'s output logits" in [item.what for item in result.unchecked if item.essential]
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(0.1, []), (0.5, [("drop", "setup", "code")])])
+def test_dropout_rates_are_compared_though_both_are_set_to_zero(rate, expected):
+    result = divergence.compare(with_a_head(), torch.randn(5, 6), other=with_a_head(rate), train=True)
+    assert (found(result), result.exit_status) == (expected, len(expected))
+
+
+@pytest.mark.parametrize("gradient_factor", [1.0, 0.0, -1.0, 1.5, None])
+def test_the_gradient_of_weights_that_were_fused_is_compared(gradient_factor):
+    def fused(self, x):
+        weight = self.both.weight
+        weight = weight.detach() if gradient_factor is None else GradientTimes.apply(weight, gradient_factor)
+        return torch.mul(*(x @ weight.T).chunk(2, -1))
+
+    torch.manual_seed(0)
+    model = zoo.Net(lambda self, x: self.p(x) * self.q(x), p=nn.Linear(6, 8, False), q=nn.Linear(6, 8, False))
+    other = zoo.Net(fused, both=nn.Linear(6, 16, False))
+    other.both.weight.data = torch.cat([model.p.weight.data, model.q.weight.data])
+    result = divergence.compare(model, torch.randn(5, 6), other=other)
+    assert (result.exit_status == 0) == (gradient_factor == 1.0)

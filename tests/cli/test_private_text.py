@@ -122,7 +122,7 @@ def test_the_python_interface_stores_no_secret_either(here):
         assert "auth_method is text" in text and "swordfish" not in text and "merger" not in text
 
 
-def test_a_scripts_secret_options_are_taken_out_of_its_errors(here):
+def test_a_scripts_secret_options_stay_out_of_its_trace(here):
     (here / "net.py").write_text(MODEL + "import sys\nbuild(sys.argv[2])(torch.ones(2, 3))\n")
     assert cli.run(["run", "-o", "a.h5", "net.py", "--api-key", "swordfish"]) == 0
-    assert "... may not open table.npy" in stored_text("a.h5") and "swordfish" not in stored_text("a.h5")
+    assert "net.py ..." in stored_text("a.h5") and "swordfish" not in stored_text("a.h5")

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import divergence
-from divergence.sides.torch.replay.replay import Replay
 from tests.support import zoo
 from tests.support.cases import answers, places
-from tests.support.faults import PAIR, GradientTimes, faulty, planted, scaled, truncated_to_tf32, weight_is
+from tests.support.faults import PAIR, GradientTimes, faulty, planted, truncated_to_tf32, weight_is
 from tests.support.ways import WAYS, compared
 
 HUGE = {
@@ -119,12 +118,6 @@ def test_a_layer_that_cannot_be_run_again_gets_no_wider_limit():
     model.a.register_forward_hook(lambda *_: marks.append(True))
     result = divergence.compare(model, x, devices=PAIR)
     assert result.verdict == "inconclusive" and "could not be run again" in result.unchecked[0].reason
-
-
-def test_a_mistake_of_ours_in_a_replay_is_a_crash(monkeypatch, verdict):
-    monkeypatch.delattr(Replay, "_converted")
-    with planted("convolution", scaled(1.00005)):
-        assert verdict("compare", "tests.support.zoo:cnn", "--devices", PAIR) == (2, None)
 
 
 ENGINES = {

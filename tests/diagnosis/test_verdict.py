@@ -190,7 +190,9 @@ def test_the_unwatched_results_decide_where_watching_changes_them(unwatched, ver
 @pytest.mark.parametrize("second_model", [False, True])
 def test_a_fault_that_strikes_only_without_gradients_is_placed(second_model):
     def build(is_wrong):
-        return zoo.around(lambda self, x: x * (1.5 if is_wrong() and not torch.is_grad_enabled() else 1.0))
+        return zoo.around(
+            lambda self, x: x.tanh() * (1.5 if is_wrong() and not torch.is_grad_enabled() else 1)
+        )
 
     model, x = build(faulty)
     other = {"other": build(lambda: True)[0], "devices": "cpu,cpu"} if second_model else {"devices": PAIR}

@@ -93,3 +93,15 @@ def test_a_cache_in_one_script_only_gives_no_verdict(recorded):
     other.generation_config.use_cache = False
     result = recorded([model, other], batch, 4)[0]
     assert result.verdict == "inconclusive" and "only one side has a cache" in str(result.unchecked)
+
+
+@pytest.mark.parametrize("penalty", [3.0, -1.0])
+def test_what_a_beam_search_returns_is_compared(here, penalty):
+    (model, batch), texts = language.llama(), []
+    search = {"num_beams": 3, "eos_token_id": list(range(1, 20)), "early_stopping": "never"}
+    for name, each in (("a.h5", 3.0), ("b.h5", penalty)):
+        with divergence.record(name, steps=2):
+            texts.append(model.generate(**batch, max_new_tokens=8, length_penalty=each, **search).tolist())
+    details = [finding.detail for finding in divergence.diff("a.h5", "b.h5").findings]
+    assert (texts[0] == texts[1]) == (penalty == 3.0) == (not details)
+    assert all("length_penalty" in detail for detail in details[:1])

@@ -105,3 +105,13 @@ def test_a_mask_that_marks_no_padding_is_left_alone():
     ids, span = torch.randint(120, (2, 6)), torch.tensor([[0, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 0]])
     result = in_rows(pooled(lambda self, x, mask: x.mean(1)), (ids, span))
     assert result.exit_status == 0 and "whether padding leaks" in [item.what for item in result.unchecked]
+
+
+@pytest.mark.parametrize("mixes_rows", [False, True])
+def test_a_list_of_labels_is_compared_row_by_row(mixes_rows):
+    def with_labels(self, y):
+        return y, (y - y.mean(0) if mixes_rows else y).argmax(-1).tolist()
+
+    torch.manual_seed(0)
+    result = in_rows(zoo.chain(a=nn.Linear(8, 6), last=zoo.Net(with_labels)), torch.randn(8, 8))
+    assert (result.exit_status != 0) == mixes_rows

@@ -32,3 +32,11 @@ def hash_order():
     torch.manual_seed(0)
     merge = zoo.Net(forward, parts=nn.ModuleDict({f"part{i}": nn.Linear(8, 8) for i in range(12)}))
     return zoo.chain(a=nn.Linear(8, 8), merge=merge, b=nn.Linear(8, 2)), torch.randn(4, 8)
+
+
+def uninitialised():
+    """Each load leaves other values in a buffer, whatever the seed."""
+    torch.manual_seed(0)
+    scale = zoo.Net(lambda self, x: x * self.factors)
+    scale.register_buffer("factors", torch.tensor([random.SystemRandom().random() for _ in range(8)]))
+    return zoo.chain(a=nn.Linear(8, 8), scale=scale), torch.randn(4, 8)

@@ -86,8 +86,9 @@ def test_ops_without_a_deterministic_version_are_named():
 )
 @pytest.mark.parametrize("devices", [PAIR, "cpu,cpu+dtype=bfloat16"])
 def test_drift_over_steps_is_rounding_and_has_a_control(optimizer, devices):
+    rate = 0.5 if optimizer.startswith("sgd") else 0.01  # bfloat16 would lose smaller steps
     result = divergence.compare(
-        *zoo.bilstm(), devices=devices, train=True, steps=Training(4, optimizer, clip=1.0)
+        *zoo.bilstm(), devices=devices, train=True, steps=Training(4, optimizer, lr=rate, clip=1.0)
     )
     assert (result.verdict, result.first_bits.step) == ("rounding", 0), answers(result)
     curves = result.curves
@@ -145,3 +146,18 @@ def test_a_draw_in_eval_mode_is_found_although_the_seeds_hide_it():
     noisy = zoo.Net(lambda self, x: nn.functional.dropout(x, 0.5))
     result = divergence.repeat(nn.Sequential(nn.Linear(4, 4), noisy), torch.ones(8, 4), runs=2)
     assert [(f.layer, f.cause, f.confirmed) for f in result.findings] == [("1", "random", True)]
+
+
+def test_weights_that_differ_from_load_to_load_are_found(here):
+    result = divergence.repeat("tests.support.flaky:uninitialised", device=ONE_THREAD, runs=2)
+    assert [(finding.layer, finding.reason) for finding in result.findings] == [("scale", "weights_vary")]
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(2e-5, ["lost_updates"]), (2e-2, [])])
+def test_steps_that_are_too_small_for_bfloat16_are_found(rate, expected):
+    torch.manual_seed(0)
+    model, x = zoo.chain(a=nn.Linear(16, 32), act=nn.Tanh(), b=nn.Linear(32, 8)), torch.randn(8, 16)
+    result = divergence.compare(
+        model, x, devices="cpu,cpu+dtype=bfloat16", steps=Training(3, "adam", lr=rate)
+    )
+    assert ([finding.reason for finding in result.findings], result.exit_status) == (expected, len(expected))

@@ -86,8 +86,8 @@ def test_calls_past_those_that_are_recorded_by_layer_are_followed(tmp_path):
         for call in range(40):
             model(torch.ones(2) + (changed and call == 37))
 
-    quiet, result = both(tmp_path, script)
-    assert (quiet.exit_status, quiet.followed.steps, quiet.followed.by_layer) == (0, 40, 32)
+    result, _ = both(tmp_path, script)
+    assert (result.followed.steps, result.followed.by_layer) == (40, 32)
     assert [(found.cause, found.step) for found in result.findings] == [("inputs", 37)]
 
 

@@ -16,7 +16,7 @@ from divergence.diagnosis.index import result_name
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics import thresholds
-from divergence.numerics.formats import format_of
+from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import control_margin, control_noise, is_multiple, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import Slot
@@ -165,9 +165,9 @@ class _Step:
         difference = self._difference(slot)
         if difference.gap <= self._floor or difference.gap == math.inf:
             return self._floor
-        weights = self._pair.sides[1].entries.get(slot.with_role("state"))
-        if slot.role == "update" and weights and (f := format_of(weights.tensor.dtype)):
-            last_bits = thresholds.WEIGHT_ROUNDINGS * f.unit * self._pair.sketch(weights.tensor).norm
+        weights = [e.tensor for side in self._pair.sides if (e := side.entries.get(slot.with_role("state")))]
+        if slot.role == "update" and (f := format_of(coarsest(each.dtype for each in weights))):
+            last_bits = thresholds.WEIGHT_ROUNDINGS * f.unit * self._pair.sketch(weights[-1]).norm
             limit = last_bits / (difference.least_scale or 1.0)
             if not is_multiple(difference, noise=limit / thresholds.WEIGHT_ROUNDINGS):
                 return max(self._floor, limit)

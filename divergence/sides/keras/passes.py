@@ -229,7 +229,10 @@ class Pass:
                 tape.skip("the added losses", "they were not recorded in the trace")
             return
         if added.has_unreadable() and tape.running.parent < 0:
-            tape.skip("some added losses", "they are added inside a loop or a traced function")
+            is_in_a_scripts_loss = self._loss is not None and not self._run.training
+            is_trained_on = bool(self._run.train) and self._run.backward and not is_in_a_scripts_loss
+            reason = "they are added inside a loop or a traced function; `run` compares the loss of `fit`"
+            tape.skip("some added losses", reason, essential=is_trained_on)
         added.replace(self._cross("output", added.tensors()))
         plan.loss_holders = {path: place.layer for path, place in places.items()}
         of_children = sum(len(child.loss_holders) for child in plan.children)

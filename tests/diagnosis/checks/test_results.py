@@ -80,9 +80,10 @@ def test_the_control_behind_a_kink_is_never_gross():
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(1e-2, set()), (0.1, {Gap.NO_CONTROL})])
-def test_an_update_may_differ_by_the_last_bits_of_its_weights(gap, expected):
-    a, b = (recording(weights={"w": W}, updates={"w": each}) for each in (G * 1e-5, moved(G, gap) * 1e-5))
-    assert gaps((a, b)) == expected
+def test_an_update_may_differ_by_the_last_bits_of_the_coarser_weights(gap, expected):
+    a = recording(weights={"w": W}, updates={"w": G * 1e-5})
+    b = recording(weights={"w": W}, updates={"w": moved(G, gap) * 1e-5}, dtype="float64")
+    assert gaps((a, b)) == gaps((b, a)) == expected
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(0.04, set()), (0.15, {Gap.BEYOND_CONTROL})])

@@ -90,9 +90,8 @@ def test_a_loss_that_overflows_is_found_though_the_predictions_agree(backward):
 
 def test_two_models_are_held_to_the_same_losses():
     assert divergence.compare(around(squares), X, other=around(squares)).exit_status == 0
-    assert (
-        divergence.compare(around(squares), X, other=around(None)).exit_status == 0
-    )  # as an export has none
+    for train, status in ((False, 0), (True, 2)):  # an export has none
+        assert divergence.compare(around(squares), X, other=around(None), train=train).exit_status == status
     result = divergence.compare(around(squares), X, other=around(lambda x: 2 * squares(x)))
     assert places(result) == [("block.penalty", "forward")]
 
@@ -134,7 +133,8 @@ def test_a_scripts_training_guides_the_model(here):
 
 
 @pytest.mark.skipif(keras.backend.backend() == "jax", reason="there, Keras drops a cell's losses")
-def test_a_loss_from_inside_a_loop_is_listed_as_unchecked():
+@pytest.mark.parametrize(("train", "status"), [(False, 0), (True, 2)])
+def test_a_loss_from_inside_a_loop_is_listed_and_blocks_agreement_in_train_mode(train, status):
     class Cell(L.SimpleRNNCell):
         def call(self, x, states, training=False):
             self.add_loss(squares(x))
@@ -142,8 +142,8 @@ def test_a_loss_from_inside_a_loop_is_listed_as_unchecked():
 
     model = keras.Sequential([keras.Input((3, 2)), L.RNN(Cell(4))])
     side = "compile=on" if keras.backend.backend() == "tensorflow" else "dtype=float64"
-    result = divergence.compare(model, devices=f"cpu,cpu+{side}")
-    assert result.exit_status == 0 and "some added losses" in [item.what for item in result.unchecked]
+    result = divergence.compare(model, devices=f"cpu,cpu+{side}", train=train)
+    assert result.exit_status == status and "some added losses" in [item.what for item in result.unchecked]
 
 
 def without_added_losses(kind):

@@ -94,7 +94,7 @@ def test_repeat_finds_a_variable_that_varies():
     assert [(f.layer, f.cause) for f in result.findings] == [("hidden", "nondeterministic")]
 
 
-def test_a_rewrite_across_a_name_blocks_agreement():
+def test_the_outputs_are_those_of_the_whole_graph_with_its_rewrites():
     x = pt.fvector("x")
     result = divergence.compare(
         pt.log(1 + named("grown", pt.exp(x))),
@@ -102,7 +102,7 @@ def test_a_rewrite_across_a_name_blocks_agreement():
         devices="cpu+backend=python,cpu+backend=python",
         backward=False,
     )
-    assert result.verdict == "inconclusive"
+    assert result.verdict == "identical" and any("Watching changes" in note for note in result.notes)
 
 
 def test_the_default_linker_is_pytensors():

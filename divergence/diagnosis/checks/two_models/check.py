@@ -22,7 +22,7 @@ from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array, coarsest
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
-from divergence.terms import CallKey, Role, Slot
+from divergence.terms import ADDED_LOSS, CallKey, Role, Slot
 from divergence.trace import traits
 from divergence.trace.result import Finding, Partners
 from divergence.trace.schema import Entry, Recording, Store, Stored
@@ -186,10 +186,14 @@ class TwoModels:
         for side, recording in enumerate((self._a, self._b)):
             lone = [entry for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
             for entry in lone:
-                ledger.skip(
-                    f"side {side}'s output {entry.path}",
-                    Gap.LONE_CACHE if entry.slot.is_carried else Gap.LONE_OUTPUT,
-                )
+                ledger.skip(f"side {side}'s output {entry.path}", self._gap_of_a_lone_output(entry))
+
+    def _gap_of_a_lone_output(self, entry: Entry) -> Gap:
+        if entry.slot.is_carried:
+            return Gap.LONE_CACHE
+        if entry.path.startswith(ADDED_LOSS) and not self._summary.result.header.train:
+            return Gap.LONE_ADDED_LOSS
+        return Gap.LONE_OUTPUT
 
     def _other_dropout(self, pair: Pair) -> list[Finding]:
         """Dropout is set to zero for both models, so only its rates show whether they would drop alike."""

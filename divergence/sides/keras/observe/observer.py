@@ -149,9 +149,8 @@ class Observer:
                 model, x, trains, episode is not None, {"y": y, "sample_weight": weights}
             )
             if trains:
-                update = self._follower.before_step(
-                    followed.model, model.optimizer, model.trainable_variables
-                )
+                trained = model.trainable_variables if model.built else []
+                update = self._follower.before_step(followed.model, model.optimizer, trained)
         with episode.building() if episode else nullcontext():
             run()
         if episode:

@@ -144,10 +144,10 @@ class Follower:
     # Optimizer steps
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """An optimizer that another one steps from inside its own step is a part of that."""
+        """An optimizer that another one steps from inside its own step does the work of that one."""
         weights = parameters_of(optimizer)
-        outer = self._stepping and self._stepping[0]()
-        if outer is not None and outer is not optimizer and type(outer) is not type(optimizer):
+        if self._stepping and (outer := self._stepping[0]()) and type(outer) is not type(optimizer):
+            self._stepping[1].options["type"] = type(optimizer).__name__
             return
         names, model = self._names(weights)
         if model is None:

@@ -129,9 +129,8 @@ class Observer:
 
     def _called(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._returns.stop()
-        if _cannot_be_read() or not self._busy.acquire(
-            blocking=False
-        ):  # another thread's call is being recorded
+        # While it is busy, another thread's call is being recorded.
+        if _cannot_be_read() or not self._busy.acquire(blocking=False):
             self._numbering.left += 1
             return call(module, *args, **kwargs)
         episode = followed = None

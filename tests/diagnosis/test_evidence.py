@@ -1,4 +1,4 @@
-"""The last guard, and comparisons in which nothing was tested."""
+"""Agreement needs evidence: results that no layer explains, and comparisons in which nothing was tested."""
 
 import pytest
 import torch
