@@ -95,6 +95,7 @@ class Gap(Enum):
         "they are {error:.1e} apart, which is slight, but more than at the steps that were judged"
     )
     OTHER_TOKENS = "generate returned other tokens, and no option or layer accounts for that"
+    OTHER_NEXT_TOKENS = "the scripts chose other tokens, though their outputs hardly differ"
     OPTION_OFF = "it was turned off"
     MORE_TOKENS = "only one side made them"
     MORE_TOKENS_ASKED_FOR = "only one side was asked for them"

@@ -135,6 +135,12 @@ def inherited_limit(gap: float, gain: float) -> float:
     return min(gain * gap, max(thresholds.GROSS, thresholds.CLEARLY * gap))
 
 
+def flip_limit(size: int, gap: float) -> float:
+    """How far apart so many labels may be, if they are picked from numbers that are `gap` apart."""
+    a_few_flips = thresholds.CLEARLY / math.sqrt(size or 1)
+    return max(thresholds.GROSS, a_few_flips, thresholds.DRIFT_ROOT_GAIN * math.sqrt(gap))
+
+
 def is_multiple(difference: Difference, noise: float = 0.0, least: float = 0.0) -> bool:
     """Whether one tensor is the other with another sign or size. Rounding adds noise, which does neither.
 

@@ -1,4 +1,5 @@
-"""Every number that can decide a verdict. Those that only choose words or bound work stay with their code.
+"""The thresholds that decide a verdict. Numbers that only choose words or bound work stay with their code,
+and so do small factors of a formula, such as 2 for two sides.
 
 A `Most` is loosened by making it larger, and a `Least` by making it smaller. `make test-thresholds` loosens
 one tenfold and requires a test to fail. A section's *margin* is the largest share of its limit that a healthy
@@ -92,7 +93,13 @@ DRIFT_ROOT_GAIN: Most = 8
 DRIFT_UPDATES: Most = 0.5
 # Results that have drifted further apart than this can no longer be judged.
 DRIFT_LOST: Least = 0.3
-# An input that was equal in so many calls, while the outputs were not, is not computed from those.
+# Outputs that have drifted so far must still keep their norm: it may not change by this many times itself.
+DRIFT_LOST_NORM: Most = 3
+# Rounding flips a chosen token with a chance of at most this many times the gap of the outputs.
+TOKEN_FLIP_GAIN: Most = 1000
+# A change of the weights between two optimizer steps counts from this share of their norm.
+MOVED_BETWEEN_STEPS: Most = 0.01
+# An input that was equal in so many calls, while the outputs were not, may only differ about as they do.
 INDEPENDENT_CALLS: Most = 3
 # Two machines' summaries of the same tensor are no further apart than this.
 SUMMARY_RESOLUTION: Most = 2e-5

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from divergence.numerics import sketch, summary
 from divergence.numerics.formats import DTYPES
+from divergence.trace.generation import Generation
 from divergence.trace.schema import Clipping, Grid, Stored
 
 STEPS_IN_A_CHUNK = 256
@@ -29,6 +30,11 @@ class CallSummary:
     continues: bool = False  # its tokens are those of the call before, and one more
     inputs: dict[str, Stored] = field(default_factory=dict)
     outputs: dict[str, Stored] = field(default_factory=dict)
+    gradients: dict[str, Stored] = field(
+        default_factory=dict
+    )  # that followed it, and that no optimizer takes
+    fed_back: tuple[str, ...] = ()  # the inputs that are one of this side's latest outputs, or its argmax
+    weights_moved: float = 0.0  # since the call or optimizer step before, as a share of their norm
 
 
 @dataclass
@@ -40,6 +46,7 @@ class LossSummary:
     targets: dict[str, Stored] = field(default_factory=dict)
     value: float | None = None
     labels: dict[str, list[int]] = field(default_factory=dict)  # of the first evaluation: its first targets
+    fed_back: tuple[str, ...] = ()  # as for a call's inputs
 
 
 @dataclass
@@ -68,6 +75,7 @@ class StepSummary:
     calls: list[CallSummary] = field(default_factory=list)
     losses: list[LossSummary] = field(default_factory=list)
     updates: list[UpdateSummary] = field(default_factory=list)
+    generations: list[Generation] = field(default_factory=list)  # with their options, and no scores
 
 
 class Repeats:
@@ -119,6 +127,7 @@ def as_numbered(steps: Iterable[StepSummary], training_from: int | None) -> Iter
 def validate(step: StepSummary) -> None:
     """Raises ValueError for anything that later code could not read."""
     tensors = [t for call in step.calls for t in (*call.inputs.values(), *call.outputs.values())]
+    tensors += [t for call in step.calls for t in call.gradients.values()]
     tensors += [t for loss in step.losses for t in loss.targets.values()]
     for update in step.updates:
         tensors += filter(None, [update.gradients, update.weights_before, update.weights, update.buffers])

@@ -30,4 +30,4 @@ def test_after_a_script_it_is_in_the_trace_and_blocks_agreement(broken_replay, t
     with divergence.record(tmp_path / "a.h5"):
         model(x)
     result = divergence.diff(tmp_path / "a.h5", tmp_path / "a.h5")
-    assert result.exit_status == 2 and "TypeError" in result.unchecked[0].reason
+    assert result.exit_status == 2 and any("TypeError" in item.reason for item in result.unchecked)

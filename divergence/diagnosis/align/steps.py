@@ -105,6 +105,8 @@ def _one_call(calls: Sequence[CallSummary]) -> CallSummary:
         outputs=outputs,
         by_layer=by_layer,
         continues=False,
+        gradients={},
+        weights_moved=max(call.weights_moved for call in calls),
     )
 
 

@@ -19,7 +19,7 @@ _MADE_FROM: dict[Kind, tuple[Kind, ...]] = {
     "inputs": (),
     "weights": ("outputs", "updates"),
     "outputs": ("inputs", "weights"),
-    "gradients": ("outputs",),
+    "gradients": ("inputs", "outputs"),
     "updates": ("gradients",),
 }
 
@@ -79,7 +79,9 @@ class Drift:
     def doubt(self, kind: Kind, series: Hashable, difference: Difference, limit: float) -> Gap | None:
         """None if it is no jump."""
         if self.is_lost(kind, series):
-            return Gap.DRIFTED
+            most = max(thresholds.DRIFT_LOST_NORM, thresholds.DRIFT_JUMP * self._norm_changes[series])
+            has_collapsed = kind == "outputs" and (difference.nonfinite or difference.norm_change > most)
+            return Gap.MULTIPLE if has_collapsed else Gap.DRIFTED
         if is_multiple(difference, least=thresholds.DRIFT_JUMP * self._norm_changes[series]):
             return Gap.MULTIPLE
         return None if difference.gap <= limit else Gap.NO_CONTROL

@@ -17,7 +17,7 @@ from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import control_margin, control_noise, is_multiple, output_limit
+from divergence.numerics.limits import control_margin, control_noise, flip_limit, is_multiple, output_limit
 from divergence.numerics.measure import Difference
 from divergence.terms import Slot
 from divergence.trace.schema import state_name
@@ -129,11 +129,11 @@ class _Step:
         for series, slots in groups.items():
             if own := [slot for slot in slots if slot in unsettled]:
                 self._settle_series(kind, series, slots, own)
+        gap = self._pair.together([slot for slots in groups.values() for slot in slots]).gap
+        self._drift.note_kind(kind, gap if math.isfinite(gap) else 0.0)
         for slot in differing:
             if not self._is_float(slot):
                 self._settle_whole_numbers(slot)
-        gap = self._pair.together([slot for slots in groups.values() for slot in slots]).gap
-        self._drift.note_kind(kind, gap if math.isfinite(gap) else 0.0)
 
     def _is_float(self, slot: Slot) -> bool:
         a, b = (side.entries[slot].tensor for side in self._pair.sides)
@@ -248,9 +248,9 @@ class _Step:
             self._ledger.agree(slot, difference.gap, self._floor)
             return
         has_numbers = any(format_of(e.tensor.dtype) for e in self._pair.sides[1].recording.outputs())
-        may_flip = (
-            has_numbers and not difference.mismatched and (self._outputs_may_drift or not _is_answer(slot))
-        )
+        limit = flip_limit(self._pair.sides[1].entries[slot].tensor.size, self._drift.widest("outputs"))
+        is_slight = self._outputs_may_drift and difference.gap <= limit
+        may_flip = has_numbers and not difference.mismatched and (is_slight or not _is_answer(slot))
         self._ledger.unknown(slot, Gap.FLIPPED_WHOLE_NUMBERS if may_flip else Gap.OTHER_WHOLE_NUMBERS)
 
 

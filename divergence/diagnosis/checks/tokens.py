@@ -38,7 +38,7 @@ def _difference(a: Choice, b: Choice) -> Difference:
     return sketch.estimate(sketch.unpack("float32", a.sketch), sketch.unpack("float32", b.sketch))
 
 
-def _changes(a: dict[str, str], b: dict[str, str]) -> list[str]:
+def option_changes(a: dict[str, str], b: dict[str, str]) -> list[str]:
     return [
         f"{name} is {a.get(name, 'unset')} on side 0 and {b.get(name, 'unset')} on side 1"
         for name in sorted((a.keys() | b.keys()) - {"use_cache"})
@@ -152,8 +152,8 @@ class TokenCheck:
             if at is None and len(mine) != len(theirs)
         ]
         other_tokens = bool(a.returned and b.returned) and a.returned != b.returned
-        changes = _changes(a.options, b.options) if differs or stops or other_tokens else []
-        changes += _changes(a.search, b.search) if other_tokens else []
+        changes = option_changes(a.options, b.options) if differs or stops or other_tokens else []
+        changes += option_changes(a.search, b.search) if other_tokens else []
         if changes:
             found = Finding("", 0, "setup", "generation_options", self.place(0)[0], confirmed=True)
             ledger.add([replace(found, detail="; ".join(changes[:3]))])

@@ -26,16 +26,21 @@ def write(path, made, rank=0, size=1):
         )
 
 
-def diffed(folder, gradients=(G, G), weights=(W, W), hidden=lambda rows: Y[rows]):
-    write(folder / "a.h5", recording({"a": Y, "b": X}, weights={"w": W}, weight_gradients={"w": G}))
-    for rank, rows in enumerate((slice(32), slice(32, None))):
-        made = recording(
-            {"a": hidden(rows), "b": X[rows]},
+def diffed(folder, gradients=(G, G), weights=(W, W), hidden=lambda piece: piece):
+    """`hidden` changes how a rank holds the tensor between the two layers, and its gradient."""
+
+    def recorded(rows, hidden, weight, gradient):
+        return recording(
+            {"a": hidden(Y[rows]), "b": X[rows]},
             X[rows],
-            weights={"w": weights[rank]},
-            weight_gradients={"w": gradients[rank]},
+            gradients={"b": G[rows], "a": hidden(W[rows]), "": Y[rows]},
+            weights={"w": weight},
+            weight_gradients={"w": gradient},
         )
-        write(folder / "b.h5", made, rank, 2)
+
+    write(folder / "a.h5", recorded(slice(None), lambda whole: whole, W, G))
+    for rank, rows in enumerate((slice(32), slice(32, None))):
+        write(folder / "b.h5", recorded(rows, hidden, weights[rank], gradients[rank]), rank, 2)
     result = divergence.diff(folder / "a.h5", folder / "b.h5")
     return [(found.reason, found.ranks) for found in result.findings], result.exit_status
 
@@ -59,4 +64,4 @@ def test_replicas_must_stay_together(tmp_path, gap, reasons):
 
 @pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.1, 1)])
 def test_a_tensor_that_cannot_be_read_excuses_no_wrong_gradient(tmp_path, factor, status):
-    assert diffed(tmp_path, [G * factor] * 2, hidden=lambda rows: Y[rows][:5, :7])[1] == status
+    assert diffed(tmp_path, [G * factor] * 2, hidden=lambda piece: piece[:5, :7])[1] == status

@@ -11,6 +11,7 @@ from divergence.diagnosis.verdict import Summary
 from divergence.numerics import summary
 from divergence.numerics.formats import Array
 from divergence.sides.summaries import of_arrays
+from divergence.trace.generation import Generation
 from divergence.trace.schema import Grid, Header, SideInfo
 from divergence.trace.summaries import BACKWARD, CallSummary, LossSummary, StepSummary, UpdateSummary
 from tests.support.handmade import blocked_by, moved, normal
@@ -96,6 +97,8 @@ def test_rounding_alone_is_quiet(dtype):
         ({"loss": -2.0}, "script_code"),
         ({"loss": 2.6}, "script_code"),
         ({"rate": 2.0}, "script_step"),
+        ({"change": lambda step: step.calls.append(step.calls[0])}, "script_step"),
+        ({"change": lambda step: setattr(step.calls[0], "weights_moved", 0.05)}, "script_weights"),
     ],
 )
 def test_what_a_script_changes_is_named_at_its_step(dtype, fault, reason):
@@ -120,7 +123,7 @@ def test_two_close_values_that_swap_places_are_other_data():
         ({"y": lambda y: y * 1.3}, "the output at step 7"),
         ({"gradient": np.negative}, "the gradients at step 7"),
         ({"first": 0.0}, "the gradient of first at step 7"),
-        ({"change": lambda step: step.calls.append(step.calls[0])}, "a call of Net in step 7"),
+        ({"change": lambda step: step.calls.append(CallSummary("Net"))}, "a call of Net in step 7"),
         ({"change": lambda step: step.updates.clear()}, "an optimizer's step in step 7"),
     ],
 )
@@ -156,3 +159,75 @@ def test_ranks_are_joined_and_one_odd_rank_shows(fault, reasons):
     alone = steps.joined([(step_of(n, 0.0) for n in range(STEPS))])
     result = followed(alone, steps.joined([rank(place) for place in range(4)]), forms_differ=True)
     assert ([found.reason for found in result.findings], blocked_by(result)) == (reasons, "")
+
+
+def drifted(last):
+    """Ten steps that drift wholly apart, and then one whose outputs are changed by `last`."""
+    theirs = [step_of(n, min(1e-4 * 4**n, 0.5)) for n in range(STEPS)] + [step_of(STEPS, 0.5, y=last)]
+    return followed([step_of(n, 0.0) for n in range(STEPS + 1)], theirs)
+
+
+@pytest.mark.parametrize(("factor", "is_blocked"), [(1.5, False), (0.1, True), (np.nan, True)])
+def test_outputs_that_have_drifted_apart_must_still_be_numbers_of_one_size(factor, is_blocked):
+    assert bool(blocked_by(drifted(lambda y: y * factor))) == is_blocked
+
+
+def with_calls(mine, theirs, noise=1e-6, **fields):
+    """Healthy steps, of which the last also has these calls without gradients."""
+    a, b = ([step_of(n, each) for n in range(STEPS)] for each in (0.0, noise))
+    a[-1].calls, b[-1].calls = a[-1].calls + mine, b[-1].calls + theirs
+    for name, values in fields.items():
+        for side, value in zip((a, b), values):
+            setattr(side[-1], name, value)
+    return followed(a, b, "float32" if noise < 1e-4 else "bfloat16")
+
+
+def call_of(x, y, **fields):
+    return CallSummary("Net", inputs={"0": of(x)}, outputs={"": of(y)}, **fields)
+
+
+LABELS = np.random.default_rng(0).integers(0, 5, 400)
+
+
+@pytest.mark.parametrize(("changed", "is_blocked"), [(2, False), (400, True)])
+def test_a_few_labels_may_flip_beside_numbers_that_differ(changed, is_blocked):
+    a, b = call_of(normal(), normal()), call_of(normal(), moved(normal(), 1e-6))
+    a.outputs["labels"], b.outputs["labels"] = of(LABELS), of((LABELS + (np.arange(400) < changed)) % 5)
+    assert bool(blocked_by(with_calls([a], [b]))) == is_blocked
+
+
+def test_a_lone_number_near_zero_is_measured_on_its_usual_scale():
+    def calls(error):
+        return [call_of(normal(), np.array([value + error])) for value in (1.0, -0.8, 2e-6)]
+
+    assert blocked_by(with_calls(calls(0.0), calls(-1e-5))) == ""
+
+
+@pytest.mark.parametrize(("noise", "is_blocked"), [(3e-4, True), (1e-2, False)])
+def test_the_next_token_may_differ_only_where_rounding_could_flip_it(noise, is_blocked):
+    a, b = ([call_of(np.array([[n]]), normal(), continues=True)] for n in (3, 4))
+    assert ("other tokens" in blocked_by(with_calls(a, b, noise))) == is_blocked
+
+
+def test_the_options_of_a_generation_are_compared_in_a_training():
+    both = [[Generation(returned=size, options={"no_repeat_ngram_size": size})] for size in "01"]
+    assert [f.reason for f in with_calls([], [], 1e-2, generations=both).findings] == ["generation_options"]
+
+
+@pytest.mark.parametrize(("fed_back", "reasons"), [(("0",), []), ((), ["inputs"])])
+def test_labels_may_differ_if_each_side_took_them_from_its_own_outputs(fed_back, reasons):
+    a, b = ([call_of(labels, normal(), fed_back=fed_back)] for labels in (LABELS, np.sort(LABELS)))
+    assert [found.reason for found in with_calls(a, b).findings] == reasons
+
+
+@pytest.mark.parametrize(("gap", "reasons"), [(2e-6, []), (1e-4, ["inputs"])])
+def test_an_input_that_was_data_may_come_to_differ_only_as_the_outputs_do(gap, reasons):
+    assert [found.reason for found in with_fault(x=lambda x: moved(x, gap)).findings] == reasons
+
+
+@pytest.mark.parametrize(("factor", "is_blocked"), [(1.0, False), (-3.0, True)])
+def test_gradients_that_no_optimizer_takes_are_compared(factor, is_blocked):
+    a, b = (
+        [call_of(normal(), normal(), gradients={"inputs' gradients": of(normal() * f)})] for f in (1, factor)
+    )
+    assert bool(blocked_by(with_calls(a, b))) == is_blocked

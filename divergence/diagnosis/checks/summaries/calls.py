@@ -3,77 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
 from divergence.diagnosis.checks.losses import OutputErrors, other_loss, other_loss_options
 from divergence.diagnosis.checks.setup import mode_detail
-from divergence.diagnosis.checks.summaries.inputs import InputOrigins
-from divergence.diagnosis.checks.summaries.series import Series, apart
+from divergence.diagnosis.checks.summaries.inputs import DataCheck, Use
+from divergence.diagnosis.checks.summaries.series import Series, apart, paired
 from divergence.diagnosis.explain.lookalike import describe_targets
 from divergence.diagnosis.gaps import Gap
 from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import Limit
+from divergence.numerics.limits import flip_limit
 from divergence.numerics.measure import Difference, together
 from divergence.trace.result import Effect
-from divergence.trace.schema import Stored, state_name
+from divergence.trace.schema import state_name
 from divergence.trace.summaries import CallSummary, LossSummary
 
-
-def _paired(a: dict[str, Stored], b: dict[str, Stored]) -> list[tuple[str, Stored, Stored]]:
-    """By name if both sides have the same ones, else in order."""
-    if a.keys() == b.keys():
-        return [(path, a[path], tensor) for path, tensor in b.items()]
-    return [(path, mine, tensor) for mine, (path, tensor) in zip(a.values(), b.items())]
+_FADING = 0.9  # from call to call
 
 
-class _Use(NamedTuple):
-    """A call of a model or of a loss function."""
-
-    name: Hashable  # the same for its like at other steps
-    is_validation: (
-        bool  # it is without gradients in a training, so it can only be given what its own step has made
+def _moved_on_one_side(a: CallSummary, b: CallSummary) -> str | None:
+    """Both sides may change their weights between steps, as by clamping them or loading the best ones."""
+    less, more = sorted([a.weights_moved, b.weights_moved])
+    if more <= max(thresholds.MOVED_BETWEEN_STEPS, thresholds.CLEARLY * less):
+        return None
+    return (
+        f"outside the optimizer's step, side 0 changes its weights by {a.weights_moved:.0%} and side 1 by "
+        f"{b.weights_moved:.0%}, as by loading another checkpoint"
     )
-    was_judged: bool  # by layer. Or the forms differ and it is a validation, which ranks may batch in any way
-    continues: bool = False
 
 
 class CallCheck:
     def __init__(self, series: Series) -> None:
-        self._series, self._origins = series, InputOrigins()
+        self._series, self.data = series, DataCheck(series)
         self._loss_gaps: dict[Hashable, float] = {}  # the widest so far
+        self._element_sizes: dict[Hashable, float] = {}  # of each output, lately
         # Of the step at hand
-        self._errors, self._trains, self._has_same_inputs, self._model = OutputErrors(), False, True, ""
+        self._errors, self._trains, self._model = OutputErrors(), False, ""
         self.outputs: list[Effect] = []  # of the first call in trouble, else of the last
 
     def start(self, trains: bool) -> None:
-        self._errors, self._trains, self._has_same_inputs, self.outputs = OutputErrors(), trains, True, []
-        if trains:
-            self._origins.start_training_step()
+        self._errors, self._trains, self.outputs = OutputErrors(), trains, []
+        self.data.start(trains)
 
-    def _use(self, name: Hashable, with_gradients: bool, by_layer: bool) -> _Use:
+    def _use(self, name: Hashable, with_gradients: bool, by_layer: bool, continues: bool = False) -> Use:
         is_validation = self._trains and not with_gradients
         is_trial = is_validation and self._series.forms_differ
-        return _Use((name, is_trial), is_validation, by_layer or is_trial)
+        gap = self._errors.gap if is_validation else self._series.drift.widest("outputs")
+        return Use((name, is_trial), is_validation, by_layer or is_trial, gap, self._trains and continues)
 
     def call(self, a: CallSummary, b: CallSummary) -> None:
         series, by_layer = self._series, a.by_layer and b.by_layer
-        use = self._use((b.model, b.prefix), b.with_gradients, by_layer)._replace(
-            continues=self._trains and b.continues
-        )
-        self._model, series.dtype, was_quiet = (
-            b.model,
-            coarsest([series.dtype, a.dtype, b.dtype]),
-            not series.is_explained,
-        )
-        for path, difference in self._other_data(use, "input", a.inputs, b.inputs):
+        use = self._use((b.model, b.prefix), b.with_gradients, by_layer, b.continues)
+        was_quiet = not series.is_explained
+        self._model, series.dtype = b.model, coarsest([series.dtype, a.dtype, b.dtype])
+        if was_quiet and not by_layer and (detail := _moved_on_one_side(a, b)):
+            series.find(b.model, "setup", "script_weights", detail, confirmed=True)
+        fed_back = set(a.fed_back) & set(b.fed_back)
+        for path, difference in self.data.others(use, "input", a.inputs, b.inputs, fed_back):
             self._find_other_data(f"input {path}", difference)
-        if not self._has_same_inputs:
+        if self.data.has_parted:
             return
-        outputs = {path: apart(x, y) for path, x, y in _paired(a.outputs, b.outputs)}
+        outputs = {path: apart(x, y) for path, x, y in paired(a.outputs, b.outputs)}
         if was_quiet:
             self.outputs = [Effect(path or "output", difference) for path, difference in outputs.items()]
         if not all(difference.identical for difference in outputs.values()):
@@ -83,6 +77,7 @@ class CallCheck:
         if len(a.outputs) != len(b.outputs) and not (by_layer or series.is_explained):
             series.ledger.skip(f"the outputs at step {series.step}", Gap.MISSING_OUTPUT)
         self._outputs(use, a, b, outputs)
+        self._gradients(use, a, b)
 
     def _modes(self, a: CallSummary, b: CallSummary) -> None:
         for order, (layer, training) in enumerate((b.modes or {}).items()):
@@ -92,23 +87,23 @@ class CallCheck:
                     b.model, "setup", "mode", mode_detail(training), name, confirmed=True, order=order
                 )
 
-    def _outputs(self, use: _Use, a: CallSummary, b: CallSummary, outputs: dict[str, Difference]) -> None:
-        """Whole numbers flip with the least rounding once the numbers beside them differ."""
+    def _outputs(self, use: Use, a: CallSummary, b: CallSummary, outputs: dict[str, Difference]) -> None:
+        """Some whole numbers flip with the least rounding once the numbers beside them differ."""
         series = self._series
         floats = {
-            path: difference for path, difference in outputs.items() if format_of(b.outputs[path].dtype)
+            path: self._on_its_usual_scale((use.name, path), difference, b.outputs[path].size)
+            for path, difference in outputs.items()
+            if format_of(b.outputs[path].dtype)
         }
         may_flip = not all(difference.identical for difference in floats.values())
-        for path, difference in (floats if may_flip else outputs).items():
+        for path, difference in (outputs | floats).items():
             what = f"the output {path}".strip()
-            if not series.jumps("outputs", (use.name, path), what, difference, use.was_judged):
-                continue
-            if a.training != b.training:
-                series.find(
-                    b.model, "setup", "mode", mode_detail(b.training), b.prefix, difference=difference
-                )
-            else:
-                series.enter_jump(what, difference)
+            limit = flip_limit(b.outputs[path].size, together(floats.values()).gap)
+            if may_flip and path not in floats and difference.gap <= limit:
+                if not difference.identical:
+                    series.ledger.skip(f"{what} at step {series.step}", Gap.FLIPPED_WHOLE_NUMBERS)
+            elif series.jumps("outputs", (use.name, path), what, difference, use.was_judged):
+                self._enter_jump(a, b, what, difference)
         alike = {
             p: d for p, d in floats.items() if series.is_comparable((use.name, p)) and math.isfinite(d.gap)
         }
@@ -116,32 +111,34 @@ class CallCheck:
         for path, difference in alike.items():
             self._errors.note(difference, b.outputs[path].size)
 
-    def _other_data(
-        self, use: _Use, role: str, a: dict[str, Stored], b: dict[str, Stored]
-    ) -> Iterator[tuple[str, Difference]]:
-        """The inputs or targets that differ, and that cannot have been computed from earlier outputs."""
-        series = self._series
-        outputs_gap = self._errors.gap if use.is_validation else series.drift.widest("outputs")
-        for path, x, y in _paired(a, b) if self._has_same_inputs else ():
-            difference, name, is_float = apart(x, y), (use.name, role, path), format_of(y.dtype) is not None
-            is_cast = x.dtype != y.dtype and difference.gap <= Limit.nominal(coarsest([x.dtype, y.dtype])).rel
-            origin = (
-                "same"
-                if is_cast
-                else self._origins.origin(name, use.is_validation, difference, y, outputs_gap)
+    def _on_its_usual_scale(self, name: Hashable, difference: Difference, size: int) -> Difference:
+        """An output of few elements is near zero by chance, so it is measured on the scale it lately had."""
+        root, lately = math.sqrt(size or 1), self._element_sizes.get(name, 0.0)
+        self._element_sizes[name] = max(_FADING * lately, difference.least_scale / root)
+        if size >= thresholds.FEW_ELEMENTS:
+            return difference
+        scale, other_scale = (max(norm, lately * root) for norm in (difference.scale, difference.other_scale))
+        return replace(difference, scale=scale, other_scale=other_scale)
+
+    def _enter_jump(self, a: CallSummary, b: CallSummary, what: str, difference: Difference) -> None:
+        if a.training == b.training:
+            self._series.enter_jump(what, difference)
+        else:
+            self._series.find(
+                b.model, "setup", "mode", mode_detail(b.training), b.prefix, difference=difference
             )
-            if origin == "other data":
-                series.note_unlike(name, use.was_judged)
-            if origin == "same" or not series.is_comparable(name):
-                continue
-            series.summary.differs = True
-            if origin == "computed":
-                series.drift.note_kind("inputs", difference.gap)
-            elif origin == "unknown" or (use.continues and outputs_gap and not is_float):
-                self._has_same_inputs = False
-                series.ledger.skip(f"{role} {path} at step {series.step}", Gap.MAY_BE_COMPUTED)
-            elif not series.is_explained or (is_float and not use.was_judged):
-                yield path, difference
+
+    def _gradients(self, use: Use, a: CallSummary, b: CallSummary) -> None:
+        series = self._series
+        if a.gradients.keys() != b.gradients.keys() and not (
+            use.was_judged or series.forms_differ or series.is_explained
+        ):
+            series.ledger.skip(f"gradients at step {series.step}", Gap.MISSING_GRADIENT)
+        for name, theirs in b.gradients.items():
+            if name in a.gradients and theirs.size >= thresholds.FEW_ELEMENTS:
+                difference = apart(a.gradients[name], theirs)
+                if series.jumps("gradients", (use.name, name), f"the {name}", difference, use.was_judged):
+                    series.enter_jump(f"the {name}", difference)
 
     def _find_other_data(self, what: str, difference: Difference, how: str | None = None) -> None:
         detail = how or ("the shapes differ" if difference.mismatched else "the values differ")
@@ -152,13 +149,14 @@ class CallCheck:
     def loss(self, a: LossSummary, b: LossSummary, number: int) -> None:
         """`number` counts the step's losses of that function."""
         series, use = self._series, self._use(b.name, b.with_gradients, a.by_layer and b.by_layer)
-        for path, difference in self._other_data(use, "target", a.targets, b.targets):
+        fed_back = set(a.fed_back) & set(b.fed_back)
+        for path, difference in self.data.others(use, "target", a.targets, b.targets, fed_back):
             labels = [np.array(side.labels[path]) for side in (a, b) if path in side.labels]
             has_other_labels = len(labels) == 2 and not np.array_equal(labels[0], labels[1])
             self._find_other_data(
                 "the targets", difference, describe_targets(*labels) if has_other_labels else None
             )
-        if self._has_same_inputs and a.value is not None and b.value is not None:
+        if not self.data.has_parted and a.value is not None and b.value is not None:
             detail = self._other_value(use, (use.name, b.with_gradients, number), a.value, b.value)
             if detail and not (use.was_judged or series.is_explained):
                 options = other_loss_options(a.options, b.options)
@@ -171,7 +169,7 @@ class CallCheck:
                     confirmed=bool(options),
                 )
 
-    def _other_value(self, use: _Use, name: Hashable, a: float, b: float) -> str | None:
+    def _other_value(self, use: Use, name: Hashable, a: float, b: float) -> str | None:
         series = self._series
         if series.drift.widest("outputs") > thresholds.DRIFT_LOST:
             return None

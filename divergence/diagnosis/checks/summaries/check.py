@@ -9,6 +9,7 @@ from divergence.diagnosis.align.steps import by_kind, grouped
 from divergence.diagnosis.checks.summaries.calls import CallCheck
 from divergence.diagnosis.checks.summaries.series import Series
 from divergence.diagnosis.checks.summaries.updates import UpdateCheck
+from divergence.diagnosis.checks.tokens import option_changes
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.verdict import Summary
 from divergence.trace.summaries import BACKWARD, CallSummary, StepSummary
@@ -23,12 +24,16 @@ class SummaryCheck:
     def __init__(self, summary: Summary, forms_differ: bool, rank: int = 0, stride: int = 1) -> None:
         self._summary, self._rank, self._stride = summary, rank, stride
         self.series = Series(summary, forms_differ)
+        self._is_out_of_step = False  # the sides' steps no longer hold the same calls
         self._calls, self._updates = CallCheck(self.series), UpdateCheck(self.series)
 
     def run(self, a: StepSummary, b: StepSummary) -> None:
         summary, series = self._summary, self.series
+        if self._is_out_of_step:
+            return
         series.start(b.step)
         self._calls.start(b.trains)
+        self._compare_generations(a, b)
         by_layer = self._compare_calls(a, b)
         # A loss that one side computes more often, as for a log, is no result of the model.
         mine, theirs = (
@@ -37,6 +42,7 @@ class SummaryCheck:
         for kind in (kind for kind in theirs if len(mine.get(kind, ())) == len(theirs[kind])):
             for number, losses in enumerate(zip(mine[kind], theirs[kind])):
                 self._calls.loss(*losses, number)
+        self._compare_call_counts(a, b)
         for number, updates in enumerate(zip(a.updates, b.updates)):
             self._updates.run(*updates, (updates[1].model, number), by_layer)
         if len(a.updates) != len(b.updates):
@@ -52,6 +58,25 @@ class SummaryCheck:
         ):
             curves.add_step(summary.curves, b.step, _loss(a), _loss(b), series.drift.widest("weights"))
 
+    def _compare_generations(self, a: StepSummary, b: StepSummary) -> None:
+        """Their options are exact facts. Their tokens are judged as the inputs of their calls."""
+        for mine, theirs in zip(a.generations, b.generations):
+            changes = option_changes(mine.options | mine.search, theirs.options | theirs.search)
+            if changes and mine.returned != theirs.returned:
+                self.series.find("", "setup", "generation_options", "; ".join(changes[:3]), confirmed=True)
+
+    def _compare_call_counts(self, a: StepSummary, b: StepSummary) -> None:
+        mine, theirs = (sum(call.with_gradients for call in side.calls) for side in (a, b))
+        if mine == theirs or not (a.updates and b.updates):
+            return
+        self._is_out_of_step = True
+        if not self.series.is_explained:
+            detail = (
+                f"the optimizer steps after {mine} of the calls with gradients on side 0, and after {theirs} "
+                "on side 1, as when a step is skipped"
+            )
+            self.series.find(b.updates[0].model, "optimizer", "script_step", detail)
+
     def _compare_calls(self, a: StepSummary, b: StepSummary) -> bool:
         """Gives whether any of them was recorded by layer."""
         forms_differ, by_layer = self.series.forms_differ, False
@@ -64,10 +89,15 @@ class SummaryCheck:
                 self._calls.call(mine, theirs)
                 by_layer |= mine.by_layer and theirs.by_layer
             elif lone := mine or theirs:
-                is_validation = forms_differ and b.trains and not lone.with_gradients
-                gap = Gap.OTHER_BATCHING if is_validation else Gap.ONE_TRACE
-                self.series.ledger.skip(f"a call of {lone.model} in step {b.step}", gap)
+                self.series.ledger.skip(f"a call of {lone.model} in step {b.step}", self._why_lone(lone, b))
         return by_layer
+
+    def _why_lone(self, call: CallSummary, step: StepSummary) -> Gap:
+        if call.with_gradients or not step.trains:
+            return Gap.ONE_TRACE
+        if self._calls.data.has_parted:  # one text may end before the other
+            return Gap.MAY_BE_COMPUTED
+        return Gap.OTHER_BATCHING if self.series.forms_differ else Gap.ONE_TRACE
 
 
 def _loss(step: StepSummary) -> float | None:

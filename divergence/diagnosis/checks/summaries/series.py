@@ -25,6 +25,13 @@ def numbers(tensor: Stored) -> Sketch:
     return sketch.unpack(tensor.dtype, tensor.sketch or "")
 
 
+def paired(a: dict[str, Stored], b: dict[str, Stored]) -> list[tuple[str, Stored, Stored]]:
+    """By name if both sides have the same ones, else in order."""
+    if a.keys() == b.keys():
+        return [(path, a[path], tensor) for path, tensor in b.items()]
+    return [(path, mine, tensor) for mine, (path, tensor) in zip(a.values(), b.items())]
+
+
 def apart(a: Stored, b: Stored) -> Difference:
     """Each machine makes the sketch with its own kernels, so even equal tensors' are not quite the same.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import number
 from divergence.sides.torch.observe.models import Found
 from divergence.sides.torch.observe.optimizers import parameters_of
+from divergence.sides.torch.observe.self_checks import LatestOutputs, Probe, WeightSample, state_norms
 from divergence.sides.torch.observe.tensor_summaries import summarise
+from divergence.trace.generation import Generation
 from divergence.trace.schema import Clipping, Stored
 from divergence.trace.summaries import BACKWARD, CallSummary, LossSummary, UpdateSummary
 
@@ -47,26 +49,21 @@ def _mode_matters(layer: nn.Module) -> bool:
     return bool(vars(layer).get("track_running_stats")) or (is_dropout and rate > 0)
 
 
-@dataclass
-class _Probe:
-    """One weight that stands for all of an optimizer's: the one that had the largest gradient."""
-
-    weight: weakref.ref[torch.Tensor]
-    state: list[float]  # the norms of the optimizer's state for it, as the step left that
-    was_cleared: bool | None = None  # its gradient, before a backward pass since then. None if there was none
-
-
 class Follower:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._owners: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._probes: dict[int, _Probe] = {}  # by the id of the optimizer's first weight
+        self._probes: dict[int, Probe] = {}  # by the id of the optimizer's first weight
+        self._samples: dict[int, WeightSample] = {}  # likewise
+        self._outputs = LatestOutputs()
+        self._latest: CallSummary | None = None
+        self._differentiable: list[weakref.ref[torch.Tensor]] = []  # the inputs of the latest call that are
         self._tokens: torch.Tensor | None = None  # those of the latest call, on the host
         self._by_layer = False  # the latest call has a recording too
         self._has_evaluated = False
         self._loss_scale: float | None = None
         self._clipping: Clipping | None = None
-        self._stepping: tuple[weakref.ref[torch.optim.Optimizer], UpdateSummary, _Probe | None] | None = None
+        self._stepping: tuple[weakref.ref[torch.optim.Optimizer], UpdateSummary, Probe | None] | None = None
 
     # Calls
 
@@ -86,11 +83,19 @@ class Follower:
             self._continues(leaves),
             _of_tensors(leaves),
         )
+        call.fed_back = self._outputs.among(call.inputs)
+        call.weights_moved = max((sample.moved() for sample in self._samples.values()), default=0.0)
+        self._latest = call
+        self._differentiable = [weakref.ref(t) for _, t in leaves if t.requires_grad and t.is_leaf]
         self._steps.current.calls.append(call)
         return call
 
     def after_call(self, call: CallSummary, result: Any) -> None:
         call.outputs = _of_a_structure(result)
+        self._outputs.note(call.outputs, trees.split(result)[1])
+
+    def generated(self, generation: Generation) -> None:
+        self._steps.current.generations.append(generation)
 
     def _continues(self, leaves: trees.Leaves) -> bool:
         """Whether the call is a step of a loop that generates tokens."""
@@ -117,6 +122,7 @@ class Follower:
         loss = LossSummary(
             function, torch.is_grad_enabled(), self._by_layer, options, _of_tensors(targets), number(result)
         )
+        loss.fed_back = self._outputs.among(loss.targets)
         if not (loss.with_gradients or self._has_evaluated):
             self._has_evaluated = True
             whole_numbers = ((k, v) for k, v in targets if v.dtype == torch.int64 and tensors.is_dense(v))
@@ -133,10 +139,22 @@ class Follower:
                     weight.grad is None or not summarise([weight.grad], with_checksum=False).norms[0]
                 )
 
-    def backward(self, loss: Any) -> None:
+    def backward(self, loss: Any, returned: Sequence[torch.Tensor | None]) -> None:
+        """`returned` has the gradients that `torch.autograd.grad` gave."""
         value = number(loss)
         unscaled = None if value is None else value / (self._loss_scale or 1.0)
         self._steps.current.losses.append(LossSummary(BACKWARD, True, self._by_layer, value=unscaled))
+        inputs = (reference() for reference in self._differentiable)
+        self._note_gradients("inputs' gradients", [x.grad for x in inputs if x is not None])
+        self._note_gradients("returned gradients", returned)
+        if not self._steps.current.trains:  # otherwise they are read as the optimizer steps
+            weights = (weight for owner in self._owners for weight in owner.parameters())
+            self._note_gradients("weights' gradients", [weight.grad for weight in weights])
+
+    def _note_gradients(self, name: str, gradients: Sequence[torch.Tensor | None]) -> None:
+        readable = [each for each in gradients if each is not None and tensors.is_readable(each)]
+        if self._latest and readable:
+            self._latest.gradients[name] = summarise(readable, with_checksum=False).whole
 
     def clipped(self, clipping: Clipping) -> None:
         self._clipping = clipping
@@ -156,7 +174,7 @@ class Follower:
         known = self._probes.get(id(weights[0]))
         if known and (weight := known.weight()) is not None:
             update.stale_gradients = None if known.was_cleared is None else not known.was_cleared
-            update.state_changed = _state_norms(optimizer, weight) != known.state
+            update.state_changed = state_norms(optimizer, weight) != known.state
         else:
             update.weights_before = summarise(weights).whole
         self._stepping = weakref.ref(optimizer), update, _add_gradients(update, weights, names, optimizer)
@@ -173,9 +191,11 @@ class Follower:
             if tensors.is_float(b) and tensors.is_readable(b)
         ]:
             update.buffers = summarise(buffers, with_checksum=False).whole
+        self._probes.pop(id(weights[0]), None)
         if probe and (weight := probe.weight()) is not None:
-            probe.state = _state_norms(optimizer, weight)
+            probe.state = state_norms(optimizer, weight)
             self._probes[id(weights[0])] = probe
+        self._samples[id(weights[0])] = WeightSample(weights)
         self._steps.current.updates.append(update)
 
     def _names(self, weights: Sequence[torch.Tensor]) -> tuple[dict[int, str], str | None]:
@@ -190,17 +210,12 @@ class Follower:
         return names, model
 
 
-def _state_norms(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> list[float]:
-    state = [t for _, t in trees.split(dict(optimizer.state.get(weight, {})))[1] if tensors.is_readable(t)]
-    return summarise(state, with_checksum=False).norms if state else []
-
-
 def _add_gradients(
     update: UpdateSummary,
     weights: Sequence[torch.Tensor],
     names: dict[int, str],
     optimizer: torch.optim.Optimizer,
-) -> _Probe | None:
+) -> Probe | None:
     """A fused optimizer is handed gradients that are still scaled, and divides them itself."""
     trained = [(weight, weight.grad) for weight in weights if weight.grad is not None]
     if not trained:
@@ -215,4 +230,4 @@ def _add_gradients(
         update.names = tuple(names[id(weight)] for weight in named)
         update.norms = summary.pack_norms([by_weight.get(id(weight), 0.0) for weight in named])
     largest = max(range(len(norms)), key=norms.__getitem__)
-    return _Probe(weakref.ref(trained[largest][0]), []) if norms[largest] else None
+    return Probe(weakref.ref(trained[largest][0]), []) if norms[largest] else None

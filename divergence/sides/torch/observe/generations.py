@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,9 +23,17 @@ if TYPE_CHECKING:
 MOST_TOKENS = 20_000  # in all; each takes about 500 bytes
 
 
+def _checksum(sequences: Any) -> str:
+    return sketch.checksum(tensors.to_array(sequences)) if isinstance(sequences, torch.Tensor) else ""
+
+
 class Generations:
-    def __init__(self, observer: Observer, send: Callable[[Generation], None]) -> None:
-        self._observer, self._send, self._room = observer, send, MOST_TOKENS
+    """In a training, and past `MOST_TOKENS`, a generation has no scores, and goes to `summarise`."""
+
+    def __init__(
+        self, observer: Observer, send: Callable[[Generation], None], summarise: Callable[[Generation], None]
+    ) -> None:
+        self._observer, self._send, self._summarise, self._room = observer, send, summarise, MOST_TOKENS
 
     def installed(self, library: Any) -> AbstractContextManager[None]:
         """`library` is the module of transformers that defines `generate`."""
@@ -33,8 +42,14 @@ class Generations:
 
         @functools.wraps(plain)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if len(args) >= position or self._room <= 0 or not self._observer.follows_generation(model):
+            if not self._observer.follows_generation(model):
                 return plain(model, *args, **kwargs)
+            if len(args) >= position or self._room <= 0 or self._observer.trains:
+                result = plain(model, *args, **kwargs)
+                with self._observer.own_work():
+                    returned = _checksum(getattr(result, "sequences", result))
+                    self._summarise(replace(described(model, (args, kwargs)), returned=returned))
+                return result
             calls: list[tuple[int, int] | None] = []
             chooser = Chooser(self._room, on_step=lambda: calls.append(self._observer.last_call))
             processors = library.LogitsProcessorList([*(kwargs.get("logits_processor") or ()), chooser])
@@ -54,7 +69,6 @@ class Generations:
         )
         generation = chooser.generation(model, given, sequences) if has_choices else described(model, given)
         generation.calls = [call for call in calls if call]
-        if isinstance(sequences, torch.Tensor):
-            generation.returned = sketch.checksum(tensors.to_array(sequences))
+        generation.returned = _checksum(sequences)
         self._room -= sum(map(len, generation.rows))
         self._send(generation)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -58,7 +58,7 @@ class Observer:
         self._backward_was_recorded = self._last_call_was_recorded = False
         self._launched_as = rank_and_size()
         self._scale: float | None = None
-        self.generations = Generations(self, receiver.generated)
+        self.generations = Generations(self, receiver.generated, self._follower.generated)
         self.last_call: tuple[int, int] | None = None  # its step and part, if it was recorded
 
     @contextmanager
@@ -232,11 +232,14 @@ class Observer:
             and not _cannot_be_read()
         )
 
+    @property
+    def trains(self) -> bool:
+        return self._numbering.trains
+
     def follows_generation(self, model: nn.Module) -> bool:
-        """In a training the weights have parted, so the tokens would say nothing."""
         is_chosen = self._chosen is model or not (self._wanted.module or self._chosen is not None)
         is_named = self._wanted.module and models.named_in(model, self._wanted.module) is model
-        is_free = not (self._has_ended or self._numbering.trains or getattr(self._local, "inside", False))
+        is_free = not (self._has_ended or getattr(self._local, "inside", False))
         return bool(is_chosen or is_named) and is_free and os.getpid() == self._process
 
     def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
@@ -251,8 +254,8 @@ class Observer:
     def before_backward(self) -> None:
         self._follower.before_backward()
 
-    def backward(self, loss: Any) -> None:
-        self._follower.backward(loss)
+    def backward(self, loss: Any, returned: Sequence[torch.Tensor | None]) -> None:
+        self._follower.backward(loss, returned)
         reached = [episode for episode in self._open if episode.end_backward()]
         if reached:
             value, reached[-1].recording.ends_in_loss = number(loss), True

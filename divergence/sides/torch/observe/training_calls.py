@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -31,7 +31,7 @@ class Listener(Protocol):
 
     def before_backward(self) -> None: ...
 
-    def backward(self, loss: Any) -> None: ...
+    def backward(self, loss: Any, returned: Sequence[torch.Tensor | None]) -> None: ...
 
     def scaled(self, scale: float) -> None: ...
 
@@ -62,12 +62,7 @@ class TrainingCalls:
                 if inspect.isfunction(getattr(F, name)) and not name.startswith("_"):
                     watch(F, name, "loss", functools.partial(self._loss, name))
             for name in ("backward", "grad"):
-                watch(
-                    torch.autograd,
-                    name,
-                    "backward",
-                    lambda given, _: listener.backward(next(iter(given.values()))),
-                )
+                watch(torch.autograd, name, "backward", self._backward)
             watch(clipping, internals.CLIPS_BY_NORM, "clip", self._clipped_by_norm)
             watch(torch.nn.utils, "clip_grads_with_norm_", "clip", self._clipped_by_norm)
             for holder in (clipping, torch.nn.utils):
@@ -121,6 +116,10 @@ class TrainingCalls:
     def _loss(self, function: str, given: dict[str, Any], result: Any) -> None:
         _, *rest = given.items()
         self._listener.loss(function, dict(rest), result)
+
+    def _backward(self, given: dict[str, Any], result: Any) -> None:
+        returned = result.values() if isinstance(result, dict) else result or ()
+        self._listener.backward(next(iter(given.values())), list(returned))
 
     def _clipped_by_norm(self, given: dict[str, Any], _: Any) -> None:
         threshold, norm = float(given["max_norm"]), own_number(torch.as_tensor(given["total_norm"]))
