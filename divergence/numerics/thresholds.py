@@ -2,8 +2,8 @@
 and so do small factors of a formula, such as 2 for two sides.
 
 A `Most` is loosened by making it larger, and a `Least` by making it smaller. `make test-thresholds` loosens
-one tenfold and requires a test to fail. A section's *margin* is the largest share of its limit that a healthy
-case took up, as `make margins` prints it; docs/benchmarks.md lists the cases.
+one tenfold and requires a test to fail. A section's margin is the largest share of its limit that a healthy
+case took up, as `make margins` prints it. docs/benchmarks.md lists the cases.
 """
 
 from typing import Annotated
@@ -24,7 +24,7 @@ CLEARLY: Most = 4
 # A distance that is estimated from sketches is seldom off by more than this factor.
 SKETCH_ERROR: Most = 2
 
-# One call on the same inputs, against its noise floor
+# One call on the same inputs, against its noise floor. Margin: 0.67
 
 # How many noise floors a kernel may be off. 16-bit kernels accumulate in float32, so they need fewer.
 FLOORS: Most = 256
@@ -51,7 +51,7 @@ CHAOTIC_FORWARD: Least = 0.1
 # Two sides of one dtype are not equally right if one is this many times as far from float64.
 FURTHER_FROM_FLOAT64: Most = 30
 
-# Results, against the rounding control
+# Results, against the rounding control. Margin: 0.28
 
 # How many times as far as its control a tensor may move. A tensor of n elements gets 10 ** (this / n) if that
 # is more, since few elements make a noisy sample.
@@ -66,7 +66,7 @@ WEIGHT_ROUNDINGS: Most = 4
 # Adam steps by a gradient's sign, so its updates may be this many times the root of the noise apart.
 SIGN_GAIN: Most = 30
 
-# An inherited error, where there is no control or the sides ran on their own inputs
+# An inherited error, where there is no control or the sides ran on their own inputs. Margin: 0.27
 
 # How much one layer may magnify an error, and a gradient's along its most sensitive direction.
 LAYER_GAIN: Most = 32
@@ -83,7 +83,7 @@ SLIGHT_JUMP: Most = 0.01
 # Weights that differ by less than this were computed on each machine, not loaded from another file.
 LAST_BITS: Most = 1e-6
 
-# Results from step to step
+# Results from step to step. Margin: 0.57
 
 # Rounding grows gradually: a gap may be this many times the widest so far.
 DRIFT_JUMP: Most = 8
@@ -104,7 +104,7 @@ INDEPENDENT_CALLS: Most = 3
 # Two machines' summaries of the same tensor are no further apart than this.
 SUMMARY_RESOLUTION: Most = 2e-5
 
-# A script's loss and optimizer
+# A script's loss and optimizer. Margin: 0.17 for the loss, 0.02 for an update
 
 # A loss may always differ by this share, and by this many times the typical error of an output element.
 LOSS: Most = 1e-3
@@ -130,14 +130,14 @@ AVERAGE_GAIN: Most = 30
 # A change outside the optimizer's step counts from this many times what a sketch can resolve.
 OUTSIDE_THE_STEP: Most = 64
 
-# Generation
+# Generation. Margin: 0.16 for a flipped token
 
 # A step's logits may be this many times as far apart as those of a step whose layers were judged.
 LOGITS_JUMP: Most = 4
 # Two tokens may swap places by this many of the usual shifts without a look at the layers.
 TOKEN_SWING: Most = 8
 
-# Two models
+# Two models. Margin: 0.33
 
 # How many times the error of rounding to its bit width a quantised layer may have.
 BIT_WIDTH_MARGIN: Most = 3
