@@ -23,7 +23,7 @@ from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
-from divergence.workloads import against, compare, diff, observe, record, repeat, two_models
+from divergence.workloads import against, check, compare, diff, observe, record, repeat, two_models
 from divergence.workloads.context import Context
 
 
@@ -126,6 +126,11 @@ def repeat_side(request: Request, model: Source | Live, job: Job, side: SideSpec
         Runners(model, job, context.writer, _needs_batch(job)) as opened,
     ):
         return request.done(repeat.repeat(context, opened, side, runs))
+
+
+def check_side(request: Request, side: SideSpec) -> Result:
+    with request.context() as context:
+        return request.done(check.check(context, side))
 
 
 def run_script(

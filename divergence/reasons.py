@@ -13,7 +13,7 @@ from divergence.terms import Cause
 Reason = Literal[
     "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel", "nondeterministic",
     "tie", "amplified", "tolerance",
-    "tf32", "narrow_format", "cast", "quantised", "lost_updates",
+    "tf32", "narrow_format", "cast", "quantised", "lost_updates", "inexact_algorithm", "own_kernel_precision",
     "seed", "draws_in_eval", "sampling", "token_tie", "generation_options",
     "backend", "rows", "padding", "cache", "unsaved_weights", "weights_vary",
     "script_code", "script_inputs", "script_weights", "script_step", "stale_gradients", "optimizer_state",
@@ -106,6 +106,17 @@ MEANINGS: dict[Reason, Meaning] = {
         "cast",
     ),
     "quantised": Meaning("precision", "If the error is acceptable, pass --allow precision.", "quantised:{}"),
+    "inexact_algorithm": Meaning(
+        "precision",
+        "Turn cuDNN off around this layer, or accept the loss with --allow precision.",
+        "algorithm",
+    ),
+    "own_kernel_precision": Meaning(
+        "precision",
+        'Have the kernel compute in full float32. In Triton, pass input_precision="ieee" to tl.dot. The '
+        "flags of torch do not reach it.",
+        "own-kernel",
+    ),
     "lost_updates": Meaning(
         "precision",
         "Keep the weights in float32 and compute under autocast, or raise the learning rate.",

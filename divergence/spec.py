@@ -208,6 +208,7 @@ class Variant:
     amplitude: float = 1.0
     seed: int = 0
     bits: tuple[int, int | None] | None = None  # with its weights and its inputs rounded to so many bits
+    mantissa: tuple[int, str] | None = None  # the bits that operands of products keep, and their rounding
     thorough: bool = False  # when ops are tested, also doubt those that agree with float64
     absorbed: frozenset[CallKey] = frozenset()  # children that count as the call's own code
 

@@ -14,7 +14,6 @@ os.environ["KERAS_BACKEND"] = os.environ.get("DIVERGENCE_TEST_BACKEND") or (
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
-from hypothesis import settings
 
 from divergence import cli
 
@@ -24,6 +23,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SLOW = (
     "tests/builds/test_compiled.py",
     "tests/cli/test_processes.py",
+    "tests/devices/test_simulated_mps.py",
+    "tests/devices/test_vulkan.py",
     "tests/diagnosis/test_random_models.py",
     "tests/language/test_generat",
     "tests/report/test_report_browser.py",
@@ -40,8 +41,11 @@ SLOW = (
     "tests/workloads/test_sharded.py",
 )
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the GPU tests do without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+    settings.load_profile("seeded")
 
 
 def pytest_itemcollected(item):

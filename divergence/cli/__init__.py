@@ -11,7 +11,7 @@ from contextlib import suppress
 from divergence.cli import streams
 from divergence.errors import DivergenceError, summary
 
-_RUN_A_MODEL = ("compare", "record", "repeat", "demo")
+_RUN_A_MODEL = ("compare", "record", "repeat", "check", "demo")
 
 
 def _status_of(command: Callable[[], int]) -> int:

@@ -36,6 +36,7 @@ Generated tokens              compare owner/model --text Hi --generate 64
 Your own scripts              run each, then diff
 One process and many ranks    torchrun ... -m divergence run, then diff
 One run and the next          repeat model.pt
+A device, with no model       check --device cuda
 
 Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.
 """
@@ -121,6 +122,7 @@ def compare(
     pairs: options.Pairs = None,
     path: Output = None,
     light: options.LightResult = False,
+    imports: options.Imports = None,
 ) -> None:
     """Run a model on two sides, or two models, and name the first layer that diverges."""
     from divergence import commands
@@ -153,6 +155,7 @@ def record(
     path: Output = None,
     light: options.Light = False,
     full_step: options.FullStep = None,
+    imports: options.Imports = None,
 ) -> None:
     """Write one side's trace, to compare on another machine."""
     from divergence import commands
@@ -262,6 +265,7 @@ def repeat(
     ] = 6,
     allow: options.Allow = None,
     path: Output = None,
+    imports: options.Imports = None,
 ) -> None:
     """Run one side several times and name every op that changes."""
     from divergence import commands
@@ -271,6 +275,26 @@ def repeat(
     with output.working() as progress:
         request = _request(context, path, "divergence.h5", progress, VerdictOptions(allow))
         result = commands.repeat_side(request, source, work, SideSpec.parse(device), runs)
+    _answer(result, reports)
+
+
+@app.command()
+@grouped
+def check(
+    context: typer.Context,
+    reports: ReportOptions,
+    device: Annotated[str, typer.Option("--device", metavar="SIDE", help=_SIDE)],
+    allow: options.Allow = None,
+    path: Output = None,
+    imports: options.Imports = None,
+) -> None:
+    """Test a device on a built-in catalogue of ops, against the CPU. It needs no model."""
+    from divergence import commands
+
+    reports.check(path)
+    with output.working() as progress:
+        request = _request(context, path, "divergence.h5", progress, VerdictOptions(allow))
+        result = commands.check_side(request, SideSpec.parse(device))
     _answer(result, reports)
 
 
@@ -298,6 +322,7 @@ def repro(
     with_data: Annotated[
         bool, typer.Option("--with-data", help="Include the op's real tensors if synthetic ones will not do.")
     ] = False,
+    imports: options.Imports = None,
 ) -> None:
     """Write a short script for the guilty op that needs only torch, and run it.
 
@@ -321,7 +346,7 @@ def demo() -> None:
 
 
 @app.command()
-def devices() -> None:
+def devices(imports: options.Imports = None) -> None:
     """List this machine's devices and their numeric settings."""
     from rich.console import Console
 

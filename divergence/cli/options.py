@@ -251,6 +251,25 @@ class ReportOptions(Reports):
     all_layers: Annotated[bool, _report("--all", help="List every layer and finding.")] = False
 
 
+def _import_while_running(context: typer.Context, modules: list[str] | None) -> list[str] | None:
+    if modules:
+        from divergence.sides import plugins
+
+        context.with_resource(plugins.asked_for(modules))
+    return modules
+
+
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        metavar="MODULE",
+        callback=_import_while_running,
+        help="Import it first, as for a device's plug-in. Repeatable.",
+    ),
+]
+
+
 def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
     """Show typer the fields of each dataclass parameter, and hand the command the dataclass."""
     own = inspect.signature(command).parameters

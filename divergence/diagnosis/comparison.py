@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from divergence.diagnosis.align import by_name, compiled_parts
-from divergence.diagnosis.checks import coverage, one_sided, optimizer, results, setup
+from divergence.diagnosis.align import by_name, compiled_parts, loss_scale
+from divergence.diagnosis.checks import coverage, loss_ops, one_sided, optimizer, results, setup
 from divergence.diagnosis.checks.float64 import Float64Check, optimisation_faults
 from divergence.diagnosis.checks.growth import GrowthCheck
 from divergence.diagnosis.checks.replay import ReplayCheck
@@ -96,6 +96,10 @@ class Comparison:
         passes, ledger = step.passes, step.ledger
         for done, other in (passes, passes[::-1]):
             done.recording = compiled_parts.completed(done.recording, other.recording, self._store)
+        if self._scripts and not self._joined:
+            passes[0].recording, passes[1].recording = loss_scale.on_one_scale(
+                passes[0].recording, passes[1].recording, self._store
+            )
         free = self._pair(step)
         ledger.open_calls(free, bool(self._header.layers), step.only)
         loaded = self._loaded_state(free, passes)
@@ -112,6 +116,9 @@ class Comparison:
         elif free.first_difference or free.structure.extra or one_sided.has_tensors(free):
             self._guide(step, free, loaded)
         ledger.add(optimisation_faults([done.recording for done in passes]))
+        ledger.add(loss_ops.of_both_sides(free))
+        if self._scripts and not (ledger.findings or self._earlier_findings):
+            ledger.add(self._scripts.run(free, drifted, has_outputs=free.shared[0].key not in step.unread))
 
     def _loaded_state(self, pair: Pair, passes: list[Pass]) -> set[Slot]:
         """The state that must be equal. Weights that part in a training are an effect, never a cause."""
@@ -173,10 +180,7 @@ class Comparison:
                     Float64Check(done, self._store).run(skip_root=bool(self._header.layers))
                     side.add_control(free.step, done, everywhere=True)
         excused = self._set_up(ledger, free, free.structure, loaded) | set(step.unread)
-        after_finding = bool(self._earlier_findings)
-        self._growth[free.called].run(free, ledger, excused, drifted, after_finding)
-        if self._scripts and not ledger.findings and not after_finding:
-            ledger.add(self._scripts.run(free, drifted, has_outputs=free.shared[0].key not in step.unread))
+        self._growth[free.called].run(free, ledger, excused, drifted, bool(self._earlier_findings))
 
     # The results
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from divergence.diagnosis.checks import optimizer
+from divergence.diagnosis.checks import loss_ops, optimizer
 from divergence.diagnosis.checks.float64 import optimisation_faults
 from divergence.diagnosis.explain import causes
 from divergence.diagnosis.findings import fold, in_order
@@ -28,7 +28,7 @@ class TraceSummary:
         found += [
             optimizer.wrong_update(pair, 0, e) for e in recording.role("update") if e.check and e.check.failed
         ]
-        found += optimisation_faults([recording])
+        found += optimisation_faults([recording]) + loss_ops.of_one_side(pair, 0)
         found = [replace(finding, layer=recording.named(finding.layer)) for finding in found]
         result.findings += [finding for finding in found if (finding.layer, finding.phase) not in seen]
         result.calls = max(result.calls, len(recording.calls))
@@ -41,7 +41,7 @@ class TraceSummary:
     def _of_call(self, pair: Pair, call: Call) -> list[Finding]:
         index = pair.sides[0]
         found: dict[Phase, list[Finding]] = {"forward": [], "backward": []}
-        for diagnosis in call.diagnoses:
+        for diagnosis in (each for each in call.diagnoses if each.phase in found):
             failed = (e for e in index.made[call.key, diagnosis.phase] if e.check and e.check.failed)
             if entry := next(failed, None):
                 base = causes.from_check(pair, 0, call, entry.slot, diagnosis)

@@ -57,7 +57,7 @@ class Summary:
         self.light: set[tuple[int, int]] = set()  # the steps and parts that had no float64 check
         self.differs = False  # in any bit
         self.gaps: set[Gap] = set()
-        self.dtype: str | None = None  # the coarsest that any call computed in
+        self.dtype: str | None = None  # the coarsest that any call computed in, TF32 included
         self.can_jump = False  # a model picks indices or has thresholds
         self._compared = self._calls = self._calls_in_step = 0
         self._shown: tuple[bool, bool] | None = None
@@ -122,10 +122,12 @@ class Summary:
             if differs and not self.tolerance:
                 self.note(*table.blind_spots(pair, ledger, any(side.backend for side in result.header.sides)))
         self._count_calls(pair, ledger)
-        self.dtype, self.can_jump = (
-            coarsest([self.dtype, pair.coarsest_precision]),
-            self.can_jump or pair.can_jump,
+        noises = (
+            traits.noise_dtype(info, side.recording.calls)
+            for info, side in zip(result.header.sides, pair.sides)
         )
+        self.dtype = coarsest([self.dtype, pair.coarsest_precision, *noises])
+        self.can_jump |= pair.can_jump
         if not rank and (
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
         ):

@@ -169,3 +169,10 @@ class Array:
     def numbers(self, start: int, stop: int, work: type[np.floating]) -> np.ndarray:
         """A slice of `flat()` as numbers of the type `work`."""
         return decode(self.dtype, self.flat()[start:stop]).astype(work, copy=False)
+
+
+# The ways in which tensor cores shorten a float32: the format, its mantissa's bits, and the rounding.
+SHORT_MANTISSAS = (
+    ("tf32", 10, "away"), ("tf32", 10, "even"), ("tf32", 10, "truncation"),
+    ("bfloat16", 7, "even"), ("bfloat16", 7, "truncation"),
+)  # fmt: skip

@@ -48,6 +48,8 @@ PIECE_SHARE_16_BIT: Most = 1 / 3
 OPS_TESTED_FROM: Most = 2
 # A layer whose forward pass rounding moves this far can have any gradient.
 CHAOTIC_FORWARD: Least = 0.1
+# A convolution's algorithm may lose this many times the root of a rounding unit without being wrong.
+INEXACT_ALGORITHM: Most = 40
 # Two sides of one dtype are not equally right if one is this many times as far from float64.
 FURTHER_FROM_FLOAT64: Most = 30
 

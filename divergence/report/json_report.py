@@ -39,6 +39,7 @@ def render(result: Result) -> str:
         ],
         "first_bits": result.first_bits and _place(result.first_bits),
         "followed": result.followed and asdict(result.followed),
+        "checked": [asdict(each) for each in result.checked],
         "shown_step": result.shown_step,
         "curves": result.curves and asdict(result.curves),
         "repeats": result.repeats and _repeats(result.repeats),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from divergence.report import advice, overview, privacy, sides, tokens, wording
+from divergence.report import advice, catalogue, overview, privacy, sides, tokens, wording
 from divergence.report.text import count, cut, number, whole
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Result
@@ -67,6 +67,8 @@ def _document(result: Result, most: int) -> str:
     verdict, order = overview.verdict(result), overview.ranked(result)
     headline = _text(verdict.text) + (_title(verdict.lead) if verdict.lead else "")
     parts = [f"## {verdict.word}: {headline}", _text(verdict.remark), _facts(overview.facts(result))]
+    if result.checked:
+        parts.append(_entries(catalogue.table(result), most))
     if len(order) > 1:
         parts.append(_summary(result, most))
     detailed = order[: min(most, _DETAILED)]
@@ -92,6 +94,12 @@ def _document(result: Result, most: int) -> str:
     if command := overview.ticket_command(result):
         parts += ["Next:", _fenced("sh", [command])]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _entries(table: catalogue.Table, most: int) -> str:
+    others = [[_text(cell) for cell in row] for row in table.rows[: len(table.rows) - table.right]]
+    listing = _table([_text(word) for word in table.heading], others[: 3 * most], len(others) - 3 * most)
+    return f"{listing}\n\nEntries that are right in every dtype: {table.right}.".strip()
 
 
 def _summary(result: Result, most: int) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from divergence.report import advice, sides, tokens, wording
+from divergence.report import advice, catalogue, sides, tokens, wording
 from divergence.report.text import count, elide, listed, number, percent
 from divergence.report.wording import Account, Fact
 from divergence.terms import Slot
@@ -54,6 +54,8 @@ def verdict(result: Result) -> Verdict:
     lead = wording.account(result, ranked(result)[0]) if result.findings else None
     if result.verdict == "recorded":
         return _recorded(result, lead)
+    if result.checked:
+        return _of_a_check(result)
     if lead:
         return _diverged(result, lead)
     missing = [item.what for item in result.unchecked if item.essential]
@@ -74,6 +76,18 @@ def verdict(result: Result) -> Verdict:
     if result.curves and not result.curves.control_weight_gap:  # from traces, whose light steps say less
         remark = "No fault was found in what these traces hold of each step."
     return Verdict("Rounding", f"the sides agree {bound} in {calls}", "good", remark=remark)
+
+
+def _of_a_check(result: Result) -> Verdict:
+    if not result.findings:
+        word, tone = ("Inconclusive", "warning") if result.exit_status else ("Right", "good")
+    elif all(map(wording.is_tf32, result.findings)):
+        word, tone = "TF32 only", "warning"
+    elif any(each.status == "wrong" for each in result.checked):
+        word, tone = "Wrong", "bad"
+    else:
+        word, tone = "Varies" if any(each.varies for each in result.checked) else "Inexact", "warning"
+    return Verdict(word, f"{result.header.sides[1].spec}: {catalogue.summary(result)}", tone)
 
 
 def _recorded(result: Result, lead: Account | None) -> Verdict:
@@ -245,7 +259,7 @@ def facts(result: Result) -> list[Fact]:
         Fact("Ranking", listed(ranking(result), 6)),
         Fact("Pairing", _pairing(result)),
         Fact("Bits", _first_bits(result)),
-        Fact("Closest", _closest(result)),
+        Fact("Closest", _closest(result) or catalogue.nearest(result)),
         Fact("Estimate", "figures from sketches are estimates, not exact" if result.estimated else ""),
         Fact("Side", sides.title(shown[0])) if len(shown) == 1 else Fact("Sides", "  vs  ".join(numbered)),
         Fact("Differs", listed(differences, 6)),

@@ -13,9 +13,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from divergence.report import advice, overview, privacy, screen, sides, tokens, wording
+from divergence.report import advice, catalogue, overview, privacy, screen, sides, tokens, wording
 from divergence.report.screen import BODY, COLUMNS, Block, Line, paragraph, prose
-from divergence.report.text import count, cut, elide, number, pad, printable, whole, wrap
+from divergence.report.text import count, cut, elide, listed, number, pad, printable, whole, wrap
 from divergence.trace.result import Result, Row
 from divergence.trace.schema import SideInfo
 
@@ -38,6 +38,7 @@ _OUTCOME = ("Runs", "Spread", "No cure", "Tokens", "Outputs", "Ranking", "Bits")
 _LISTED = 6  # the most findings, notes, unchecked items or lines of code that compete for the screen
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
+_ENTRIES = 8  # rows of a check's table that fit the screen
 
 
 def plain(result: Result, all_layers: bool = False) -> str:
@@ -79,6 +80,8 @@ def _lines(private: Result, everything: bool, encoding: str) -> list[Line]:
     if everything:
         return [*_everything(result, verdict, encoding), *closing]
     opening = _headline(verdict)
+    if result.checked:
+        return [*opening, *_of_a_check(result), *closing]
     blocks = _blocks(result, verdict, encoding)
     screen.fit(blocks, _CLAIMS, screen.ROWS - 1 - screen.height([*opening, *closing]))  # one is for Hidden
     body = [line for block in blocks for line in block.lines]
@@ -95,6 +98,41 @@ def _headline(verdict: overview.Verdict) -> list[Line]:
         return [first._replace(text=head), *(paragraph("", " ".join(rest), 1) if rest else [])]
     name = verdict.text + elide(lead.name, max(room - cell_len(verdict.text), 12))
     return [first._replace(text=name), Line("", elide(lead.place.lstrip(", "), BODY), "bold")]
+
+
+def _entries(table: catalogue.Table, rows: list[list[str]]) -> list[Line]:
+    """The last column, of the switches, does not fit beside the others."""
+    heading = table.heading[:-1]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(heading, *rows)]
+    texts = [cut("".join(map(pad, row, widths)).rstrip(), BODY) for row in (heading, *rows)]
+    lines = [Line("", texts[0], "bold"), *(Line("", text) for text in texts[1:])]
+    for cure in dict.fromkeys(row[-1] for row in table.rows if row[-1]):
+        names = listed([row[0] for row in table.rows if row[-1] == cure], 3)
+        lines += paragraph("Varies", f"{cure} makes these repeat: {names}", 2)
+    return lines
+
+
+def _of_a_check(result: Result) -> list[Line]:
+    """The entries that are not plainly right, and the finding that matters most."""
+    table = catalogue.table(result)
+    others, lines = table.rows[: len(table.rows) - table.right], list[Line]()
+    if others:
+        lines += _entries(table, others[:_ENTRIES])
+        hidden = (
+            f"{len(others) - _ENTRIES} more are not plainly right, and " if len(others) > _ENTRIES else ""
+        )
+        lines.append(Line("", f"{hidden}{table.right} others are right in every dtype (--all)"))
+    if result.findings:
+        lead = wording.account(result, overview.ranked(result)[0])
+        cause = next(text for label, text, _ in lead.facts if label == "Cause")
+        lines += [
+            *paragraph(f"#{lead.number}", f"{lead.title}: {cause}"),
+            *paragraph("Fix", lead.remedy.text, 2),
+        ]
+        lines += _code(lead.remedy.lines[:4])
+    elif nearest := catalogue.nearest(result):
+        lines += paragraph("Closest", nearest)
+    return lines
 
 
 def _code(lines: tuple[str, ...]) -> list[Line]:
@@ -251,6 +289,9 @@ def _everything(result: Result, verdict: overview.Verdict, encoding: str) -> lis
             lines += paragraph("" if n else "Tried", f"{tried.switch}: {advice.outcome(tried)}{left}")
         lines += [*paragraph("Fix", told.remedy.text), *_code(told.remedy.lines)]
         lines += paragraph("", told.remedy.advice) if told.remedy.advice else []
+    if result.checked:
+        table = catalogue.table(result)
+        lines += [blank, *_entries(table, table.rows)]
     lines += [blank, *_table(result.rows), blank] if result.rows else [blank]
     lists = {
         "Outputs": [f"{output.name}: {overview.effect(output)}" for output in result.outputs],

@@ -13,6 +13,7 @@ from divergence.numerics.limits import Limit, floors
 from divergence.repro.calls import call_of
 from divergence.repro.case import Case, literal
 from divergence.repro.operands import Operand
+from divergence.sides import plugins
 
 RUNS = 30
 _ONEDNN_ISA = {"default": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
@@ -118,6 +119,7 @@ def render(case: Case, draw: Draw | None) -> str:
         *([f'os.environ["ATEN_CPU_CAPABILITY"] = "{isa}"'] if isa else []),
         *([f'os.environ["ONEDNN_MAX_CPU_ISA"] = "{_ONEDNN_ISA[isa]}"'] if isa else []),
         "\nimport torch",
+        *(f"import {name}" for name in plugins.names()),
         *call.imports,
         f'\nDEVICE = "{case.side.device}"',
         *_settings(case),

@@ -12,6 +12,7 @@ from typing import Any
 
 from divergence import cleanup
 from divergence.errors import DivergenceError
+from divergence.sides import plugins
 
 # Answers each path with what that script's check() gives. The real stdout is kept from the kernels.
 _DRIVER = """\
@@ -30,7 +31,7 @@ for line in sys.stdin:
 # torch.ops.aten also holds TorchScript's built-ins, which have no kernel and may do anything.
 _PROBE = """\
 import torch
-
+{imports}
 def check():
     name, overload, device = {name!r}, {overload!r}, {device!r}
     op = getattr(getattr(torch.ops.aten, name, None), overload, None)
@@ -88,11 +89,15 @@ class Trials:
         return answer["value"]
 
     def probe(self, name: str, overload: str, device: str) -> Machine:
+        imports = "".join(f"import {module}\n" for module in plugins.names())
         try:
-            return Machine(*self.check(_PROBE.format(name=name, overload=overload, device=device)))
+            return Machine(
+                *self.check(_PROBE.format(name=name, overload=overload, device=device, imports=imports))
+            )
         except TrialFailed as failure:
             raise DivergenceError(
-                f"repro runs its script, and torch does not start here ({failure}). Install torch."
+                f"repro runs its script, and torch does not start here ({failure}). Install torch"
+                + (", and what --import names." if imports else ".")
             ) from None
 
 

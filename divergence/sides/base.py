@@ -10,6 +10,7 @@ from divergence.numerics.formats import Array
 from divergence.sides.matching import Pairing
 from divergence.spec import Switches, Tolerance, Variant
 from divergence.terms import CallKey, Slot
+from divergence.trace import traits
 from divergence.trace.generation import Generation
 from divergence.trace.schema import Call, Diagnosis, Entry, Graph, Inner, Key, Recording, SideInfo, Unchecked
 from divergence.trace.summaries import StepSummary
@@ -158,6 +159,10 @@ class Pass:
         return self.runner.inspect(
             self.number, key, replace(variant or Variant(), absorbed=self.absorbed), backward, rerun
         )
+
+    @property
+    def noise_dtype(self) -> str | None:
+        return traits.noise_dtype(self.info, self.recording.calls)
 
     def as_noisy_as(self, dtype: str | None) -> Pass:
         """For a rounding control that stands for another side's arithmetic too."""

@@ -76,7 +76,7 @@ def add_control(done: Pass, step: int, everywhere: bool) -> None:
 
 def _controlled(runner: Runner, done: Pass, step: int, everywhere: bool) -> tuple[int, Recording] | None:
     try:
-        return runner.control(step, done.recording, done.info.noise_dtype, everywhere)
+        return runner.control(step, done.recording, done.noise_dtype, everywhere)
     except ReplayError as error:
         done.recording.notes.append(f"No rounding control could be run on {done.info.spec}: {error}.")
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from divergence.sides.launch import rank_and_size
@@ -77,6 +77,11 @@ class Observers:
 
         if rank_and_size()[1] > 1:
             self.gaps.append(Unchecked(SCRIPT_END, reason, essential=True))
+
+    def making_room(self) -> AbstractContextManager[None]:
+        """Frees the devices for the checks. That moves the user's tensors, so it is for an ended script."""
+        torch_observer = cast("TorchObserver | None", self._observers.get("torch"))
+        return torch_observer.making_room() if torch_observer else nullcontext()
 
     def runners(self) -> Mapping[Key, Runner]:
         return self._observers[self.owner].runners() if self.owner else {}

@@ -6,9 +6,10 @@ import os
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from divergence.errors import DivergenceError
-from divergence.sides import subjects
+from divergence.sides import host, subjects
 from divergence.sides.base import Runner
 from divergence.sides.channel import Child
 from divergence.sides.collecting import few_full_collections
@@ -19,6 +20,9 @@ from divergence.sides.remote import RemoteRunner
 from divergence.sides.subjects import Live
 from divergence.spec import KERAS_BACKENDS, ONEDNN_ISA, Job, SideSpec, Source
 from divergence.trace.schema import SideInfo, Store
+
+if TYPE_CHECKING:
+    from divergence.sides.torch.catalogue.entry import Entry
 
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
@@ -144,3 +148,20 @@ def devices() -> list[SideInfo]:
     from divergence.sides.torch import environment
 
     return [environment.describe(SideSpec(name)) for name in environment.present()]
+
+
+def described(side: SideSpec) -> SideInfo:
+    """A torch side with no model. It is refused if its device is not there."""
+    subjects.require_torch()
+    from divergence.sides.torch import environment, settings
+
+    host.refuse_other_settings(side, settings.NAMES, "a torch device")
+    environment.require(side)
+    with settings.applied(side):
+        return environment.describe(side, side.get("dtype") or "float32")
+
+
+def catalogue() -> list[Entry]:
+    from divergence.sides.torch import catalogue
+
+    return catalogue.entries()

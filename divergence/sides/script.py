@@ -93,9 +93,10 @@ def main() -> None:
         threading._shutdown()  # type: ignore[attr-defined]  # as Python does: the script's threads may go on
         threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]  # or a compiler could not be imported
     sys.stdout.flush()
-    runners = observers.runners() if status != 130 else {}
-    parent.send("done", list(runners))
-    with open(os.devnull, "w") as silence:  # the script has had its say; replaying its layers adds nothing
+    # The script has had its say; replaying its layers adds nothing.
+    with observers.making_room(), open(os.devnull, "w") as silence:
+        runners = observers.runners() if status != 130 else {}
+        parent.send("done", list(runners))
         sys.stdout, stdout = silence, sys.stdout
         parent.serve(lambda name: getattr(list(runners.values())[int(name.split()[0])], name.split()[1]))
         sys.stdout = stdout

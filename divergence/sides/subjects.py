@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from divergence.errors import DivergenceError
+from divergence.sides import plugins
 from divergence.sides.base import Runner
 from divergence.sides.keras import backend_choice
 from divergence.sides.loading import code
@@ -92,3 +93,4 @@ def require_torch() -> None:
             f"This command runs the model, and {sys.executable} cannot import torch ({error}). "
             "Install torch 2.9 or newer; only diff and report work without it."
         ) from None
+    plugins.load()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from divergence.fixes import Fix
 from divergence.numerics.limits import Limit
@@ -159,6 +160,22 @@ class Followed:
     held_until: dict[str, int] = field(default_factory=dict)
 
 
+CheckStatus = Literal["right", "tf32", "inexact", "wrong", "lacking", "unclear"]
+
+
+@dataclass
+class Checked:
+    """One entry of the catalogue of `check`, in one dtype."""
+
+    name: str
+    dtype: str
+    status: CheckStatus
+    share: float | None = None  # of its limit, that its largest error takes up. None if nothing of it ran
+    varies: bool = False  # from run to run
+    cure: str | None = None  # the settings with which it repeats
+    lacking: list[str] = field(default_factory=list)  # the cases that do not run on the device
+
+
 @dataclass
 class Result:
     header: Header
@@ -178,6 +195,7 @@ class Result:
     generation: list[Parting] = field(default_factory=list)
     pairing: list[Partners] = field(default_factory=list)
     ranking: list[Ranked] = field(default_factory=list)  # the costliest first
+    checked: list[Checked] = field(default_factory=list)
     estimated: bool = False  # some figures come from sketches
     tolerance: str | None = None
     next_command: str | None = None  # a command that would settle what is still open

@@ -26,6 +26,8 @@ NESTED = "to_padded_tensor"  # in `Call.ops`, the sign of an encoder that packed
 READS_NUMBER = "_local_scalar_dense"  # in `Call.ops`, the sign of `.item()` or `float(tensor)`
 UNLISTED = "unlisted"  # in `Call.ops`, stands for code whose ops cannot be seen, so it may hold any kink
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
+OWN_KERNEL = "a kernel of its own"  # in `Call.ops`: it filled a tensor with no op, as Triton does
+OF_THE_LOSS: Phase = "optimizer"  # the `phase` of the model's own `Diagnosis` of the loss that follows it
 # Optimizer options with no say in the result.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
@@ -140,6 +142,7 @@ class Op:
     limit: Limit | None = None
     shortened: str | None = None  # the shorter format that reproduces the error
     accumulator: str | None = None  # the narrow dtype in which it sums
+    inexact: bool = False  # its error is rounding, which its algorithm magnifies
     merged: str | None = None  # the dtype in which its operand's distinct whole numbers became equal
     independent: bool = False  # its reference shared no kernel with it
     overflow: bool = False
@@ -220,6 +223,7 @@ class Diagnosis:
     tf32: bool = False  # TF32 is part of the error; `ops` and the other experiments ran with it off
     inner: tuple[Inner, ...] = ()  # of a compiled call
     opaque: bool = False  # its ops cannot be reached, so none could be named
+    shortened: str | None = None  # the format whose mantissa, in its products, reproduces its own kernel
     pattern: Pattern | None = None  # in a trace: where the result differs from float64
 
     def with_operands(self, change: Callable[[Stored], Stored]) -> Diagnosis:
@@ -400,7 +404,7 @@ class SideInfo:
 
     @property
     def noise_dtype(self) -> str | None:
-        """The arithmetic whose rounding the side shows."""
+        """The coarsest arithmetic that the side may show. `traits.noise_dtype` has that of given calls."""
         return "tf32" if self.has_tf32 and self.dtype == "float32" else self.dtype
 
 
@@ -408,7 +412,7 @@ class SideInfo:
 class Header:
     """What a file holds, and how it was made."""
 
-    command: str  # compare, record, run, diff or repeat
+    command: str  # compare, record, run, diff, repeat or check
     model: str = ""
     batch: str = ""
     command_line: str = ""

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
 from divergence.terms import Slot, picking_op
-from divergence.trace.schema import COMPILED, NESTED, READS_NUMBER, Call, SideInfo, is_fused, is_jump, is_kink
+from divergence.trace.schema import (
+    COMPILED,
+    NESTED,
+    OWN_KERNEL,
+    READS_NUMBER,
+    UNLISTED,
+    Call,
+    SideInfo,
+    is_fused,
+    is_jump,
+    is_kink,
+)
 
 # The back ends that stop a compilation early, each with the last stage that it runs.
 COMPILER_STAGES = (("eager", "Dynamo"), ("aot_eager", "AOTAutograd"))
+ALGORITHM_SWITCHES = ("cudnn=off",)  # those that take a convolution off its library's faster algorithms
 EXPORT_KERNEL, EXPORT_REFERENCE = "ONNX Runtime's kernel", "ONNX's reference implementation"
 READABLE_LAYOUTS = "DDP, fully_shard and DTensors can be read, and any layout can be compared with itself"
 UNREADABLE_LAYOUTS = "the first FSDP, DeepSpeed or Megatron"
@@ -45,8 +58,37 @@ def has_an_inner_kink(calls: Iterable[Call]) -> bool:
     return COMPILED in names or (len(names) > 1 and any(map(is_kink, names)))
 
 
-def can_use_tf32(call: Call) -> bool:
-    return any(word in op for op in call.ops for word in ("convolution", "mm", "rnn"))
+def has_its_own_kernel(call: Call) -> bool:
+    return OWN_KERNEL in call.ops
+
+
+def uses_tf32(call: Call, side: SideInfo) -> bool:
+    """Whether the side has TF32 on for any of the call's ops. By default, CUDA has it for cuDNN's only."""
+    library = "cudnn" if side.spec.startswith("cuda") else "mkldnn"
+    matmul = "cuda.matmul" if library == "cudnn" else "mkldnn.matmul"
+    if (
+        not side.has_tf32
+        or is_one_piece(call)
+        or UNLISTED in call.ops
+        or f"{matmul}.fp32_precision" not in side.settings
+    ):
+        return side.has_tf32
+
+    def is_on(flag: str) -> bool:
+        return side.settings["tf32"] == "emulate" or side.settings[f"{flag}.fp32_precision"] in (
+            "tf32",
+            "bf16",
+        )
+
+    ops = " ".join(call.ops)
+    if any(word in ops and is_on(f"{library}.{word}") for word in ("conv", "rnn")):
+        return True
+    return is_on(matmul) and bool(re.search("mm|conv|rnn|attention|transformer|linear|linalg|cdist", ops))
+
+
+def noise_dtype(side: SideInfo, calls: Iterable[Call]) -> str | None:
+    """The arithmetic whose rounding these calls show on that side."""
+    return side.noise_dtype if any(uses_tf32(call, side) for call in calls) else side.dtype
 
 
 def pools_by_maximum(call: Call) -> bool:

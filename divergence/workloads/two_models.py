@@ -72,9 +72,9 @@ def compare_passes(context: Context, summary: Summary, sides: Sequence[Side], pa
         with writer.keeping(Key()):
             first = sides[0].run(0, source)
     context.progress("Running the rounding control")
-    noisiest = coarsest(side.info.noise_dtype for side in sides)
+    noisiest = coarsest([first.noise_dtype, second.noise_dtype])
     sides[0].add_control(0, first.as_noisy_as(noisiest), everywhere=True)
-    if noisiest != first.info.noise_dtype and not first.runner:
+    if noisiest != first.noise_dtype and not first.runner:
         sides[1].add_control(0, second, everywhere=True)  # a trace's control is of its own arithmetic
     passes: list[Pass] = [first, second]
     for number, done in enumerate(passes):

@@ -55,11 +55,12 @@ class _Uncontrolled:
 
 
 class _Controlled:
-    def __init__(self, side: Side, dtype: str | None) -> None:
-        self.info, self._side, self._dtype = side.info, side, dtype
+    def __init__(self, side: Side, leader: SideInfo) -> None:
+        self.info, self._side, self._leader = side.info, side, leader
 
     def add_control(self, step: int, done: Pass, everywhere: bool) -> None:
-        self._side.add_control(step, done.as_noisy_as(self._dtype), everywhere)
+        dtype = coarsest([done.noise_dtype, traits.noise_dtype(self._leader, done.recording.calls)])
+        self._side.add_control(step, done.as_noisy_as(dtype), everywhere)
 
 
 class Windowed:
@@ -71,8 +72,7 @@ class Windowed:
             )
         self._context, self._summary, self._small = context, summary, small
         self.leader, self.follower = sides[1 - small], follower
-        dtype = coarsest(side.info.noise_dtype for side in sides)
-        judged: list[Judged] = [_Uncontrolled(self.leader.info), _Controlled(follower, dtype)]
+        judged: list[Judged] = [_Uncontrolled(self.leader.info), _Controlled(follower, self.leader.info)]
         judged = judged if small else judged[::-1]
         self._comparison = Comparison(summary, judged, context.writer, context.progress, 1 - small)
         self._carried: Recording | None = None

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import divergence
+from divergence.diagnosis.checks import loss_ops
 from divergence.diagnosis.checks.growth import GrowthCheck
 from divergence.diagnosis.checks.replay import ReplayCheck
 from divergence.errors import ReplayError
@@ -35,7 +36,7 @@ def test_errors_that_add_up_are_not_agreement(spoil, way, tmp_path):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_fault_in_the_loss_is_not_agreement(way, tmp_path):
+def test_a_fault_in_the_loss_is_not_agreement(way, tmp_path, unchecked_loss):
     with planted("mse_loss_backward", scaled(1.5)):
         result = compared(way, tmp_path, zoo.around(lambda self, x: x.tanh()), steps=2)
     assert result.exit_status and (result.findings or "gradient" in blocked_by(result))
@@ -48,7 +49,13 @@ def test_weights_that_part_between_the_passes_are_not_agreement(way, tmp_path):
     assert result.exit_status == 2 and "the update of" in blocked_by(result)
 
 
-def test_tf32_that_is_allowed_does_not_switch_the_guard_off():
+@pytest.fixture
+def unchecked_loss(monkeypatch):
+    """Only the results can then show a fault in the loss."""
+    monkeypatch.setattr(loss_ops, "of_both_sides", lambda pair: [])
+
+
+def test_tf32_that_is_allowed_does_not_switch_the_guard_off(unchecked_loss):
     with planted("mse_loss_backward", scaled(1.5)):
         result = divergence.compare(
             *zoo.around(lambda self, x: x.tanh()),
@@ -123,7 +130,7 @@ def test_a_call_that_nothing_judged_blocks_agreement_by_itself(monkeypatch):
     assert blocked_by(result) == "mix: nothing compared it"
 
 
-def test_without_a_control_gross_results_are_not_taken_on_trust(monkeypatch):
+def test_without_a_control_gross_results_are_not_taken_on_trust(monkeypatch, unchecked_loss):
     def no_control(*_):
         raise ReplayError("as if it failed")
 

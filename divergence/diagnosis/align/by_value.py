@@ -96,7 +96,7 @@ class LineUp:
             for place, entry in enumerate(self.leader.entries)
             if is_boundary(entry) and entry.alias_of is None and (entry.tensor.ref or entry.tensor.sketch)
         }
-        self.dtype = coarsest([done.info.noise_dtype for done in passes]) or "float32"
+        self.dtype = coarsest([done.noise_dtype for done in passes]) or "float32"
         self.reach = {place: self._reach_of(self.leader.entries[place]) for place in self._sketches}
         self.names = _without_prefix(self.leader.calls, self._other.calls)
         self.own_names = {theirs: mine for mine, theirs in self.names.items()}

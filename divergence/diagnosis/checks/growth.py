@@ -15,7 +15,7 @@ from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics import thresholds
-from divergence.numerics.formats import format_of
+from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import (
     Limit,
     control_margin,
@@ -111,7 +111,11 @@ class GrowthCheck:
         """A high floor admits both a sound result and one that has lost many digits."""
         errors = [check.error.rel for side in pair.sides if (check := side.entries[slot].check)]
         dtypes = {side.calls[call.key].inner or side.calls[call.key].dtype for side in pair.sides}
-        if len(errors) < 2 or len(dtypes) > 1 or any(info.has_tf32 for info in self._infos):
+        if (
+            len(errors) < 2
+            or len(dtypes) > 1
+            or self._uses_tf32([side.calls[call.key] for side in pair.sides])
+        ):
             return []
         if max(errors) <= output_limit(pair.result_precision(call.key, slot)) / thresholds.CLEARLY:
             return []
@@ -195,6 +199,8 @@ class GrowthCheck:
     ) -> Limit | None:
         """The call's own rounding, and its control in proportion to how far apart its operands are."""
         dtype = pair.result_precision(calls[0].key, slot)
+        if self._uses_tf32(calls) and not all(call.checked for call in calls):  # a check would have named it
+            dtype = coarsest([dtype, "tf32"]) or dtype
         own = self._own_rounding(dtype, slot)
         if (
             not format_of(pair.sides[1].entries[slot].tensor.dtype)
@@ -225,6 +231,9 @@ class GrowthCheck:
         # A kink that flipped leaves a few elements wholly wrong, here or further on.
         concentrated = kinked or self._operand_scale(pair, calls[1], phase, slot, dtype, whole_only=False) > 1
         return replace(allowed, worst=math.inf, row=math.inf, lean=math.inf) if concentrated else allowed
+
+    def _uses_tf32(self, calls: list[Call]) -> bool:
+        return any(map(traits.uses_tf32, calls, self._infos))
 
     def _own_rounding(self, dtype: str, slot: Slot) -> Limit:
         """Each side may be its limit away from float64."""

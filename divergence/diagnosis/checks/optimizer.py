@@ -13,10 +13,13 @@ from divergence.trace.schema import IMPLEMENTATION, Call, Entry, Recording
 from divergence.trace.summaries import UpdateSummary
 
 
-def other_loop_settings(a: Recording | UpdateSummary, b: Recording | UpdateSummary) -> str | None:
-    """How two scripts differ in their loss scaling or clipping, if they do."""
-    if (a.loss_scale or 1) != (b.loss_scale or 1):
-        return f"the loss is scaled by {a.loss_scale or 1:g} on side 0 and by {b.loss_scale or 1:g} on side 1"
+def other_loss_scale(a: Recording | UpdateSummary, b: Recording | UpdateSummary) -> str | None:
+    if (a.loss_scale or 1) == (b.loss_scale or 1):
+        return None
+    return f"the loss is scaled by {a.loss_scale or 1:g} on side 0 and by {b.loss_scale or 1:g} on side 1"
+
+
+def other_clipping(a: Recording | UpdateSummary, b: Recording | UpdateSummary) -> str | None:
     words = [f"by {c.by} at {c.threshold:g}" if c else "not at all" for c in (a.clipping, b.clipping)]
     if words[0] != words[1] and any(c and c.reached for c in (a.clipping, b.clipping)):
         return f"the clipping threshold differs: side 0 clips {words[0]}, and side 1 {words[1]}"
@@ -34,9 +37,9 @@ def other_options(a: dict[str, str], b: dict[str, str]) -> str | None:
 
 def recorded_loop_settings(pair: Pair) -> str | None:
     a, b = (side.recording for side in pair.sides)
-    return (
-        other_loop_settings(a, b) if a.holds_state and b.holds_state and a.backward and b.backward else None
-    )
+    if not (a.holds_state and b.holds_state and a.backward and b.backward):
+        return None
+    return other_loss_scale(a, b) or other_clipping(a, b)
 
 
 def updates(pair: Pair) -> list[Finding]:

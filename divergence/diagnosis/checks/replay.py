@@ -205,9 +205,13 @@ class ReplayCheck:
     def _note_if_lopsided(self, suspect: Suspect) -> None:
         """A high floor admits both a sound result and one that has lost many digits."""
         dtypes = {call.inner or call.dtype for call in suspect.calls}
-        if suspect.phase != "forward" or len(dtypes) > 1 or any(info.has_tf32 for info in self._infos):
+        if (
+            suspect.phase != "forward"
+            or len(dtypes) > 1
+            or any(map(traits.uses_tf32, suspect.calls, self._infos))
+        ):
             return
-        for slot in suspect.differences.keys() & suspect.truth.keys():
+        for slot in filter(self._is_float, suspect.differences.keys() & suspect.truth.keys()):
             if suspect.differences[slot].gap > output_limit(suspect.dtypes[slot]) / thresholds.CLEARLY:
                 errors = [measure(suspect.truth[slot], side[slot]).rel for side in suspect.values]
                 base = self._finding(suspect.calls[0], "forward", [slot], suspect.limits[slot])

@@ -56,7 +56,6 @@ class TokenCheck:
 
     def __init__(self, summary: Summary, a: Generation, b: Generation, forced: bool, number: int = 0) -> None:
         self._summary, self._sides, self._number = summary, (a, b), number
-        self._dtype = coarsest(side.noise_dtype for side in summary.result.header.sides) or "float32"
         rows = [list(zip(mine, theirs)) for mine, theirs in zip(a.rows, b.rows)]
         self.partings = [
             next((n for n, (x, y) in enumerate(row) if x.token != y.token), None) for row in rows
@@ -68,6 +67,14 @@ class TokenCheck:
             for step in range(max(map(len, self._rows), default=0))
         ]
         self.vouched = Limit.nominal(self._dtype).rel / 4
+
+    @property
+    def _dtype(self) -> str:
+        """It is TF32 only once a call that uses that has been judged."""
+        return (
+            coarsest([self._summary.dtype, *(s.dtype for s in self._summary.result.header.sides)])
+            or "float32"
+        )
 
     def steps_that_matter(self, with_last: bool) -> list[int]:
         """The prompt, the first step on a cache, each jump in the error, and where the rows part."""

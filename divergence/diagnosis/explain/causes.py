@@ -95,7 +95,7 @@ def _from_diagnosis(
             if alone or op.merged
             else replace(base, difference=op.error, limit=op.limit, against_float64=True, pattern=None)
         )
-        found.append(_from_op(own, op, diagnosis.tf32, witness))
+        found.append(from_op(own, op, diagnosis.tf32, witness))
         if op.overflow:
             break
     if not ops and (diagnosis.tf32 or (is_wrong and diagnosis.suspect and is_fused(diagnosis.suspect.name))):
@@ -120,7 +120,7 @@ def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: i
         experiments=[replace(e, side=side) for e in inner.experiments],
     )  # fmt: skip
     if inner.ops:
-        return _from_op(found, inner.ops[0], False, witness)
+        return from_op(found, inner.ops[0], False, witness)
     if inner.stage is None:
         return replace(found, detail="it is far from float64 uncompiled too, so the compiler is not at fault")
     detail = f"it is right uncompiled and wrong when compiled alone, from {inner.stage} on"
@@ -130,7 +130,7 @@ def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: i
     )
 
 
-def _from_op(base: Finding, op: Op, beneath_tf32: bool, witness: bool) -> Finding:
+def from_op(base: Finding, op: Op, beneath_tf32: bool = False, witness: bool = False) -> Finding:
     base = replace(base, op=op, confirmed=True)
     if op.overflow:
         return replace(
@@ -144,6 +144,11 @@ def _from_op(base: Finding, op: Op, beneath_tf32: bool, witness: bool) -> Findin
     if op.accumulator:
         detail = f"{op.name} sums in {op.accumulator}: it is right when its sums are short"
         return replace(base, reason="precision", detail=detail)
+    if op.inexact and any(
+        tried.fixed and tried.switch in traits.ALGORITHM_SWITCHES for tried in base.experiments
+    ):
+        detail = f"{op.name} runs an inexact algorithm, such as Winograd's: its error is magnified rounding"
+        return replace(base, reason="inexact_algorithm", detail=detail)
     if op.shortened:
         name = _SHORT_NAMES.get(op.shortened, op.shortened)
         return replace(
@@ -176,6 +181,8 @@ def _without_an_op(
         base, calls, diagnoses, sides
     ):
         return found
+    if base.side is not None and traits.has_its_own_kernel(calls[base.side]):
+        return _of_its_own_kernel(base, diagnoses.get(base.side))
     if traits.skips_padding(calls[0]) != traits.skips_padding(calls[1]):
         side = int(traits.skips_padding(calls[1]))
         detail = f"side {side} takes the fast path, which alone gives zeros at padded positions"
@@ -186,7 +193,11 @@ def _without_an_op(
     sound = (
         bool(diagnoses)
         and not other_engine
-        and all(diagnoses[side].reproduced if side in diagnoses else calls[side].checked for side in (0, 1))
+        and all(
+            diagnoses[side].reproduced if side in diagnoses else calls[side].checked
+            for side in (0, 1)
+            if calls[side].ops
+        )
     )
     if sound and not (suspect and (is_fused(suspect.name) or suspect.error is None)) and not calls[0].builtin:
         only = [sorted(set(mine.ops) - set(other.ops)) for mine, other in (calls, calls[::-1])]
@@ -195,6 +206,14 @@ def _without_an_op(
         return replace(base, reason="code", side=None, op=None, detail=detail, confirmed=bool(words))
     # A switch that makes one side run the other's kernels cures any difference, whichever side is right.
     return replace(base, reason="kernel", detail=UNEXPLAINED, confirmed=False)
+
+
+def _of_its_own_kernel(base: Finding, diagnosis: Diagnosis | None) -> Finding:
+    if diagnosis and (name := diagnosis.shortened):
+        detail = f"it runs a kernel of its own, whose error is that of products with {_SHORT_NAMES[name]}"
+        return replace(base, reason="own_kernel_precision", op=None, detail=detail, confirmed=True)
+    detail = "it runs a kernel of its own, which disagrees with the layer's code for a CPU in float64"
+    return replace(base, reason="kernel", op=None, detail=detail, confirmed=False)
 
 
 def _first_nonfinite(base: Finding, calls: list[Call], dtype: str | None) -> Finding | None:
@@ -221,7 +240,7 @@ def _unconfirmed_tf32(
     if base.side is None or base.side in diagnoses or sides[base.side].settings.get("tf32") != "on":
         return None
     is_of_its_size = base.difference is not None and base.difference.rel <= Limit.nominal("tf32").rel
-    if not (is_of_its_size and traits.can_use_tf32(calls[base.side])):
+    if not (is_of_its_size and traits.uses_tf32(calls[base.side], sides[base.side])):
         return None
     return replace(base, reason="tf32", detail="TF32 was on, and the error is of its size")
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values
 from divergence.diagnosis.explain.inside_compiled import Locator
 from divergence.errors import DivergenceError, ReplayError
+from divergence.numerics.formats import SHORT_MANTISSAS
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
 from divergence.sides.base import Pass
@@ -141,4 +142,15 @@ class Experimenter:
             )
         if reproduced and self._done.runner:
             experiments += [self.experiment(switch, base)[0] for switch in self._done.runner.switches(call)]
-        return replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)
+        found = replace(self._inspect(base), experiments=tuple(experiments), reproduced=reproduced, tf32=tf32)
+        return replace(found, shortened=self._short_mantissa()) if traits.has_its_own_kernel(call) else found
+
+    def _short_mantissa(self) -> str | None:
+        """A format that gives float64 the same wrong results, once its products' operands are in it."""
+        for name, bits, rounding in SHORT_MANTISSAS:
+            with suppress(ReplayError):
+                variant = Variant(reference=True, mantissa=(bits, rounding))
+                results = self._done.replay(self._key, self._backward, variant)
+                if self._symptom.against(results, self._symptom.wrong).fine:
+                    return name
+        return None

@@ -34,7 +34,7 @@ def tie(pair: Pair, slot: Slot, confirmed: bool) -> Finding | None:
         return None
     call, name = index.calls[slot.call_key], picking_op(slot)
     if traits.picks_signs(slot):
-        detail = f"{name} gives vectors of the other sign, which are just as right"
+        detail = f"{name} gives its results with the other sign or in another order, which is just as right"
     else:
         detail = f"{name} picks other indices among values that are equal or nearly so"
     found = pair.finding(
@@ -66,7 +66,8 @@ def of_the_outputs(pair: Pair, ledger: Ledger, was_guided: bool, casts_differ: b
     found = pair.finding(culprit.call, "forward", "amplified", culprit.slot, order=-culprit.earliness)
     found.difference = pair.difference(culprit.slot, ulp=True)
     has_agreed = ledger.status((culprit.call.key, "forward")) == "agreed"
-    if not magnified or (found.difference and found.difference.mismatched):
+    is_whole = format_of(pair.sides[1].entries[culprit.slot].tensor.dtype) is None
+    if not magnified or is_whole or (found.difference and found.difference.mismatched):
         return replace(found, reason="tie", detail=THRESHOLD, confirmed=has_agreed)
     if not has_agreed:
         return None

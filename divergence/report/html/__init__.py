@@ -46,6 +46,7 @@ def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
     told = [wording.account(result, position) for position in overview.ranked(result)[: sections.DETAILED]]
     kept = sections.kept_rows(result.rows)
     parts = [
+        ("entries", "Entries", sections.entries(result)),
         ("findings", "Findings", sections.findings(result, told, kept)),
         ("tokens", "Tokens", sections.bullets(tokens.rows(result))),
         ("ranking", "Ranking", sections.bullets(overview.ranking(result))),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
-from divergence.report import advice, overview, sides, wording
+from divergence.report import advice, catalogue, overview, sides, wording
 from divergence.report.html import evidence
 from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
 from divergence.report.text import count, cut, elide, number, whole
@@ -182,6 +182,11 @@ def terms() -> Markup:
     lines = Path(__file__).with_name("glossary.txt").read_text("utf-8").splitlines()
     pairs = (line.partition(": ") for line in lines)
     return tag("div", facts(Fact(term, meaning) for term, _, meaning in pairs), class_="card")
+
+
+def entries(result: Result) -> Markup:
+    listing = catalogue.table(result)
+    return table(listing.heading, (row(*cells) for cells in listing.rows)) if listing.rows else Markup()
 
 
 def outputs(result: Result) -> Markup:

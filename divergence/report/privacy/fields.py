@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 TRAINING_FILES = ("loss", "targets", "batches")  # the keys of `Header.training` that may be paths
-_VOCABULARIES = ("Phase", "Reason", "Role")  # the types of fields that hold only our own words
+_VOCABULARIES = ("Phase", "Reason", "Role", "CheckStatus")  # the types of fields that hold only our own words
 Change = Callable[[str, str], str]  # from a string and its field's name, to the string that takes its place
 
 

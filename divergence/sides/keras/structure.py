@@ -211,7 +211,8 @@ class Structure:
         for member in members:
             if policy and self.api.has_float_policy(member):
                 self.api.set_policy(member, policy)
-            if side.get("cudnn") == "off":
+            # Keras asks whether a GPU exists, not where the layer runs.
+            if side.get("cudnn") == "off" or side.device_type != "cuda":
                 self.api.without_cudnn(member)
         if policy == "float64":
             stack.enter_context(self.api.in_float64(members))

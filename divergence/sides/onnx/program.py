@@ -137,7 +137,12 @@ class OnnxProgram:
             session = runtime.session(
                 graph.part(self._model, [node], given, outputs).SerializeToString(), side, "off"
             )
-            if keep and not (self._is_seeded and node.op_type.startswith(_DRAWING)):
+            # On a GPU, each session would hold a pool of memory.
+            if (
+                keep
+                and runtime.provider(side).startswith("CPU")
+                and not (self._is_seeded and node.op_type.startswith(_DRAWING))
+            ):
                 self._sessions[key] = session
         return dict(zip(outputs, session.run(outputs, given)))
 

@@ -81,8 +81,8 @@ def versions(side: SideSpec) -> dict[str, str]:
 
 
 def card(side: SideSpec) -> str | None:
-    has_name = side.device_type in ("cuda", "xpu")
-    return getattr(torch, side.device_type).get_device_name(side.device) if has_name else None
+    name_of = getattr(getattr(torch, side.device_type, None), "get_device_name", None)
+    return str(name_of(side.device)) if name_of else None
 
 
 def describe(side: SideSpec, dtype: str | None = None, model: torch.nn.Module | None = None) -> SideInfo:

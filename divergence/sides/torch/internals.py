@@ -137,6 +137,10 @@ def wrapped_packing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
 
 transforms_are_active = private("torch._C._are_functorch_transforms_active")  # vmap, grad and their kin
 is_transformed = private("torch._C._functorch.is_functorch_wrapped_tensor")  # inside vmap or grad
+can_swap_data = private("torch._has_compatible_shallow_copy_type")
+_has_storage = private("torch._C._has_storage")
+_has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
+_dispatch_key = private("torch._C._dispatch_key_for_device")
 view_base = private("torch.Tensor._base").__get__
 _version = private("torch.Tensor._version").__get__
 
@@ -163,7 +167,18 @@ def wrapper_like(kind: type[Wrapper], like: torch.Tensor, dtype: torch.dtype) ->
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return (tensor.elem if is_awaited(tensor) else tensor).untyped_storage()._cdata  # type: ignore[attr-defined]
+    """A tensor of a lazy device may have no storage, and then stands for itself."""
+    plain = tensor.elem if is_awaited(tensor) else tensor  # type: ignore[attr-defined]
+    return plain.untyped_storage()._cdata if _has_storage(plain) else id(plain)
+
+
+def has_own_kernel(op: Any, device_type: str) -> bool:
+    """If not, it can only have run through the device's fallback, which computes on the CPU."""
+    keys = [_dispatch_key(device_type), "CompositeExplicitAutograd", "CompositeImplicitAutograd"]
+    out = getattr(op.overloadpacket, "out", None) or getattr(
+        op.overloadpacket, f"{overload_name(op)}_out", op
+    )
+    return any(_has_kernel(op.name(), key) for key in keys) or _has_kernel(out.name(), keys[0])
 
 
 # Distributed runs. These names are looked up on use, so that other runs never import them.
@@ -321,6 +336,17 @@ def is_in_state_dict(module: nn.Module, name: str) -> bool:
     return name in module._parameters or (
         name in module._buffers and name not in module._non_persistent_buffers_set
     )
+
+
+def offloaded_weights(module: nn.Module) -> Any:
+    """Those that accelerate keeps for a layer on the host or on disk, by name. None if it keeps none."""
+    hook = vars(module).get("_hf_hook")
+    hooks = getattr(hook, "hooks", [hook])
+    return next((each.weights_map for each in hooks if getattr(each, "offload", False)), None)
+
+
+def is_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers
 
 
 def class_name(module: nn.Module) -> str:

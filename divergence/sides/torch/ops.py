@@ -24,7 +24,8 @@ MOVES = ("clone", "copy_", "_to_copy", "cat", "stack", "fill_", "zero_", "zeros"
 _INDEXING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"}
 _CONTAINERS, _SCALARS = (list, tuple, dict), frozenset({type(None), bool, int, float})
 _NO_VALUES = re.compile(
-    r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream|_cudnn_rnn_flatten_weight"
+    r"(new_)?empty.*|detach|alias|_unsafe_view|set_|resize_|lift_fresh|record_stream"
+    r"|_cudnn_rnn_flatten_weight|_propagate_xla_data"
 )
 
 
@@ -72,6 +73,11 @@ def facts(op: Any) -> Facts:
         picks=op.namespace == "aten" and name in _INDEXING and gives_indices,
         collective="c10d" in op.namespace,
     )
+
+
+@cache
+def falls_back(op: Any, device_type: str) -> bool:
+    return isinstance(op, internals.OpOverload) and not internals.has_own_kernel(op, device_type)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -18,14 +18,31 @@ from divergence.sides.failures import raise_if_ours
 from divergence.sides.layers import select
 from divergence.sides.patching import patched
 from divergence.sides.sinks import Guide, Recorder, Sink
-from divergence.sides.torch import batches, environment, failures, internals, pieces, settings, tensors, trees
+from divergence.sides.torch import (
+    batches,
+    environment,
+    failures,
+    internals,
+    pieces,
+    resting,
+    settings,
+    tensors,
+    trees,
+)
 from divergence.sides.torch.attributes import Snapshot
 from divergence.sides.torch.capture import attention_masks, counting
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
+from divergence.sides.torch.fixed_devices import (
+    ALL_CONCESSIONS,
+    Concessions,
+    is_about_devices,
+    with_lengths_as_lists,
+)
 from divergence.sides.torch.language import library
 from divergence.sides.torch.language.generate import generate
 from divergence.sides.torch.quantised import quantisation_of
+from divergence.sides.torch.replay import loss_ops
 from divergence.sides.torch.replay.arithmetic import EmulateTf32
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, for_pass, install
@@ -33,7 +50,9 @@ from divergence.sides.torch.training import make_loss
 from divergence.spec import Job, SideSpec
 from divergence.terms import EFFECT
 from divergence.trace.generation import Generation
+from divergence.trace.schema import Diagnosis, Store
 
+T = TypeVar("T")
 # Under a dispatch mode, `reshape` leaves a view's node in place of this one. Both only reshape the gradient.
 _RESHAPE = "ReshapeAliasBackward0"
 
@@ -46,13 +65,14 @@ class Outcome:
     # In training, the modules and their state as the pass left them: where the next step starts.
     attributes: list[Snapshot] = field(default_factory=list)
     state: Placement = field(default_factory=dict)
+    loss_arguments: loss_ops.Arguments | None = None
 
 
 class Passes:
     def __init__(self, subject: Subject, side: SideSpec, job: Job) -> None:
         self._subject, self._side, self._job = subject, side, job
         host.refuse_other_settings(side, settings.NAMES, "a torch model")
-        self._device = environment.require(side)
+        self.device, self.concessions = environment.require(side), Concessions()
         self._layers = select(subject.layers, job.layers, job.depth)
         self.compiled = pieces.compiled_on(side, subject.model, subject.anatomy.compiled())
         self.quantised = [name for name, layer in subject.layers.items() if quantisation_of(layer)]
@@ -119,10 +139,9 @@ class Passes:
         if sealed and sink is None:  # only at a boundary can a piece be run as it is
             sink = Recorder(None, source)
         tensors.release_memory()
-        state = for_pass(placement)
         with ExitStack() as stack:
             stack.enter_context(self.explained(outcome))
-            self._prepare(stack, state, step)
+            state = self._prepare(stack, placement, step)
             stack.enter_context(torch.no_grad() if inference else nullcontext())
             (args, kwargs), targets, leaves = batches.from_recording(
                 source,
@@ -141,7 +160,7 @@ class Passes:
                     sink,
                     subject,
                     state,
-                    self._device,
+                    self.device,
                     backward=backward,
                     keep_parameter_grads=keep,
                     draw_key=str(step) if job.share_draws else None,
@@ -162,8 +181,9 @@ class Passes:
                 (capture.dropout_zeroed if capture else lambda: None) if self.zeroes_hidden_dropout else None
             )
             with (
-                settings.autocast(self._device.type, side.get("autocast")),
+                settings.autocast(self.device.type, side.get("autocast")),
                 device_parity(side, training, zeroed),
+                self.concessions.applied(self.device),
                 pieces.uncompiled(not compiled),
                 internals.without_checkpointing(outcome.graph.append)
                 if capture and not compiled
@@ -176,6 +196,8 @@ class Passes:
             outcome.graph += map(_node_name, nodes)
             leaves += [tensor for tensor in state.values() if tensor.requires_grad]
             if backward and job.training:
+                if keep and capture and not noise:
+                    outcome.loss_arguments = loss_ops.Arguments((result, targets))
                 self._from_loss(self._loss(result, targets), outcome, leaves)
                 outcome.attributes = [Snapshot(layer) for layer in subject.layers.values()]
                 outcome.state = subject.state()
@@ -186,17 +208,32 @@ class Passes:
         _free(nodes)
         return outcome
 
+    def with_concessions(self, attempt: Callable[[], T]) -> T:
+        """If it fails over devices, try each concession, and keep the first with which it runs."""
+        try:
+            return attempt()
+        except DivergenceError as error:
+            if not is_about_devices(error.__cause__):
+                raise
+            before = self.concessions
+            for self.concessions in ALL_CONCESSIONS:
+                with suppress(DivergenceError):
+                    return attempt()
+            self.concessions = before
+            raise
+
     def first_run(
         self, step: int, sink: Sink, source: Guide, placement: Placement, **options: Any
     ) -> Outcome:
-        """As `run`, but a model with too many calls is refused at once."""
+        """As `run`, but it makes concessions, and a model with too many calls is refused at once."""
+        attempt = partial(self.run, step, sink, source, placement, **options)
         if not self._is_counted:
             with suppress(counting.ManyCalls), patched(self, "_most_calls", counting.COUNTED_FROM):
-                return self.run(step, sink, source, placement, **options)
+                return self.with_concessions(attempt)
             unwatched = partial(self.run, step, None, source, placement, backward=False)
             counting.require_few_enough(self._layers, unwatched)
             self._is_counted = True
-        return self.run(step, sink, source, placement, **options)
+        return self.with_concessions(attempt)
 
     def generate(self, prompt: Guide, placement: Placement, asked: Prompting) -> Generation:
         side, model = self._side, self._subject.model
@@ -207,21 +244,28 @@ class Passes:
             )
         with ExitStack() as stack:
             stack.enter_context(self.explained())
-            self._prepare(stack, for_pass(placement), 0)
+            self._prepare(stack, placement, 0)
             batch = batches.from_recording(prompt, self._subject.batch, side, backward=False)[0]
             stack.enter_context(EmulateTf32() if side.get("tf32") == "emulate" else nullcontext())
-            stack.enter_context(settings.autocast(self._device.type, side.get("autocast")))
+            stack.enter_context(settings.autocast(self.device.type, side.get("autocast")))
             stack.enter_context(pieces.uncompiled())
+            stack.enter_context(self.concessions.applied(self.device))
             generation, self.generated = generate(model, batch, side, self._job.generate, asked)
         return generation
 
-    def _prepare(self, stack: ExitStack, state: Placement, step: int) -> None:
+    def _prepare(self, stack: ExitStack, placement: Placement, step: int) -> Placement:
+        """Gives the state as the model then has it."""
         subject = self._subject
+        parameters = [tensor for tensor in placement.values() if isinstance(tensor, torch.nn.Parameter)]
+        for parameter in parameters:
+            parameter.grad = None
+        stack.enter_context(resting.on_device(parameters, self.device))
+        state = self.on_device(for_pass(placement))
         stack.enter_context(subject.borrowed(subject.layers.values(), state))
         stack.enter_context(settings.applied(self._side, self.flags))
         stack.enter_context(self.attention.applied())
-        stack.enter_context(settings.seeded(self._device, step))
-        stack.enter_context(subject.anatomy.scope(self._device))
+        stack.enter_context(settings.seeded(self.device, step))
+        stack.enter_context(subject.anatomy.scope(self.device))
         stack.enter_context(torch.set_grad_enabled(self._job.backward))
         # The backward pass names its leaves, to spare tensors that are the caller's. A reentrant
         # checkpoint would refuse that, though it reaches nothing but those leaves here.
@@ -238,9 +282,16 @@ class Passes:
             stack.enter_context(pieces.without_dropout(subject.layers.values()))
         for name in self.modes.keys() & subject.layers.keys():
             subject.layers[name].training = self.modes[name]
-        for tensor in state.values():
-            tensor.grad = None
+        stack.enter_context(patched(torch, "ctc_loss", with_lengths_as_lists(torch.ctc_loss)))
         install(state, subject.layers.values())
+        return state
+
+    def on_device(self, state: Placement) -> Placement:
+        return self.concessions.placed(self._subject, state, self.device)
+
+    def diagnose_loss(self, arguments: loss_ops.Arguments, store: Store) -> list[Diagnosis]:
+        with self.explained(), settings.applied(self._side, self.flags), settings.seeded(self.device, 0):
+            return arguments.diagnoses(self._loss, store)
 
     @cached_property
     def _loss(self) -> Callable[[Any, torch.Tensor | None], torch.Tensor]:

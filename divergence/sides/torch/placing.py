@@ -1,13 +1,14 @@
-"""Makes one side's state from the model's: on its device, in its dtype, and with the control's noise."""
+"""Makes one side's state from the model's: in its dtype and layout, and with the control's noise."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import nn
 
-from divergence.sides.torch import tensors
+from divergence.sides.torch import environment, resting, tensors
 from divergence.sides.torch.language import library
 from divergence.sides.torch.on_demand import Change, OnDemand
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
@@ -21,7 +22,7 @@ class Placer:
     """`is_watched_throughout` says that no part runs compiled or quantised, which needs real weights."""
 
     def __init__(self, subject: Subject, side: SideSpec, job: Job, is_watched_throughout: bool) -> None:
-        self._layers, self._side = subject.layers, side
+        self._layers, self._side, self._device = subject.layers, side, environment.require(side)
         size = sum(t.numel() * t.element_size() for t in subject.model.parameters())
         is_one_forward_pass = not (job.backward or job.generate)
         is_plain = is_watched_throughout and not any(isinstance(m, nn.RNNBase) for m in self._layers.values())
@@ -33,21 +34,29 @@ class Placer:
         is_due = self._saves_memory and is_matrix and tensor.is_cpu and tensor.is_contiguous()
         return OnDemand(tensor, change, dtype) if is_due else change(tensor)
 
+    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to("cpu", copy=True) if resting.can_rest(tensor, self._device) else tensor.clone()
+
     def _kept_wide(self, placement: Placement, dtype: str | None) -> set[int]:
         """The tensors, by id, that a cast to `dtype` leaves in float32."""
         names = library.kept_in_float32(self._layers, dtype)
         return {id(tensor) for cell, tensor in placement.items() if cell.name in names}
 
     def onto_side(self, loaded: Placement, is_private: bool) -> Placement:
-        """It may share memory with the model's own, unless it `is_private`."""
+        """It rests on the host if it can. Unless it `is_private`, it may share the model's memory."""
         kept = self._kept_wide(loaded, self._side.get("dtype"))
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
             side = self._side.changed("dtype", "float32") if id(tensor) in kept else self._side
             dtype = _after_cast(tensor, side.get("dtype"))
+            is_shared = tensor.device == self._device and dtype == tensor.dtype and not is_private
+            if not is_shared and (
+                resting.can_rest(tensor, self._device) or not isinstance(tensor, nn.Parameter)
+            ):
+                side = replace(side, device="cpu")
             if dtype != tensor.dtype and not is_private:
                 return self._changed(tensor, partial(onto, side=side), dtype)
-            return onto(tensor.clone() if is_private else tensor, side)
+            return onto(tensor.to(side.device, copy=is_private), side)
 
         return convert(loaded, place)
 
@@ -64,7 +73,7 @@ class Placer:
 
     def jittered(self, placement: Placement, noise: RoundingNoise, dtype: str | None) -> Placement:
         if not self._saves_memory:
-            return convert(placement, lambda tensor: noise.jitter(tensor.clone()))
+            return convert(placement, lambda tensor: noise.jitter(self._copied(tensor)))
         # Each reading of a weight must give the same values.
         return convert(
             placement,

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -17,8 +17,19 @@ from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.matching import Matcher, Pairing
 from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
-from divergence.sides.torch import batches, environment, pieces, settings, switches, tensors, trees, updates
+from divergence.sides.torch import (
+    batches,
+    environment,
+    pieces,
+    resting,
+    settings,
+    switches,
+    tensors,
+    trees,
+    updates,
+)
 from divergence.sides.torch.language import library
+from divergence.sides.torch.ops import tensors_in
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.placing import Placer
 from divergence.sides.torch.replay.replay import Replay, Stage
@@ -50,6 +61,7 @@ class TorchRunner(SingleCalls):
         self._loaded = subject.state()
         self._kept: dict[int, tuple[Stage, Outcome]] = {}  # this step's passes, by number
         self._count = 0
+        self._optimizer_state: list[torch.Tensor] = []  # what of it goes to the device for a step
 
     # What the side starts from
 
@@ -99,7 +111,9 @@ class TorchRunner(SingleCalls):
         return batches.sequence(self._subject, self._job.training)
 
     def generate(self, prompt: Recording, asked: Prompting) -> Generation:
-        return self._passes.generate(Guide(prompt, self._store), self._leaves(), asked)
+        return self._passes.with_concessions(
+            partial(self._passes.generate, Guide(prompt, self._store), self._leaves(), asked)
+        )
 
     def generated_batch(self, step: int) -> Recording:
         # With no structure, another side fills its own cache object.
@@ -127,7 +141,7 @@ class TorchRunner(SingleCalls):
             tensor.requires_grad_(id(tensor) in kept and tensors.is_float(tensor))
 
     def reset(self) -> None:
-        self._passes.attributes, self._kept = [], {}
+        self._passes.attributes, self._kept, self._optimizer_state = [], {}, []
         for name in ("_placement", "_optimizer"):
             vars(self).pop(name, None)
 
@@ -194,6 +208,10 @@ class TorchRunner(SingleCalls):
             replace(e, owner=-1, alias_of=None, control=None) for e in source.role("batch", "target")
         ]
         recording.structure = source.structure
+        recording.notes += self._passes.concessions.notes(self._passes.device)
+        if outcome.loss_arguments:
+            recording.calls[0].diagnoses += self._passes.diagnose_loss(outcome.loss_arguments, self._store)
+            outcome.loss_arguments = None
         if self._job.no_dropout:
             rates = ((name, pieces.dropout_rates(layer)) for name, layer in self._subject.layers.items())
             recording.dropout = {
@@ -295,7 +313,8 @@ class TorchRunner(SingleCalls):
         return outcome.graph, found
 
     def seconds(self, source: Recording) -> float:
-        placement, guide = convert(self._placement, torch.clone), Guide(source, self._store)
+        placement = self._passes.on_device(convert(self._placement, torch.clone))
+        guide = Guide(source, self._store)
         start = time.perf_counter()
         outputs = self._passes.run(0, None, guide, placement, backward=self._job.backward).outputs
         gradients = [t.grad for t in placement.values() if t.grad is not None]
@@ -351,8 +370,10 @@ class TorchRunner(SingleCalls):
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
         assert self._job.training is not None
-        parameters = {id(t): t for t in self._placement.values() if t.requires_grad}
-        return make_optimizer(self._job.training, list(parameters.values()))
+        return make_optimizer(self._job.training, self._trained())
+
+    def _trained(self) -> list[torch.Tensor]:
+        return list({id(t): t for t in self._placement.values() if t.requires_grad}.values())
 
     def update(self, number: int, check: bool) -> tuple[dict[str, str], list[Entry]]:
         assert self._job.training is not None
@@ -361,13 +382,20 @@ class TorchRunner(SingleCalls):
         self._passes.attributes = outcome.attributes
         vars(self)["_placement"] = {c: t if t.is_leaf else t.detach() for c, t in outcome.state.items()}
         for parameter, values in stage.capture.written_parameters:
-            parameter.data = values
+            parameter.data = values.to(parameter.device)
+        parameters = self._trained()
         with self._passes.explained(), settings.applied(self._side, self._passes.flags):
+            resting.move([*parameters, *self._optimizer_state], self._passes.device)
             if self._job.training.clip:
-                nn.utils.clip_grad_norm_(self._optimizer.param_groups[0]["params"], self._job.training.clip)
+                nn.utils.clip_grad_norm_(parameters, self._job.training.clip)
             update = updates.Update(self._optimizer, self._placement, check)
             self._optimizer.step()
-            return updates.options(self._optimizer), update.entries(self._store)
+            entries = update.entries(self._store)
+            self._optimizer.zero_grad()
+            # Some state, such as the count of steps, belongs on the host even during a step.
+            self._optimizer_state = [t for t in tensors_in(dict(self._optimizer.state)) if not t.is_cpu]
+            resting.move([*parameters, *self._optimizer_state], resting.HOST)
+        return updates.options(self._optimizer), entries
 
 
 def _pieces(recording: Recording) -> list[str]:

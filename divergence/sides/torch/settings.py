@@ -159,9 +159,12 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Reseed the global generators, the device's too, and restore them afterwards."""
     with ExitStack() as stack:
         stack.enter_context(generators.seeded(seed, torch))
-        if device.type in ("cuda", "mps", "xpu"):
-            backend = getattr(torch, device.type)
+        backend: Any = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state") and hasattr(backend, "set_rng_state"):
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            with nullcontext() if device.type == "mps" else backend.device(device):
+        if hasattr(backend, "manual_seed"):  # for this device alone
+            with backend.device(device) if hasattr(backend, "device") else nullcontext():
                 backend.manual_seed(seed)
+        elif device.type != "cpu":  # a plug-in may have hooked this
+            torch.manual_seed(seed)
         yield

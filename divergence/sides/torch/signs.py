@@ -1,13 +1,17 @@
-"""Eigenvectors, singular vectors and the columns of Q are just as right with the other sign."""
+"""Eigenvectors, singular vectors and the columns of Q are just as right with the other sign, and the
+eigenvalues of a general matrix in another order.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from divergence.sides.torch import tensors
 from divergence.sides.torch.capture import draws
+from divergence.sides.torch.ops import tensors_in
 
 # For each such op, which result holds the vectors as columns, and which holds their partners as rows.
 SIGNED_VECTORS = {
@@ -16,6 +20,23 @@ SIGNED_VECTORS = {
     "_linalg_svd": (0, 2),
     "linalg_qr": (0, 1),
 }
+
+
+IN_ANY_ORDER = ("linalg_eig", "_linalg_eigvals")
+
+
+def order(result: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices that sort the eigenvalues along one fixed direction, and their parts along it."""
+    values = next(tensors_in(result)).detach().cpu()
+    keys, indices = (values.real + values.imag * math.pi / 4).sort()
+    return indices, keys
+
+
+def reorder(result: Any, indices: torch.Tensor) -> None:
+    """Put the eigenvalues and their vectors in this order, in place."""
+    for tensor in (tensor.detach() for tensor in tensors_in(result) if tensor.numel()):
+        spread = indices if tensor.dim() == indices.dim() else indices[..., None, :].expand(tensor.shape)
+        tensors.overwrite(tensor, tensor.cpu().gather(-1, spread))
 
 
 def leanings(op: str, result: Any) -> torch.Tensor | None:

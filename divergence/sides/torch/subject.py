@@ -88,6 +88,7 @@ class Subject:
         self.layers = self.anatomy.layers(self.model)
         self.own_cells = {name: self.cells_of(name) for name in self.layers}
         self.cells = {cell.name: cell for cells in self.own_cells.values() for cell in cells}
+        self.loaded_devices = {name: cell.get().device for name, cell in self.cells.items()}
         self.families: dict[str, list[str]] = {}  # each layer, and those inside it
         for name in self.layers:
             parts = name.split(".")

@@ -59,7 +59,7 @@ class Series:
     def __init__(self, summary: Summary, forms_differ: bool) -> None:
         self.summary, self.forms_differ, self.drift = summary, forms_differ, Drift()
         self.drift.can_jump = summary.can_jump
-        self.dtype = coarsest([summary.dtype, *(side.noise_dtype for side in summary.result.header.sides)])
+        self.dtype = coarsest([summary.dtype, *(side.dtype for side in summary.result.header.sides)])
         self.held_until: dict[str, int] = {}  # the kinds that have drifted too far, and their last good step
         self.step, self.ledger = 0, Ledger()
         self._unlike: set[Hashable] = set()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from divergence.diagnosis.checks.optimizer import other_loop_settings, other_options
+from divergence.diagnosis.checks.optimizer import other_clipping, other_loss_scale, other_options
 from divergence.diagnosis.checks.summaries.series import Series, apart, numbers
 from divergence.diagnosis.checks.weight_moves import LOOK_AT_THE_STEP
 from divergence.numerics import summary, thresholds
@@ -22,7 +22,7 @@ from divergence.trace.summaries import UpdateSummary
 def other_facts(a: UpdateSummary, b: UpdateSummary) -> list[tuple[Reason, str]]:
     """What differs, however far the weights have drifted. Each side checked the last two against itself."""
     found: list[tuple[Reason, str]] = []
-    if detail := other_options(a.options, b.options) or other_loop_settings(a, b):
+    if detail := other_options(a.options, b.options) or other_clipping(a, b):
         found.append(("optimizer_options", detail))
     if {a.stale_gradients, b.stale_gradients} == {True, False}:
         side = int(bool(b.stale_gradients))
@@ -38,6 +38,15 @@ def other_facts(a: UpdateSummary, b: UpdateSummary) -> list[tuple[Reason, str]]:
             ("optimizer_state", f"only on side {side} is the optimizer's state not what its last step left")
         )
     return found
+
+
+def _scale_that_stays(a: UpdateSummary, b: UpdateSummary, gradients: Difference) -> str | None:
+    """Another scale of the loss is no fault as long as it is undone before the step."""
+    if not (detail := other_loss_scale(a, b)) or not gradients.scale:
+        return None
+    ratio = (b.loss_scale or 1.0) / (a.loss_scale or 1.0)
+    stays = math.isclose(gradients.other_scale / gradients.scale, ratio, rel_tol=thresholds.GROSS)
+    return f"{detail}, and that is not undone before the step" if stays else None
 
 
 @dataclass
@@ -97,6 +106,8 @@ class UpdateCheck:
             return
         difference = apart(a.gradients, b.gradients)
         of_one_weight = self._other_norm(a, b, name)
+        if detail := _scale_that_stays(a, b, difference):
+            series.find(b.model, "optimizer", "optimizer_options", detail, confirmed=True, order=-1)
         if series.jumps("gradients", (name, "gradients"), "the gradients", difference, was_judged):
             series.enter_jump("the gradients", difference)
         # Where an index flips, an expert may get no gradient at all.

@@ -40,6 +40,7 @@ class Cut:
     limit: Limit
     is_rounding: bool
     is_drawn: bool = False  # it differs behind random draws, which the two models may use in other ways
+    dtype: str | None = None  # whose rounding it may show
 
     @property
     def is_quantised(self) -> bool:
@@ -58,6 +59,15 @@ class Cut:
     @property
     def is_within_its_bits(self) -> bool:
         return self.is_quantised and self.error.gap <= self.limit.rel
+
+
+def _only_hidden(dropped: Cut, others: list[Cut]) -> bool:
+    """Whether the next pair is in TF32, whose limit would admit this one's error as it is."""
+    following = min(
+        (cut for cut in others if cut.place > dropped.place), key=lambda cut: cut.place, default=None
+    )
+    tf32 = Limit.nominal("tf32").rel
+    return following is not None and following.dtype == "tf32" != dropped.dtype and dropped.error.rel < tf32
 
 
 def differs_beyond_a_cast(pair: Pair, a: Stored, b: Stored) -> bool:
@@ -86,8 +96,10 @@ class TensorPairCheck:
             if not (doubted := [cut for cut in faults if cut.entry.slot not in match.forced]):
                 break
             trial = self._line_up.run({**match.forced, doubted[0].entry.slot: None})
-            left = [cut for cut in self.judge(trial) if not (cut.is_rounding or cut.is_quantised)]
+            judged = self.judge(trial)
+            left = [cut for cut in judged if not (cut.is_rounding or cut.is_quantised)]
             is_better = len(left) < len(faults) and not self._line_up.open_ends(trial)
+            is_better &= not _only_hidden(doubted[0], judged)
             match = (
                 trial
                 if is_better
@@ -109,7 +121,13 @@ class TensorPairCheck:
             if name := self._line_up.own_names.get(other.layer):
                 call = self._pair.sides[0].calls.get(CallKey(name, other.call), call)
             return Cut(place, entry, call, other, error, self._bit_width(place, other.quantisation), False)
-        dtypes = [self._line_up.dtype, call.inner, other.inner, entry.tensor.dtype, theirs.tensor.dtype]
+        dtypes = [
+            *self._dtypes_since_last_pair(match, place, entry),
+            call.inner,
+            other.inner,
+            entry.tensor.dtype,
+            theirs.tensor.dtype,
+        ]
         dtype = coarsest(dtypes) or "float32"
         limit = Limit.nominal(dtype if format_of(entry.tensor.dtype) else None)
         if self._line_up.is_guided and not limit.admits(error):
@@ -124,7 +142,30 @@ class TensorPairCheck:
             )
         is_rounding = limit.admits(error)
         is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(place), place)
-        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn)
+        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn, dtype)
+
+    def _dtypes_since_last_pair(self, match: Match, place: int, entry: Entry) -> list[str | None]:
+        """Each side's arithmetic in the calls that made this pair from the one before."""
+        if not any(done.info.has_tf32 for done in self._passes):
+            return [done.info.dtype for done in self._passes]
+        entries = match.recording.entries
+        own = next(n for n, each in enumerate(entries) if each is entry)
+        start = next(
+            (
+                n + 1
+                for n in reversed(range(own))
+                if entries[n].partner is not None and entries[n].is_own_work
+            ),
+            0,
+        )
+        stretches = (
+            (self._leader, self._leader.entries[self._after_last_pair(place) : place + 1]),
+            (match.recording, entries[start : own + 1]),
+        )
+        return [
+            traits.noise_dtype(done.info, (recording.calls[e.owner] for e in made if e.is_own_work))
+            for done, (recording, made) in zip(self._passes, stretches)
+        ]
 
     def _whole(self, call: Call) -> Pass:
         """The first side, with a call's descendants counting as its own code."""

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge
 from divergence.errors import summary
 from divergence.numerics.formats import Array, coarsest, format_of
 from divergence.sides.layers import plain_arguments
+from divergence.sides.patching import patched
 from divergence.sides.sinks import Sink
 from divergence.sides.torch import internals, pieces, quantised, tensors, trees
 from divergence.sides.torch.attributes import Snapshot
@@ -24,7 +25,8 @@ from divergence.sides.torch.capture import attention_masks, counting, sources, v
 from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.capture.gradients import Gradients
 from divergence.sides.torch.capture.watch import Watch
-from divergence.sides.torch.capture.writes import Writes
+from divergence.sides.torch.capture.writes import Writes, is_lazy
+from divergence.sides.torch.fixed_devices import with_lengths_as_lists
 from divergence.sides.torch.on_demand import OnDemand
 from divergence.sides.torch.ops import map_values
 from divergence.sides.torch.subject import Placement, Subject
@@ -100,7 +102,7 @@ class Capture:
         self.gradients = Gradients(self, keep_parameter_grads)
         self.writes = Writes(subject, state)
         self.watch = Watch(self, state, draw_key)
-        self._sink, self._state, self._device, self._backward = sink, state, device, backward
+        self._sink, self._state, self.device, self._backward = sink, state, device, backward
         self._suspended: Callable[[], AbstractContextManager[None]] = nullcontext
         self._families = subject.families
         # Cached for this pass only, since `forward` can be replaced.
@@ -123,6 +125,7 @@ class Capture:
         with (
             intercepted(layers, around or self.around, elsewhere) as self._suspended,
             self.op_recorder.installed() if self.op_recorder else nullcontext(),
+            patched(torch, "ctc_loss", with_lengths_as_lists(torch.ctc_loss)),
             self.watch,
         ):
             yield
@@ -244,7 +247,7 @@ class Capture:
             raise counting.too_many() if position >= counting.MOST_CALLS else counting.ManyCalls()
         if parent < 0:
             self.modes = {id(module): module.training for module in layer.modules()}
-        kind = self._device.type
+        kind = self.device.type
         on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         autocast = tensors.dtype_name(torch.get_autocast_dtype(kind)) if on else None
         call = Call(
@@ -342,6 +345,8 @@ class Capture:
 
     def _cross_written(self, position: int, role: Role, path: str, tensor: torch.Tensor, owner: int) -> None:
         entry = self._record(Slot(*self.recording.calls[position].key, role, path), tensor, owner)
+        if is_lazy(tensor):  # the sink may have replaced its values
+            self.writes.take_as_they_are([tensor])
         if self.op_recorder:
             self.op_recorder.crossed(entry.slot, tensor)
         if not tensor.is_leaf:
@@ -381,7 +386,7 @@ class Capture:
         if entry.alias_of is None:
             self._seen[id(tensor)] = weakref.ref(tensor), version, place
         self.traits[place] = tensor.device, tensor.requires_grad
-        self.watch.used(tensor)
+        self.watch.used(tensor, self.recording.calls[owner] if owner >= 0 else None)
         return entry
 
     def _mark(self, entry: Entry, tensor: torch.Tensor, position: int) -> None:
@@ -462,6 +467,7 @@ class Capture:
     def close(self) -> None:
         self.gradients.close()
         self.written_parameters += self.writes.undo()
+        self.writes.forget()
         self._seen.clear()
         # With no cycle left, its tensors go as soon as it does.
         self.gradients.forget_capture()

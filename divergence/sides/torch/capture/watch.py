@@ -12,10 +12,10 @@ from divergence.numerics.formats import MASK, coarsest
 from divergence.sides.torch import internals, signs, tensors
 from divergence.sides.torch.capture import draws
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.ops import Facts, facts, picked, tensors_in
+from divergence.sides.torch.ops import Facts, facts, falls_back, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
-from divergence.trace.schema import COLLECTIVE, Call, is_jump
+from divergence.trace.schema import COLLECTIVE, OWN_KERNEL, Call, is_jump
 
 if TYPE_CHECKING:
     from divergence.sides.torch.capture.capture import Capture
@@ -35,22 +35,34 @@ def _is_exact_test(name: str, args: Any) -> bool:
     return is_jump(name) and not any(map(tensors.is_float, tensors_in(args)))
 
 
+def _names_by_storage(state: Placement) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for cell, tensor in state.items():
+        names.setdefault(storage(tensor), []).append(cell.name)
+    return names
+
+
 class Watch(internals.Mode):
     def __init__(self, capture: Capture, state: Placement, draw_key: str | None) -> None:
         super().__init__()
         self._capture, self._draw_key = weakref.proxy(capture), draw_key
-        self._state: dict[int, list[str]] = {}
-        for cell, tensor in state.items():
-            self._state.setdefault(storage(tensor), []).append(cell.name)
+        self._placement, self._state = state, _names_by_storage(state)
+        self._fallbacks: list[str] = []
+        self._unfilled: set[int] = set()  # storages that were allocated, and that no op has written to
         self._indices: dict[int, tuple[torch.Tensor, int]] = {}
         self._ordinals: Counter[tuple[int, str]] = Counter()
 
-    def used(self, tensor: torch.Tensor) -> None:
+    def used(self, tensor: torch.Tensor, reader: Call | None) -> None:
+        """`reader` reads the tensor's values, or hands them on as its own work."""
+        if reader and self._unfilled and storage(tensor) in self._unfilled:
+            self._unfilled.discard(storage(tensor))
+            reader.ops += [] if OWN_KERNEL in reader.ops else [OWN_KERNEL]
         if found := self._indices.pop(id(tensor), None):
             self._capture.recording.used_indices.append(found[1])
 
     def forget(self) -> None:
         self._indices.clear()
+        self._placement = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op, capture = kwargs or {}, facts(func), self._capture
@@ -69,8 +81,12 @@ class Watch(internals.Mode):
         try:
             with internals.without_function_modes():
                 self._after(capture.recording.calls[position], op, args, result)
+                self._note_storages(func, op, args, result)
         except Exception as error:
             capture.fail(error)
+        if op.name in signs.IN_ANY_ORDER:
+            with capture.own_work():
+                self._share_order(position, op, result)
         if op.draws or op.picks or op.name in signs.SIGNED_VECTORS:
             with capture.own_work():
                 if op.draws or op.picks:
@@ -86,8 +102,11 @@ class Watch(internals.Mode):
         return ops.run_op(func, args, kwargs) if ops else func(*args, **kwargs)
 
     def _before(self, call: Call, op: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+        self._unfilled.difference_update(map(storage, op.written(args, kwargs) if self._unfilled else ()))
         for tensor in tensors_in((args, kwargs)):
-            self.used(tensor)
+            self.used(
+                tensor, call if op.computes and "_like" not in op.name and "new_" not in op.name else None
+            )
             for name in self._state.get(storage(tensor), ()):
                 if name not in call.uses:
                     call.uses.append(name)
@@ -109,6 +128,38 @@ class Watch(internals.Mode):
             dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
             if dtype != call.inner and not _is_mask(tensor):
                 call.inner = dtype
+
+    def _note_storages(self, func: Any, op: Facts, args: Any, result: Any) -> None:
+        if "empty" in op.name and isinstance(result, torch.Tensor) and result.numel():
+            self._unfilled.add(storage(result))
+        elif op.computes and self._unfilled:
+            self._unfilled.difference_update(map(storage, tensors_in(result)))
+        if op.name == "_cudnn_rnn_flatten_weight":  # it moves the weights, and changes no value
+            self._state = _names_by_storage(self._placement)
+            self._capture.writes.take_as_they_are(args[0])
+        device = self._capture.device
+        may_fall_back = op.computes and device.type not in ("cpu", "cuda") and falls_back(func, device.type)
+        if may_fall_back and any(tensor.device.type == device.type for tensor in tensors_in(args)):
+            self._note_fallback(op.name, device.type)
+
+    def _note_fallback(self, name: str, device_type: str) -> None:
+        notes, start = (
+            self._capture.recording.notes,
+            f"These ops have no kernel on {device_type}, and ran on the CPU: ",
+        )
+        if name not in self._fallbacks:
+            self._fallbacks.append(name)
+            notes[:] = [note for note in notes if not note.startswith(start)]
+            notes.append(f"{start}{', '.join(self._fallbacks)}.")
+
+    def _share_order(self, position: int, op: Facts, result: Any) -> None:
+        """The order of eigenvalues is a choice too."""
+        slot, (order, keys) = self._slot(position, "index", op.name), signs.order(result)
+        places = order.argsort()
+        self._capture.emit(slot.with_role("picked"), keys, position)
+        self._capture.emit(slot, places, position)
+        self._capture.recording.used_indices.append(len(self._capture.recording.entries) - 1)
+        signs.reorder(result, order.gather(-1, places))
 
     def _share_signs(self, position: int, op: Facts, result: Any) -> None:
         """Each vector's sign is a choice, like an index among equal values, and is shared in the same way."""

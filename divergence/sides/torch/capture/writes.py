@@ -15,12 +15,17 @@ from torch import nn
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure, same_bits
-from divergence.sides.torch import attributes, internals, tensors
+from divergence.sides.torch import attributes, internals, resting, tensors
 from divergence.sides.torch.on_demand import origin
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.trace.schema import state_name
 
 _FEW_ELEMENTS = 1 << 16
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is on a device that builds a graph, where a storage says nothing about a tensor's values."""
+    return not (tensor.is_cpu or tensor.is_meta or resting.has_plain_memory(tensor.device))
 
 
 def storage(tensor: torch.Tensor) -> int:
@@ -85,13 +90,23 @@ class Writes:
                     changed.append((name, value))
         return changed
 
+    def take_as_they_are(self, changed: list[torch.Tensor]) -> None:
+        """What has happened to these tensors was no work of the model's."""
+        ids = set(map(id, changed))
+        for name, (value, _) in self._known.items():
+            if id(value) in ids:
+                self._known[name] = (
+                    value,
+                    self._mark(self._subject.cells[name].layer if name in self._subject.cells else "", value),
+                )
+
     def _glance(self, layer: str) -> list[int] | None:
         """A quick stand-in for all the marks of one of torch's own layers, if it keeps nothing nested."""
         module = self._subject.layers[layer]
         held = (
             attributes.flat_values(module) if type(module).__module__.startswith("torch.nn.modules") else None
         )
-        if held is None:
+        if held is None or any(isinstance(value, torch.Tensor) and is_lazy(value) for value in held):
             return None
         places = [storage(value) for value in held if isinstance(value, torch.Tensor)]
         return [*map(id, held), *places, *(self._counts[place] for place in places)]
@@ -102,6 +117,10 @@ class Writes:
             return id(value), value.nbytes <= attributes.LARGEST_ARRAY and zlib.crc32(value.tobytes())
         if not isinstance(value, torch.Tensor):
             return repr(value)
+        if is_lazy(value):  # its storage may change by itself, and stay as it is when the values change
+            is_small = not value.requires_grad and value.numel() <= _FEW_ELEMENTS
+            contents = is_small and zlib.crc32(tensors.to_array(value).bytes().data)
+            return id(value), self._counts[storage(value)], contents
         # No op shows a write through `.numpy()`, which only the user's own code would make.
         exposed = value.is_cpu and not value.requires_grad and value.numel() <= _FEW_ELEMENTS
         exposed = exposed and not type(self._subject.layers[layer]).__module__.startswith("torch.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -28,10 +29,13 @@ from divergence.sides.torch.recorded.compiled_graphs import Pieces
 from divergence.sides.torch.recorded.recorder import OpRecorder
 from divergence.sides.torch.recorded.replay import ScriptCall
 from divergence.sides.torch.recorded.runner import RecordedRunner
+from divergence.sides.torch.replay import loss_ops
 from divergence.sides.torch.subject import Placement, Subject, fingerprints
 from divergence.spec import SideSpec, Watchlist
 from divergence.terms import OUTSIDE, Role, Slot
 from divergence.trace.schema import Entry, Key, Recording, SideInfo, Store, Stored
+
+_MOST_TESTED_LOSSES = 4
 
 
 def number(value: Any) -> float | None:
@@ -58,7 +62,7 @@ class Episode:
         self._marks = fingerprints(self._own, subject, known)
         self.state = {**self._own, **self._outside_state(known)}
         held = [*self._own.values(), *(tensor for _, tensor in trees.split(given)[1])]
-        self._side = SideSpec(str(held[0].device) if held else "cpu")
+        self._side = SideSpec(str(next((t.device for t in held if not (t.is_cpu or t.is_meta)), "cpu")))
         self._guesser = guesser = rank.guesser_for(found.owner, given)
         sink: Sink = Recorder(self._store, Guide(Recording(), self._store))
         self._capture = capture = Capture(
@@ -89,6 +93,9 @@ class Episode:
         self._flags, self._copy = settings.read_flags(), Placement()
         self._info = self._describe_side() if self.is_full else None
         self._losses = 0
+        self._to_test: list[
+            tuple[Callable[..., Any], loss_ops.Arguments, str | None]
+        ] = []  # with autocast's dtype
         self._first_optimizer: int | None = None  # its id
 
     def _outside_state(self, known: dict[int, Stored]) -> Placement:
@@ -162,6 +169,31 @@ class Episode:
         recording.entries += self._marks
         with suppress(TypeError, IndexError):
             recording.structure = trees.to_json(self._capture.plans[0].arguments)
+
+    def keep_loss(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        """`function` is torch's own, so it is safe to run again once the script has ended."""
+        is_plain = all(tensors.is_dense(t) and tensors.is_readable(t) for _, t in trees.split(arguments)[1])
+        if self.is_full and is_plain and len(self._to_test) < _MOST_TESTED_LOSSES:
+            kind = self._side.device_type
+            has_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+            dtype = tensors.dtype_name(torch.get_autocast_dtype(kind)) if has_autocast else None
+            self._to_test.append((function, loss_ops.Arguments((arguments,)), dtype))
+
+    def test_losses(self) -> bool:
+        """Whether an op of one of them is wrong."""
+        for function, arguments, dtype in self._to_test:
+            with (
+                settings.applied(self._side, self._flags),
+                settings.autocast(self._side.device_type, dtype),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")  # the script has had them
+                if found := arguments.diagnoses(
+                    lambda named, function=function: function(**named), self._store
+                ):
+                    self.recording.calls[0].diagnoses += found
+                    return True
+        return False
 
     def add_loss(self, function: str, given: dict[str, Any], result: Any) -> None:
         name = f"{function} {self._losses}"

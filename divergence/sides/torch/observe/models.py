@@ -29,7 +29,12 @@ def alive(kind: type[T]) -> list[T]:
 def has_weights(module: nn.Module) -> bool:
     packed = (is_packed(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
     first = next(module.parameters(), None)
-    return any(packed) if first is None else not first.is_meta
+    is_offloaded = (
+        first is not None
+        and first.is_meta
+        and any(internals.offloaded_weights(layer) is not None for layer in module.modules())
+    )
+    return any(packed) if first is None else not first.is_meta or is_offloaded
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -79,6 +84,7 @@ class ObservedAnatomy(Anatomy):
         self.fsdp_shards = distributed.fsdp_shards(owner.modules())
         self._layers: dict[str, nn.Module] = {}
         self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
+        self._offloaded: dict[int, dict[str, torch.Tensor]] = {}
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         self._layers = dict(named(model))
@@ -93,6 +99,13 @@ class ObservedAnatomy(Anatomy):
         if shards := self.fsdp_shards.get(id(layer)):  # never the whole weights that take their place
             others = (cell for cell in super().cells(name, layer) if cell.path not in shards)
             return chain((Cell(name, path, shards, path) for path in shards), others)
+        if (stored := internals.offloaded_weights(layer)) is not None:  # on `meta` but for their own call
+            own = self._offloaded.setdefault(id(layer), {})
+            for cell in super().cells(name, layer):
+                if cell.get().is_meta and cell.path not in own and cell.path in stored:
+                    own[cell.path] = stored[cell.path]
+            cells = (cell for cell in super().cells(name, layer) if not cell.path.startswith("_hf_hook"))
+            return (Cell(name, c.path, own, c.path) if c.path in own else c for c in cells)
         if not (isinstance(layer, torch.jit.ScriptModule) or is_packed(layer) or has_subclass_weights(layer)):
             return super().cells(name, layer)
         if id(layer) not in self._unpacked:

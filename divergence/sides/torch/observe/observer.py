@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.numbering import Numbering
 from divergence.sides.summaries import Steps
-from divergence.sides.torch import distributed, internals, trees, updates
+from divergence.sides.torch import distributed, internals, resting, trees, updates
 from divergence.sides.torch.observe import models, rank
 from divergence.sides.torch.observe.episode import Episode, number
 from divergence.sides.torch.observe.follower import Follower
@@ -87,12 +87,19 @@ class Observer:
         for episode in (episode for episode in self._full if episode.is_replayable):
             try:
                 runners[episode.key] = episode.runner()
+                if episode.test_losses():
+                    self._receiver.take(episode.key, episode.recording, True)
             except Exception as error:  # the script's work must not be lost with it
                 what = f"the float64 check of step {episode.key.step}"
                 reason = f"it failed ({summary(error)}); please report this"
                 episode.recording.unchecked.append(Unchecked(what, reason, essential=True))
                 self._receiver.take(episode.key, episode.recording, True)
         return runners
+
+    def making_room(self) -> AbstractContextManager[None]:
+        """For the checks after a script's end, its weights and its optimizers' state wait on the host."""
+        weights = [tensor for episode in self._full for tensor in episode.state.values()]
+        return resting.on_host([*weights, *self._optimizers.state()])
 
     # Calls of models
 
@@ -242,10 +249,12 @@ class Observer:
         is_free = not (self._has_ended or getattr(self._local, "inside", False))
         return bool(is_chosen or is_named) and is_free and os.getpid() == self._process
 
-    def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
-        self._follower.loss(function, given, result)
+    def loss(self, name: str, function: Callable[..., Any], arguments: dict[str, Any], result: Any) -> None:
+        given = dict(list(arguments.items())[1:])
+        self._follower.loss(name, given, result)
         if self._open and self._last_call_was_recorded:
-            self._open[-1].add_loss(function, given, result)
+            self._open[-1].add_loss(name, given, result)
+            self._open[-1].keep_loss(function, arguments)
 
     def scaled(self, scale: float) -> None:
         self._scale = scale

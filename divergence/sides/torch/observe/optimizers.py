@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from divergence.sides.torch.observe.models import alive
+from divergence.sides.torch.ops import tensors_in
 
 
 class Optimizers:
@@ -17,6 +18,9 @@ class Optimizers:
 
     def add(self, optimizer: torch.optim.Optimizer) -> None:
         self._known.add(optimizer)
+
+    def state(self) -> list[torch.Tensor]:
+        return [tensor for each in self._known for tensor in tensors_in(dict(each.state))]
 
     def of(self, module: nn.Module) -> torch.optim.Optimizer | None:
         if not self._has_searched:  # for those that are older than the recording

@@ -26,8 +26,8 @@ class Listener(Protocol):
     def own_work(self) -> AbstractContextManager[None]:
         """Our code runs inside this, so that a failure of ours never reaches the script."""
 
-    def loss(self, function: str, given: dict[str, Any], result: Any) -> None:
-        """`given` has the arguments by name, less the prediction."""
+    def loss(self, name: str, function: Callable[..., Any], arguments: dict[str, Any], result: Any) -> None:
+        """`arguments` are by name, with the prediction first."""
 
     def before_backward(self) -> None: ...
 
@@ -60,7 +60,7 @@ class TrainingCalls:
         with ExitStack() as stack:
             for name in _LOSSES:
                 if inspect.isfunction(getattr(F, name)) and not name.startswith("_"):
-                    watch(F, name, "loss", functools.partial(self._loss, name))
+                    watch(F, name, "loss", functools.partial(listener.loss, name, getattr(F, name)))
             for name in ("backward", "grad"):
                 watch(torch.autograd, name, "backward", self._backward)
             watch(clipping, internals.CLIPS_BY_NORM, "clip", self._clipped_by_norm)
@@ -112,10 +112,6 @@ class TrainingCalls:
 
         vars(run)["__prepare_scriptable__"] = lambda: real  # TorchScript must compile torch's own function
         return run
-
-    def _loss(self, function: str, given: dict[str, Any], result: Any) -> None:
-        _, *rest = given.items()
-        self._listener.loss(function, dict(rest), result)
 
     def _backward(self, given: dict[str, Any], result: Any) -> None:
         returned = result.values() if isinstance(result, dict) else result or ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,7 @@ from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, map_
 
 _CPU = torch.device("cpu")
 _PROBE = 2.0**-30
+_LEAST_NORMAL, _FLUSHED = torch.finfo(torch.float32).tiny, ("float32", "tf32", "bfloat16")
 _POOL = 100_003  # random numbers are reused with this prime period; drawing them all costs more than the op
 
 
@@ -147,13 +149,18 @@ class NarrowArithmetic:
             return tensor.clone()
         moved = self._pool.scaled(tensor, self._size)
         # An attention mask is the same number everywhere; jitter would make a winner among masked scores.
-        return torch.where(moved.isfinite() & (tensor.real > -MASK), moved, tensor)
+        return self._flushed(torch.where(moved.isfinite() & (tensor.real > -MASK), moved, tensor))
+
+    def _flushed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Some devices take float32's subnormal numbers for zero. Every other seed does."""
+        flushes = self._sign > 0 and self._name in _FLUSHED
+        return torch.where(tensor.abs() < _LEAST_NORMAL, 0, tensor) if flushes else tensor
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_complex():
             return tensor if self._dtype == torch.float64 else tensor.to(torch.complex64).to(tensor.dtype)
         rounded = tensor.to(self._dtype).to(tensor.dtype) if self._dtype else shorten(tensor, 10)
-        return torch.where(rounded.isfinite(), rounded, tensor)
+        return self._flushed(torch.where(rounded.isfinite(), rounded, tensor))
 
     def _exact(self, tensor: torch.Tensor) -> torch.Tensor:
         # Nothing wider than float64 can tell, so there only the integers count as exact.
@@ -169,6 +176,14 @@ class NarrowArithmetic:
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = facts(func)
         args, kwargs = with_rounded_threshold(op, (args, kwargs), self._name)
+        if _divides_by_a_number(
+            op, args, kwargs
+        ):  # as a product with the reciprocal, even 41 / 41 is inexact
+            result = func(*args, **kwargs).to(
+                torch.float64 if not args[0].is_floating_point() else args[0].dtype
+            )
+            tensors.overwrite(result, self.round(self.jitter(self.jitter(result))))
+            return result
         operands = [t for t in tensors_in((args, kwargs)) if tensors.is_float(t)]
         if not op.computes or op.draws or not operands or not all(map(tensors.is_dense, operands)):
             return func(*args, **kwargs)
@@ -201,11 +216,27 @@ class NarrowArithmetic:
         }
         summing = {} if op.writes else self._summation_errors(func, shaken, moved, terms)
         for i in terms:
-            new = self.round(moved[i] + summing.get(i, 0.0))
+            new = self.round(
+                moved[i] + summing.get(i, 0.0) + self._coordinate_errors(op, operands[0], moved[i])
+            )
+            if (
+                not op.pointwise and self._name in _FLUSHED
+            ):  # a term or a partial sum may be subnormal, and lost
+                new = new + new.sgn() * (self._sign * _LEAST_NORMAL)
             if not certain:
                 new = torch.where(~new.isfinite() | (exact[i] & op.pointwise), outputs[i], new)
             tensors.overwrite(outputs[i], new)
         return result
+
+    def _coordinate_errors(self, op: Facts, given: torch.Tensor, result: torch.Tensor) -> Any:
+        """A resize rounds its coordinates, which costs more the further they are from the origin."""
+        if not re.search("upsample.*(linear|cubic)|grid_sampler", op.name):
+            return 0.0
+        size = (
+            self._size * self._accumulator * min(max(given.shape[2:]), max(result.shape[2:], default=1)) / 32
+        )
+        noise = self._pool.scaled(torch.ones_like(result), size) - 1
+        return noise * result.nan_to_num(0, 0, 0).square().mean().sqrt()
 
     def _summation_errors(
         self, func: Any, given: Any, results: list[torch.Tensor], terms: dict[int, float]
@@ -224,6 +255,13 @@ class NarrowArithmetic:
             growth = math.sqrt(count) / 64 + alike * count / 2048
             errors[i] = partial[i] * (self._sign * self._size * (0.5 + self._accumulator * growth))
         return errors
+
+
+def _divides_by_a_number(op: Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+    if op.name not in ("div", "div_") or kwargs.get("rounding_mode") or not isinstance(args[1], int | float):
+        return False
+    is_real = isinstance(args[0], torch.Tensor) and tensors.is_dense(args[0]) and not args[0].is_complex()
+    return is_real and math.frexp(abs(args[1]))[0] not in (0.0, 0.5)
 
 
 def _magnitude(tensor: torch.Tensor) -> torch.Tensor:
@@ -258,9 +296,10 @@ def summed_terms(name: str, operands: list[torch.Tensor], output: torch.Tensor) 
 class InFloat64(internals.Mode):
     """Runs every op in float64 on the CPU, whatever dtype or device the layer's code asks for."""
 
-    def __init__(self, narrow: NarrowArithmetic | None) -> None:
+    def __init__(self, narrow: NarrowArithmetic | None, mantissa: tuple[int, str] | None = None) -> None:
+        """With a `mantissa`, the operands of products keep so many bits, by that way of rounding."""
         super().__init__()
-        self._narrow = narrow
+        self._narrow, self._mantissa = narrow, mantissa
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = facts(func), kwargs or {}
@@ -269,5 +308,8 @@ class InFloat64(internals.Mode):
             if is_view or any(t.dtype != widen(t.dtype) or not t.is_cpu for t in op.written(args, kwargs)):
                 return func(*args, **kwargs)  # these must act on the very tensor that they were given
             args, kwargs = widened(func, args, kwargs)
+            if self._mantissa:
+                operands = PRODUCTS.get(op.name, ())
+                args = [shorten(a, *self._mantissa) if i in operands else a for i, a in enumerate(args)]
             result = self._narrow.run(func, args, kwargs) if self._narrow else func(*args, **kwargs)
             return map_tensors(result, widen)  # a factory gives the default dtype

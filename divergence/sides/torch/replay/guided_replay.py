@@ -80,7 +80,7 @@ class GuidedReplay(ABC):
 
     def _enter_arithmetic(self, stack: ExitStack, inspector: Inspecting | None) -> None:
         if self._variant.reference:
-            stack.enter_context(InFloat64(self._narrow))
+            stack.enter_context(InFloat64(self._narrow, self._variant.mantissa))
         elif self._side.get("tf32") == "emulate":
             stack.enter_context(EmulateTf32())
         if self._noise:
@@ -168,13 +168,20 @@ class GuidedReplay(ABC):
         if entry.role in HANDED_ON:
             seeded = self._stub and entry.role != "whole_grad"
             return None if seeded or entry.owner < 0 else self._stage.guide.values(entry.slot)
-        if not entry.is_own_work or entry.owner in self._stubs:
+        if not (entry.is_own_work or self._was_own_work(entry)) or entry.owner in self._stubs:
             return None
         if entry.owner == 0:
             self.results[entry.slot] = read() if entry.role == "grad" else read().copy()
+            if not entry.is_own_work:
+                return None
             if self._model_is_compiled and entry.slot[:3] == (*recording.calls[0].key, "output"):
                 return None  # compiled code goes back through its own result, so its reference must too
         return None if entry.role == "grad" else self._stage.guide.values(entry.slot)
+
+    def _was_own_work(self, entry: Entry) -> bool:
+        """The code may hand a tensor on as it is here, and have made a new one on its own device."""
+        place = self._stage.places.get(entry.slot)
+        return entry.owner == 0 and place is not None and self._before.entries[place].is_own_work
 
 
 def _restrided(copy: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

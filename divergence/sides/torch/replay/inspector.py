@@ -33,6 +33,8 @@ _RERUNS = 6
 class Inspector(internals.Mode):
     """Finds the ops that are far from float64 or, with `rerun`, that differ from themselves."""
 
+    _keeps_candidates = True
+
     def __init__(self, store: Store, rerun: bool, thorough: bool) -> None:
         super().__init__()
         self._store, self._rerun, self._thorough = store, rerun, thorough
@@ -52,16 +54,19 @@ class Inspector(internals.Mode):
         fused = [op for op in ops if is_fused(op.name) or op.error is None]
         return fused[0] if fused else ops[0] if len(ops) == 1 else None
 
+    def _place_of_op(self) -> tuple[Phase, bool, str | None, int]:
+        """Its pass, whether it is the call's own, its line of code, and how many children came before it."""
+        if node := internals.running_node():
+            source, after = self._origins.get(internals.node_number(node), (None, 0))
+            return "backward", self._capture.gradients.owner(node) == 0, source, after
+        own = self._capture.stack == [0]
+        source, after = (self._capture.running_line(), self._capture.children[0]) if own else (None, 0)
+        self._origins[internals.next_node_number() - 1] = source, after
+        return "forward", own, source, after
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = facts(func), kwargs or {}
-        phase: Phase
-        if node := internals.running_node():
-            phase, own = "backward", self._capture.gradients.owner(node) == 0
-            source, after = self._origins.get(internals.node_number(node), (None, 0))
-        else:
-            phase, own = "forward", self._capture.stack == [0]
-            source, after = (self._capture.running_line(), self._capture.children[0]) if own else (None, 0)
-            self._origins[internals.next_node_number() - 1] = source, after
+        phase, own, source, after = self._place_of_op()
         operands = list(tensors_in((args, kwargs)))
         if not own or not op.computes or op.draws or not all(map(tensors.is_dense, operands)):
             return func(*args, **kwargs)
@@ -87,7 +92,7 @@ class Inspector(internals.Mode):
                 self._merged.append(result)
             if found.merged or (found.error is not None and not (found.limit or Limit()).admits(found.error)):
                 self.wrong.append(self._with_arguments(found, op, given))
-            elif operands and op.name not in MOVES and op.name not in self.candidates[phase]:
+            elif self._keeps_candidates and operands and op.name not in (*MOVES, *self.candidates[phase]):
                 self.candidates[phase][op.name] = self._with_arguments(found, op, given)
         return result
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from divergence.numerics.formats import FORMATS, MASK, coarsest
+from divergence.numerics import thresholds
+from divergence.numerics.formats import FORMATS, MASK, SHORT_MANTISSAS, coarsest
 from divergence.numerics.limits import Limit, noise_samples
 from divergence.numerics.measure import Difference, measure
 from divergence.numerics.sketch import narrowest
@@ -18,6 +19,7 @@ from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, pick
 from divergence.sides.torch.replay.arithmetic import (
     NarrowArithmetic,
     Noise,
+    RandomPool,
     shorten,
     summed_terms,
     widened,
@@ -27,10 +29,7 @@ from divergence.sides.torch.replay.spelled_out import spelled_out
 from divergence.trace.schema import Op, is_fused
 
 Given = tuple[Any, dict[str, Any]]
-_SHORTER = [
-    ("tf32", 10, "away"), ("tf32", 10, "even"), ("tf32", 10, "truncation"),
-    ("bfloat16", 7, "even"), ("bfloat16", 7, "truncation"),
-]  # fmt: skip
+
 _LONG_SUM, _SHORT_SUM, _PROBES = 32, 3, 6
 
 
@@ -47,9 +46,11 @@ def results_of(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> lis
             .flatten(-rank)
             .gather(-1, outputs[1].flatten(-rank).clamp(0, args[0].shape[-rank:].numel() - 1)),
         ]
+    if op.name in signs.IN_ANY_ORDER:
+        signs.reorder(outputs := [tensor.clone() for tensor in outputs], signs.order(outputs)[0])
     if op.name in signs.SIGNED_VECTORS and (along := signs.leanings(op.name, outputs)) is not None:
         signs.flip(op.name, outputs := [tensor.clone() for tensor in outputs], along < 0)
-    outputs = [tensor for tensor in outputs if tensors.is_readable(tensor)]
+    outputs = [t for t in (*outputs, *op.written_undeclared(args, kwargs)) if tensors.is_readable(t)]
     if is_fused(op.name) and "backward" not in op.name:
         return outputs[:1]  # the rest are workspaces
     return [t for t in outputs if tensors.is_float(t)] or outputs
@@ -81,7 +82,7 @@ class OpCheck:
         involved = [*results[:1], *(t for t in [*tensors_in(given), *results] if t.dim())]  # not scalars
         self._dtype = coarsest(tensors.dtype_name(t.dtype) for t in involved) or "float32"
 
-    def _wide(self) -> Given:
+    def wide(self) -> Given:
         return map_tensors(
             with_rounded_threshold(self._op, widened(self._func, *self._given), self._dtype),
             lambda t: t.clone(memory_format=torch.contiguous_format),
@@ -89,7 +90,7 @@ class OpCheck:
 
     def _shortened(self, bits: int, rounding: str) -> list[torch.Tensor]:
         """In float64, on operands that keep `bits` of their mantissa."""
-        args, kwargs = self._wide()
+        args, kwargs = self.wide()
         args = list(args)
         for i in PRODUCTS.get(self._op.name, range(len(args))):
             if isinstance(args[i], torch.Tensor) and args[i].is_floating_point():
@@ -100,7 +101,7 @@ class OpCheck:
         limits = [Limit.nominal(dtype)] * len(errors)
         for seed in range(noise_samples(min((t.numel() for t in truth), default=0))):
             if not all(map(Limit.admits, limits, errors)):
-                noisy = run(self._func, *self._wide(), NarrowArithmetic(Noise(dtype, seed=seed)))
+                noisy = run(self._func, *self.wide(), NarrowArithmetic(Noise(dtype, seed=seed)))
                 limits = [
                     old | Limit.of_floor(floor, dtype)
                     for old, floor in zip(limits, differences(truth, noisy))
@@ -109,7 +110,7 @@ class OpCheck:
 
     def _independent(self, truth: list[torch.Tensor]) -> list[torch.Tensor] | None:
         """The results by a reference that shares no kernel with the op, if there is one."""
-        args, kwargs = self._wide()
+        args, kwargs = self.wide()
         if (result := spelled_out(self._func, args, kwargs)) is None:
             return None
         found = results_of(self._op, args, kwargs, result)
@@ -121,7 +122,7 @@ class OpCheck:
         An independent reference is asked when float64 calls the op wrong, or always if `thorough`.
         """
         try:
-            truth = run(self._func, *self._wide())
+            truth = run(self._func, *self.wide())
         except (RuntimeError, TypeError):
             return found
         errors = differences(truth, self.results)
@@ -142,7 +143,7 @@ class OpCheck:
                 and (peak > largest or (largest < 1e5 and bool(result.isinf().any()))),
             )
         load = max(errors[i].rel / limits[i].rel for i in bad)
-        for name, bits, rounding in _SHORTER if FORMATS[self._dtype].mantissa >= 23 else ():
+        for name, bits, rounding in SHORT_MANTISSAS if FORMATS[self._dtype].mantissa >= 23 else ():
             if load <= 2.0 ** (23 - bits):  # no more than this format could lose
                 left = differences(self._shortened(bits, rounding), self.results)
                 if all(limits[i].admits(left[i]) for i in bad):
@@ -150,9 +151,25 @@ class OpCheck:
         short = narrowest(tensors.to_array(result)) if FORMATS[self._dtype].mantissa >= 23 else None
         if short and load <= FORMATS[short].unit / FORMATS[self._dtype].unit / 32:
             return replace(found, shortened=short)  # the result itself has passed through a narrower dtype
-        return replace(
-            found, accumulator=self._narrow_accumulator(short or self._dtype, errors[bad[0]], result)
+        if accumulator := self._narrow_accumulator(short or self._dtype, errors[bad[0]], result):
+            return replace(found, accumulator=accumulator)
+        is_slight = all(
+            errors[i].rel <= thresholds.INEXACT_ALGORITHM * math.sqrt(FORMATS[self._dtype].unit) for i in bad
         )
+        is_inexact = "convolution" in self._op.name and is_slight and self._errs_anew(truth, bad[0])
+        return replace(found, inexact=is_inexact)
+
+    def _errs_anew(self, truth: list[torch.Tensor], position: int) -> bool:
+        """Whether operands that are a little different get an unrelated error, as rounding gives them."""
+        pool, size = (
+            RandomPool(0),
+            16 * FORMATS[self._dtype].unit ** (1 if FORMATS[self._dtype].mantissa < 23 else 0.6),
+        )
+        given = map_tensors(self._given, lambda t: pool.scaled(t, size) if t.is_floating_point() else t)
+        again = OpCheck(self._func, given, run(self._func, *given))
+        first = self.results[position].cpu().double() - truth[position]
+        second = again.results[position].cpu().double() - run(self._func, *again.wide())[position]
+        return abs(float(torch.cosine_similarity(first.flatten(), second.flatten(), 0))) < 0.5
 
     def _narrow_accumulator(self, dtype: str, error: Difference, result: torch.Tensor) -> str | None:
         """`dtype`, if the op sums in it: the same kernel is then right when nearly all its terms are zero."""
@@ -187,7 +204,7 @@ class OpCheck:
         return thinned(2.0 ** round(math.log2(sizes[0] / sizes[1])) if all(sizes) else 1).is_right(dtype)
 
     def is_right(self, dtype: str) -> bool:
-        truth = run(self._func, *self._wide())
+        truth = run(self._func, *self.wide())
         errors = differences(truth, self.results)
         return all(map(Limit.admits, self._limits(truth, errors, dtype), errors))
 

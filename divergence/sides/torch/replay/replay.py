@@ -73,11 +73,18 @@ class Replay(GuidedReplay):
         names = {calls[position].layer for position in self._family}
         read = [stage.cells[name] for position in running for name in calls[position].uses]
         read += [cell for position in running for cell in stage.own_cells[calls[position].layer]]
-        state = for_pass({cell: stage.placement[cell] for cell in read})
-        state = convert(state, lambda tensor: self._converted(tensor, self._side.device))
+        # A kernel of the layer's own may read the weights of a child that is never called.
+        inside = [name for position in running for name in subject.families[calls[position].layer]]
+        parents = {calls[position].layer for position in running}
+        unseen = (name for name in inside if name not in names and name.rpartition(".")[0] in parents)
+        is_custom = not all(calls[position].builtin for position in running)
+        read += [cell for name in (unseen if is_custom else ()) for cell in stage.own_cells[name]]
+        state = self._placed(for_pass({cell: stage.placement[cell] for cell in read}))
+        state = convert(state, lambda tensor: self._converted(tensor, tensor.device))
         if bits := self._variant.bits:
             state = convert(state, lambda tensor: on_a_grid(tensor, bits[0], is_weight=True))
-        nearby = {cell: stage.placement[cell] for name in names for cell in stage.own_cells[name]}
+        others = (cell for name in {*names, *inside} for cell in stage.own_cells[name] if cell not in state)
+        nearby = self._placed({cell: stage.placement[cell] for cell in others})
         plan = plans[self._position]
         modules = {*plan.layer.modules(), *(subject.layers[name] for name in names | {c.layer for c in read})}
         device = torch.device(self._side.device)
@@ -110,6 +117,7 @@ class Replay(GuidedReplay):
                 torch.set_grad_enabled(plan.grad),
                 settings.autocast(device.type, None if exact else plan.autocast),
                 device_parity(self._side, plan.layer.training, (lambda: None) if zeroes else None),
+                stage.passes.concessions.applied(device),
                 pieces.uncompiled(not compiled),
                 pieces.without_dropout(modules if stage.passes.has_no_dropout else ()),
                 internals.compiling_on_this_thread() if compiled else internals.without_checkpointing(),
@@ -120,6 +128,9 @@ class Replay(GuidedReplay):
             self._points.clear()
             if backward:
                 self._backward([t for t in state.values() if t.requires_grad])
+
+    def _placed(self, state: Placement) -> Placement:
+        return state if self._variant.reference else self._stage.passes.on_device(state)
 
     def _compiled(self, whole: list[str]) -> dict[str, pieces.Compiled]:
         """What runs compiled in this replay. Nothing does under a reference or under noise."""

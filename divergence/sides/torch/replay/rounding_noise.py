@@ -11,16 +11,19 @@ import torch
 from divergence.numerics.formats import MASK, coarsest
 from divergence.numerics.limits import control_noise, kink_noise
 from divergence.sides.torch import internals, tensors
-from divergence.sides.torch.ops import MOVES, facts, tensors_in
+from divergence.sides.torch.ops import MOVES, PRODUCTS, facts, tensors_in
 from divergence.sides.torch.replay.arithmetic import RandomPool
-from divergence.trace.schema import is_kink
+from divergence.trace.schema import is_fused, is_kink
 
 _KINK_NODE = re.compile(r"relu|hard|clamp|^a?m(ax|in)|maxpool|abs|where|threshold|gridsampler|l1loss")
 _PART = 1 << 14  # elements
 
 
 class RoundingNoise(internals.Mode):
-    """`dtype` is the arithmetic to imitate. A tensor of a coarser dtype gets the noise of its own."""
+    """`dtype` is the arithmetic to imitate. A tensor of a coarser dtype gets the noise of its own.
+
+    TF32 is the arithmetic of products only.
+    """
 
     def __init__(self, dtype: str | None, seed: int) -> None:
         super().__init__()
@@ -33,10 +36,10 @@ class RoundingNoise(internals.Mode):
         if _rounds(func, behind_kink):
             with internals.unwatched():
                 for tensor in tensors_in(result):
-                    self.jitter(tensor, behind_kink)
+                    self.jitter(tensor, behind_kink, facts(func).name)
         return result
 
-    def jitter(self, tensor: torch.Tensor, behind_kink: bool = False) -> torch.Tensor:
+    def jitter(self, tensor: torch.Tensor, behind_kink: bool = False, op: str = "") -> torch.Tensor:
         """Move a tensor's values, in place."""
         if not (tensors.is_float(tensor) and tensors.is_dense(tensor) and tensor.numel()):
             return tensor
@@ -45,12 +48,18 @@ class RoundingNoise(internals.Mode):
         if real.element_size() == 1 or _is_whole(real):
             return tensor  # positions, counts and masks are exact
         low, high = map(float, real.aminmax())
-        size = control_noise(coarsest([self._dtype, tensors.dtype_name(old.dtype)]))
+        is_plain = self._dtype == "tf32" and not (behind_kink or op in PRODUCTS or is_fused(op))
+        size = control_noise(
+            coarsest(["float32" if is_plain else self._dtype, tensors.dtype_name(old.dtype)])
+        )
         if behind_kink:
             size = kink_noise(size, max(-low, high), float(real.float().norm()))
         has_masks = not (old.is_complex() or low > -MASK)
         in_place = old.is_contiguous() and not has_masks
         new = self._pool.scale(old, size) if in_place else self._pool.scaled(old, size)
+        if op == "convolution" and not old.is_complex() and not old.all():  # Winograd's leaves no exact zeros
+            noise = self._pool.scaled(torch.ones_like(new, dtype=torch.float32), 1.0) - 1
+            new.copy_(torch.where(new == 0, noise * size * new.float().square().mean().sqrt(), new))
         if not old.is_complex() and -1 <= low <= high <= 1 and max(-low, high) * (1 + 2 * size) > 1:
             new.clamp_(-1, 1)  # a probability stays one
         if not in_place:

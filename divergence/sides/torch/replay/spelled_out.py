@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ import torch
 from divergence.sides.torch import internals
 from divergence.sides.torch.ops import facts, map_tensors
 
+_SAME_NAME = "exp exp2 expm1 log log2 log10 log1p sqrt abs floor ceil trunc hypot reciprocal"
+_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _IN_NUMPY: dict[str, Any] = {
-    "mm": np.matmul, "bmm": np.matmul, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
-    "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "sqrt": np.sqrt, "abs": np.abs, "neg": np.negative,
-    "mul": np.multiply, "div": np.divide, "pow": np.power, "nonzero": np.argwhere,
+    **{name: getattr(np, name) for name in (*_SAME_NAME.split(), *_TRIGONOMETRIC)},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in (*_TRIGONOMETRIC, "tan2")},
+    "erf": np.vectorize(math.erf, otypes="d"), "erfc": np.vectorize(math.erfc, otypes="d"),
+    "rsqrt": lambda x: 1 / np.sqrt(x), "mm": np.matmul, "bmm": np.matmul, "neg": np.negative,
+    "mul": np.multiply, "div": np.divide, "pow": np.power, "nonzero": np.argwhere, "cumsum": np.cumsum,
 }  # fmt: skip
 
 

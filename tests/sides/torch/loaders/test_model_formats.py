@@ -73,7 +73,7 @@ FORMATS = {
         lambda p: p.save_whole(p.model, FILE, _use_new_zipfile_serialization=False),
         {**CODE, **TRUST},
     ),
-    "DataParallel": (lambda p: p.save_whole(nn.DataParallel(p.model), FILE), CODE),
+    "DataParallel": (lambda p: p.save_whole(nn.DataParallel(p.model).cpu(), FILE), CODE),
     "plain pickle": (lambda p: pathlib.Path(FILE).write_bytes(pickle.dumps(p.model)), {**CODE, **TRUST}),
     "state_dict": (lambda p: torch.save(p.model.state_dict(), FILE), CLASS),
     "state_dict, class not named": (lambda p: torch.save(p.model.state_dict(), FILE), CODE),

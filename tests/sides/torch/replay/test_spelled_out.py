@@ -23,9 +23,9 @@ def test_a_convolution_by_its_taps_is_torchs(rank, groups, stride, padding, dila
     torch.testing.assert_close(spelled_out(op, given, {}), op(*given))
 
 
-@pytest.mark.parametrize("op", [aten.erf.default, aten.cumsum.default])
+@pytest.mark.parametrize("op", [aten.erfinv.default, aten.cumprod.default])
 def test_a_decomposition_never_comes_down_to_the_op_itself(op):
     x = torch.randn(5).double()
-    arguments = (x, 0) if op is aten.cumsum.default else (x,)
+    arguments = (x, 0) if op is aten.cumprod.default else (x,)
     result = spelled_out(op, arguments, {})
-    assert (result is None) == (op is aten.erf.default)
+    assert (result is None) == (op is aten.erfinv.default)

@@ -1,4 +1,4 @@
-"""The cross-device plumbing, on a simulated device. Like a GPU, it refuses the CPU's tensors."""
+"""What MPS has and the stand-in for CUDA lacks, on a simulated device: no float64, and its own `linear`."""
 
 import json
 import os
@@ -9,8 +9,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-MODELS = ["cnn", "transformer", "tied_weights", "in_place_on_views", "noisy", "stateful", "nested_outputs"]
-MODELS += ["spectral", "checkpointed_reentrant"]
+MODELS = ["cnn", "transformer", "stateful"]
 SCRIPT = f"""
 import json, threading, torch, divergence
 from divergence import cli
@@ -20,7 +19,7 @@ from tests.support.cases import answers
 found = {{}}
 for name in {MODELS}:
     result = divergence.compare(*getattr(sim, name)(), devices="cpu,sim", train=True)
-    found[name] = [result.verdict, result.coverage, result.notes]
+    found[name] = [result.verdict, result.coverage]
 found["steps"] = divergence.compare(*sim.cnn(), devices="sim,cpu", train=True, steps=3).verdict
 found["own thread"] = sim.THREADS[sim.aten.linear_backward.default] is not threading.main_thread()
 try:
@@ -60,7 +59,7 @@ def found(folder):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_healthy_models_agree_with_shared_dropout(found, name):
-    assert found[name] in (["identical", 1.0, []], ["rounding", 1.0, []])
+    assert found[name] in (["identical", 1.0], ["rounding", 1.0])
 
 
 def test_training_steps_agree(found):

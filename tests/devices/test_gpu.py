@@ -1,4 +1,4 @@
-"""`make test-gpu`. Everything here needs a CUDA device and skips without one."""
+"""`make test-gpu`. Everything here needs a CUDA device, or the stand-in, and skips without one."""
 
 import pytest
 import torch
