@@ -85,6 +85,11 @@ class Comparison:
         """Ranks that are joined share their gradients, so a fault on one reaches them all."""
         return [found for found in self._summary.findings if self._joined or found.rank == self._rank]
 
+    def _has_a_fault(self, ledger: Ledger) -> bool:
+        """Whether a finding so far accounts for any difference. TF32 does not: it is coarser rounding."""
+        imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None
+        return any(found.reason != imitated for found in self._earlier_findings + ledger.findings)
+
     def _pair(self, step: Step, passes: list[Pass] | None = None) -> Pair:
         a, b = (done.recording for done in passes or step.passes)
         return Pair(a, b, self._store, step.number, self._summary.tolerance, step.part)
@@ -117,8 +122,10 @@ class Comparison:
             self._guide(step, free, loaded)
         ledger.add(optimisation_faults([done.recording for done in passes]))
         ledger.add(loss_ops.of_both_sides(free))
-        if self._scripts and not (ledger.findings or self._earlier_findings):
-            ledger.add(self._scripts.run(free, drifted, has_outputs=free.shared[0].key not in step.unread))
+        if self._scripts and not self._has_a_fault(ledger):
+            has_outputs = free.shared[0].key not in step.unread
+            in_tf32 = bool(ledger.findings or self._earlier_findings)
+            ledger.add(self._scripts.run(free, drifted, has_outputs, in_tf32))
 
     def _loaded_state(self, pair: Pair, passes: list[Pass]) -> set[Slot]:
         """The state that must be equal. Weights that part in a training are an effect, never a cause."""
@@ -136,7 +143,7 @@ class Comparison:
         """Enter the differences in set-up. Gives the calls that they account for."""
         input_limit = 0.0
         if self._scripts:
-            input_limit = math.inf if self._earlier_findings else self._scripts.input_limit
+            input_limit = math.inf if self._has_a_fault(ledger) else self._scripts.input_limit
         found = setup.check(free, structure, self._infos, loaded, not self._scripts, input_limit)
         ledger.add(found.findings)
         ledger.note(*found.notes)
@@ -208,12 +215,10 @@ class Comparison:
             self._sides[side].add_control(pair.step, step.passes[side], everywhere=False)
 
         ledger, unsettled = step.ledger, results.open_lines(pair, step.ledger)
-        # The control imitates TF32. Any other finding accounts for the results, whatever they are.
-        imitated = "tf32" if any(info.has_tf32 for info in self._infos) else None
         findings = self._earlier_findings + ledger.findings
-        if pair.tolerance and all(found.reason == imitated for found in findings):
+        if pair.tolerance and not self._has_a_fault(ledger):
             unsettled = hold_to_tolerance(pair, ledger, unsettled)
-        if all(found.reason == imitated for found in findings + ledger.findings):
+        if not self._has_a_fault(ledger):
             is_first_answer = not (
                 findings or pair.step or pair.tolerance or (self._scripts and self._scripts.has_trained)
             )

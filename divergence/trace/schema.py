@@ -109,6 +109,7 @@ class Entry:
     check: Check | None = None
     control: Limit | None = None  # how far rounding noise in the whole pass moved it
     unsaved: bool = False  # state that a state_dict leaves out
+    same_values: bool = False  # written state that was only moved, cast or computed again
     requires_grad: bool = False  # a tensor of the batch or the state that asks for a gradient
 
     @property
@@ -343,7 +344,7 @@ class Recording:
 
     def results(self) -> list[Entry]:
         """What the step as a whole comes to. The rest is how it got there."""
-        return [entry for entry in self.entries if is_result(entry.slot)]
+        return [entry for entry in self.entries if is_result(entry.slot) and not entry.same_values]
 
     def as_shipped(self) -> Recording:
         """With the results of the pass that had nothing attached, where those differ."""

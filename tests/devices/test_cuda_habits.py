@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import divergence
+from divergence.sides.torch import resting
 from divergence.spec import Training
 from tests.support import portable, zoo
 from tests.support.cases import answers
@@ -27,6 +29,8 @@ EXACT = "cpu,cuda+tf32=off"
         lambda: torch.zeros(32).to("cuda"),
         lambda: torch.zeros(32).cuda(),
         lambda: torch.zeros(32, device="cuda:0"),
+        lambda: torch.zeros(32).to(0),
+        lambda: torch.zeros(32).type(torch.cuda.FloatTensor),
     ],
 )
 @pytest.mark.parametrize("devices", [EXACT, "cuda+tf32=off,cpu"])
@@ -44,6 +48,46 @@ def test_a_tensor_in_an_attribute_stays_on_the_host_unless_the_model_then_fails(
     model.middle.kept = torch.arange(16.0)
     result = divergence.compare(model, x, devices=EXACT)
     assert result.verdict == "rounding" and any("were moved too" in note for note in result.notes) == is_moved
+
+
+def test_a_model_that_moves_itself_to_the_gpu_still_runs_on_the_cpu():
+    model = zoo.Net(lambda self, x: self.a.cuda()(x.cuda()), a=nn.Linear(8, 8))
+    result = divergence.compare(model, torch.randn(4, 8), devices=EXACT)
+    assert result.exit_status == 0 and any("sent to cpu" in note for note in result.notes)
+
+
+def offloading(self, x):
+    y = self.a.to(x.device)(x)
+    self.a.cpu()
+    return y
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8))),
+        lambda: nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8).cuda())),
+        lambda: nn.Sequential(prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.3)),
+        lambda: zoo.Net(offloading, a=nn.Linear(8, 8)),
+    ],
+)
+def test_state_that_keeps_its_values_is_no_write_of_one_side(build):
+    assert divergence.compare(build(), torch.randn(4, 8), devices=EXACT, backward=False).exit_status == 0
+
+
+def test_adafactor_steps():
+    result = divergence.compare(
+        nn.Linear(8, 8), torch.randn(4, 8), devices=EXACT, steps=Training(3, "adafactor")
+    )
+    assert result.exit_status == 0
+
+
+def test_weights_that_made_room_return_to_the_memory_that_a_state_dict_shares():
+    layer = nn.Linear(8, 8).cuda()
+    weight, bias = layer.state_dict()["weight"], layer.bias.detach().clone()
+    with resting.on_host(layer.parameters()):
+        assert layer.weight.is_cpu
+    assert layer.weight.data_ptr() == weight.data_ptr() and layer.bias.equal(bias)
 
 
 def ctc(scores):
@@ -112,12 +156,12 @@ def test_a_model_that_is_on_the_gpu_already_stays_as_it_is():
 # Scripts
 
 
-def trained(model, x, device, scaler=None, unscales=True):
+def trained(model, x, device, scaler=None, unscales=True, factor=1.0):
     optimizer = torch.optim.SGD(model.to(device).parameters(), 0.01)
     scaler = scaler or torch.amp.GradScaler(enabled=False)
     for step in range(6):
         optimizer.zero_grad()
-        scaler.scale(model(x.to(device).roll(step, 1)).square().mean()).backward()
+        scaler.scale(model(x.to(device).roll(step, 1)).square().mean() * factor).backward()
         scaler.step(optimizer) if unscales else optimizer.step()
         scaler.update() if unscales else None
 
@@ -169,3 +213,8 @@ def test_a_healthy_script_differs_only_by_tf32(tmp_path, script):
 def test_a_loss_scale_that_is_never_undone_is_named(tmp_path):
     result = diffed(tmp_path, lambda device: scaling_its_loss_on_the_gpu(device, unscales=False))
     assert result.exit_status == 1 and any("the loss is scaled by 64" in f.detail for f in result.findings)
+
+
+def test_tf32_hides_no_other_loss(tmp_path):
+    result = diffed(tmp_path, lambda on: trained(*portable.cnn(), on, factor=1.05 if on == "cuda" else 1.0))
+    assert result.exit_status == 1 and any("loss" in found.detail for found in result.findings)

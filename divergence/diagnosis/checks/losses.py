@@ -12,7 +12,7 @@ from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, inherited_limit, is_multiple
 from divergence.numerics.measure import Difference
 from divergence.reasons import Reason
-from divergence.terms import Phase
+from divergence.terms import Phase, Slot
 from divergence.trace.result import Finding
 
 
@@ -27,16 +27,30 @@ class OutputErrors:
     def __init__(self) -> None:
         self.gap = 0.0  # relative
         self.element = 0.0  # the typical error of one element
+        self.first_order = 0.0  # the most that these errors move the loss, by its gradients
+        self.dtype: str | None = None  # the arithmetic, if it is coarser than the outputs' dtype
 
-    def note(self, difference: Difference, size: int) -> None:
+    def note(self, difference: Difference, size: int, slope: float = math.inf) -> None:
+        self.first_order += slope * difference.distance if difference.distance else 0.0
         self.gap = max(self.gap, difference.gap)
         self.element = max(self.element, difference.distance / math.sqrt(size or 1))
 
-    def loss_limit(self, size: float, dtype: str | None) -> float:
+    def loss_limit(self, size: float, dtype: str | None, is_differentiated: bool = False) -> float:
         """How far apart two losses of that size may be. One that is all rounding has the outputs' error."""
-        rounding = max(thresholds.LOSS, thresholds.CLEARLY * Limit.nominal(dtype).rel)
-        share = max(rounding, inherited_limit(self.gap, thresholds.SCRIPT_GAIN))
-        return max(share * size, thresholds.LOSS_PER_OUTPUT_ERROR * self.element)
+        rounding = max(thresholds.LOSS, thresholds.CLEARLY * Limit.nominal(coarsest([dtype, self.dtype])).rel)
+        inherited = inherited_limit(self.gap, thresholds.SCRIPT_GAIN) * size
+        if is_differentiated:
+            inherited = min(inherited, thresholds.LAYER_GAIN * self.first_order)
+        return max(rounding * size, inherited, thresholds.LOSS_PER_OUTPUT_ERROR * self.element)
+
+
+def slope_of_the_loss(pair: Pair, output: Slot) -> float:
+    """The norm of the loss's gradient at an output. Without one, the loss may depend on it in any way."""
+    gradients = [side.entries.get(output.with_role("output_grad")) for side in pair.sides]
+    norms = [
+        pair.sketch(g.tensor).norm if g and (g.tensor.ref or g.tensor.sketch) else math.inf for g in gradients
+    ]
+    return max(norms) / (pair.sides[1].recording.loss_scale or 1.0)
 
 
 def other_loss(a: float, b: float, limit: float) -> str | None:
@@ -65,7 +79,7 @@ class LossCheck:
         if a is not None and b is not None:
             # Late in a training the loss can be all noise, so it must move on the scale that it began on.
             size = max(min(abs(a), abs(b)), abs(self._first_loss or 0.0) if drifted else 0.0)
-            detail = other_loss(a, b, errors.loss_limit(size, dtype))
+            detail = other_loss(a, b, errors.loss_limit(size, dtype, is_differentiated=True))
         limit = thresholds.CLEARLY * Limit.nominal(dtype).rel + thresholds.SCRIPT_GAIN * errors.gap
         returned = (pair.difference(e.slot.with_role("output_grad")) for e in recording.outputs())
         gradient = next((d for d in returned if d and (d.rel > limit or (detail and is_multiple(d)))), None)

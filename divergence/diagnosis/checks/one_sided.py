@@ -113,7 +113,7 @@ def writes(pair: Pair, structure: Structure, found: SetUp) -> None:
     written = [
         {
             state_name(e.layer, e.path.partition(".")[2]): e
-            for e in side.recording.entries
+            for e in side.recording.role("input", "output")
             if e.slot.is_written_state
         }
         for side in pair.sides
@@ -121,7 +121,8 @@ def writes(pair: Pair, structure: Structure, found: SetUp) -> None:
     for side, (mine, other) in enumerate((written, written[::-1])):
         for name, entry in mine.items():
             call = pair.sides[side].recording.calls[entry.owner]
-            if name not in other and call.key not in structure.absorbed and call.key not in found.excused:
+            is_known = call.key in structure.absorbed or call.key in found.excused
+            if name not in other and not is_known and not entry.same_values:
                 detail = f"only side {side} writes the state {name}"
                 found.findings.append(pair.finding(call, "forward", "code", detail=detail, confirmed=True))
                 found.excused.add(call.key)

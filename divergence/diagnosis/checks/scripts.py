@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 
 from divergence.diagnosis.checks import optimizer
-from divergence.diagnosis.checks.losses import LossCheck, OutputErrors
+from divergence.diagnosis.checks.losses import LossCheck, OutputErrors, slope_of_the_loss
 from divergence.diagnosis.checks.weight_moves import WeightMoves
 from divergence.diagnosis.pair import Pair
 from divergence.numerics import thresholds
@@ -36,13 +36,14 @@ class ScriptCheck:
         is_resumed = is_first and pair.step > 0 and pair.sides[1].recording.backward
         return self._moves[pair.called].loaded_state(pair, self.has_trained or is_resumed)
 
-    def run(self, pair: Pair, drifted: bool, has_outputs: bool) -> list[Finding]:
+    def run(self, pair: Pair, drifted: bool, has_outputs: bool, in_tf32: bool) -> list[Finding]:
         """For a call in which all layers agree. It lacks `has_outputs` if some of those could not be read."""
         if pair.step != self._step:
             self._errors, self._step = OutputErrors(), pair.step
         for entry in pair.sides[1].recording.outputs():
             if difference := pair.difference(entry.slot):
-                self._errors.note(difference, entry.tensor.size)
+                self._errors.note(difference, entry.tensor.size, slope_of_the_loss(pair, entry.slot))
+        self._errors.dtype = "tf32" if in_tf32 else None
         found = []
         if has_outputs and not optimizer.recorded_loop_settings(pair):
             found = self._losses[pair.called].run(pair, self._errors, drifted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,19 @@ from torch.overrides import TorchFunctionMode
 from divergence.sides.torch import internals
 from divergence.sides.torch.subject import Cell, Placement, Subject, convert
 
+_NO_ACCELERATOR = ("cpu", "meta")
 _ABOUT_DEVICES = re.compile(
     "same device|two devices|different device|Input type|device type|not compiled with|NVIDIA driver|"
     "expected device|is on cpu|on the expected device|to be on",
     re.I,
 )
+
+
+def require_device(outputs: Iterable[torch.Tensor], device: torch.device) -> None:
+    """A model that moves itself to a GPU would otherwise run there on both sides."""
+    for output in outputs:
+        if output.device.type not in (device.type, *_NO_ACCELERATOR):
+            raise RuntimeError(f"its code moved the work to a different device, {output.device}")
 
 
 def is_about_devices(error: BaseException | None) -> bool:
@@ -34,13 +42,16 @@ class _Redirected(TorchFunctionMode):
         self._device = device
 
     def _redirected(self, value: Any) -> Any:
-        is_device = isinstance(value, torch.device | str) and torch.device(value).type not in ("cpu", "meta")
-        return self._device if is_device else value
+        is_index = isinstance(value, int) and not isinstance(value, bool)
+        is_named = isinstance(value, torch.device | str) and torch.device(value).type not in _NO_ACCELERATOR
+        return self._device if is_index or is_named else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda:
             return args[0].to(self._device)
+        if func is torch.Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", False):
+            return args[0].to(self._device, args[1].dtype)
         if func is torch.Tensor.to:
             args = (args[0], *map(self._redirected, args[1:]))
         if "device" in kwargs:

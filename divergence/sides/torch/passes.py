@@ -37,6 +37,7 @@ from divergence.sides.torch.fixed_devices import (
     ALL_CONCESSIONS,
     Concessions,
     is_about_devices,
+    require_device,
     with_lengths_as_lists,
 )
 from divergence.sides.torch.language import library
@@ -192,6 +193,7 @@ class Passes:
             ):
                 result = subject.model(*args, **kwargs)
             outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
+            require_device((tensor for _, tensor in outcome.outputs), self.device)
             nodes = _nodes(_ends(outcome))
             outcome.graph += map(_node_name, nodes)
             leaves += [tensor for tensor in state.values() if tensor.requires_grad]

@@ -5,8 +5,9 @@ So the device holds one set at a time, however many sides, controls and guided p
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
@@ -57,11 +58,24 @@ def on_device(held: Iterable[torch.Tensor], device: torch.device) -> Iterator[No
 
 @contextmanager
 def on_host(held: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Make room on the devices of these tensors for a while."""
-    places = [(tensor, tensor.device) for tensor in held]
-    try:
-        move((tensor for tensor, _ in places), HOST)
+    """Make room on the devices of these tensors for a while. They are only read meanwhile."""
+    with ExitStack() as stack:
+        for tensor in held:
+            if can_rest(tensor, tensor.device):
+                stack.callback(_way_back(tensor))
+                move([tensor], HOST)
         yield
-    finally:
-        for tensor, device in places:
+
+
+def _way_back(tensor: torch.Tensor) -> Callable[[], None]:
+    """To the same memory if something else still shares that, as a `state_dict()` does."""
+    device, storage = tensor.device, weakref.ref(tensor.untyped_storage())
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def go_back() -> None:
+        if (shared := storage()) is None:
             move([tensor], device)
+        else:
+            _swap(tensor, torch.empty(0, dtype=tensor.dtype, device=device).set_(shared, *place))
+
+    return go_back

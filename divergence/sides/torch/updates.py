@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections import defaultdict
 from dataclasses import replace
@@ -96,7 +95,8 @@ class Update:
         parameter = torch.nn.Parameter(widen(old).clone())
         parameter.grad = widen(gradient)
         plain = {name: False for name in IMPLEMENTATION if name in group}
-        shadow = copy.copy(self._optimizer)
+        shadow = object.__new__(type(self._optimizer))  # `copy` would drop the attributes that are not saved
+        vars(shadow).update(vars(self._optimizer))
         shadow.param_groups = [
             {**map_tensors({**group, "params": []}, widen), **plain, "params": [parameter]}
         ]

@@ -20,6 +20,7 @@ from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array, coarsest
+from divergence.numerics.limits import output_limit
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
 from divergence.terms import ADDED_LOSS, CallKey, Role, Slot
@@ -259,6 +260,8 @@ class TwoModels:
         unsettled = results.open_lines(pair, ledger)
         self._summary.differs |= bool(unsettled)
         check.run(pair, ledger, unsettled)
+        if unsettled and (limit := output_limit(pair.coarsest_precision)) > output_limit("float32"):
+            ledger.note(f"With two models, a fault under {limit:.0%} in a backward pass is not found.")
         apart = set(ledger.lines_with(Gap.BEYOND_CONTROL, Gap.NO_CONTROL, Gap.MULTIPLE))
         if wrong := [position for position, (mine, _) in enumerate(entries) if mine.slot in apart]:
             ledger.add([paired.where_they_part(wrong, self._line_up.dtype)])

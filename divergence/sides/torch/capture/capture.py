@@ -334,16 +334,16 @@ class Capture:
         call = self.recording.calls[position]
         # A number that came from no tensor, such as a timing, is no result.
         read_a_number = READS_NUMBER in self.recording.calls[owner].ops
-        for name, value in self.writes.since_last_look(layers, read_a_number):
+        for name, value, has_same_values in self.writes.since_last_look(layers, read_a_number):
             path = name.removeprefix(f"{call.layer}.")
             own_buffers = dict(self.plans[position].layer.named_buffers(recurse=False))
             path = (WRITTEN_BUFFER if path in own_buffers else WRITTEN_STATE) + path
             if isinstance(value, torch.Tensor):
-                self._cross_written(position, role, path, value, owner)
+                self._cross_written(position, role, path, value, owner).same_values = has_same_values
             elif (tensor := values.as_tensor(value)) is not None:
                 self._note_made_by_python(self._record(Slot(*call.key, role, path), tensor, owner))
 
-    def _cross_written(self, position: int, role: Role, path: str, tensor: torch.Tensor, owner: int) -> None:
+    def _cross_written(self, position: int, role: Role, path: str, tensor: torch.Tensor, owner: int) -> Entry:
         entry = self._record(Slot(*self.recording.calls[position].key, role, path), tensor, owner)
         if is_lazy(tensor):  # the sink may have replaced its values
             self.writes.take_as_they_are([tensor])
@@ -351,6 +351,7 @@ class Capture:
             self.op_recorder.crossed(entry.slot, tensor)
         if not tensor.is_leaf:
             self._mark(entry, tensor, position)
+        return entry
 
     def _note_made_by_python(self, entry: Entry) -> None:
         """Recorded ops cannot make a number or an array again."""

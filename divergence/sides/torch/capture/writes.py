@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,12 @@ def storage(tensor: torch.Tensor) -> int:
     return internals.storage_id(origin(tensor)) if tensors.is_dense(tensor) else id(tensor)
 
 
+class Written(NamedTuple):
+    name: str
+    value: Any
+    has_same_values: bool
+
+
 class Writes:
     def __init__(self, subject: Subject, state: Placement) -> None:
         self._subject = subject
@@ -39,6 +45,7 @@ class Writes:
         self._known: dict[str, tuple[Any, object]] = {}  # by name: the value, and what shows a change in it
         self._glances: dict[str, list[int] | None] = {}
         self._parameters = [(t, t.data) for t in state.values() if isinstance(t, nn.Parameter)]
+        self._first_data = {id(parameter): data for parameter, data in self._parameters}
         self._unsaved: dict[int, list[torch.Tensor]] = {}
         for _, data in self._parameters:
             self._unsaved.setdefault(storage(data), []).append(data)
@@ -75,8 +82,8 @@ class Writes:
         own = internals.version(tensor) if tensors.is_readable(tensor) else None
         return None if own is None else own + self._counts[storage(tensor)] + storage(tensor)
 
-    def since_last_look(self, layers: list[str], numbers: bool = False) -> list[tuple[str, Any]]:
-        """These layers' new or changed state, by name. Python's numbers count only with `numbers`."""
+    def since_last_look(self, layers: list[str], numbers: bool = False) -> list[Written]:
+        """These layers' new or changed state. Python's numbers count only with `numbers`."""
         changed = []
         for layer in layers:
             if (glance := self._glance(layer)) and glance == self._glances.get(layer):
@@ -86,8 +93,9 @@ class Writes:
                 old, old_mark = self._known.get(name, (None, None))
                 self._known[name] = value, (mark := self._mark(layer, value))
                 counts = numbers or isinstance(value, torch.Tensor | np.ndarray | np.generic)
-                if mark != old_mark and counts and not _only_moved(old, value):
-                    changed.append((name, value))
+                if mark != old_mark and counts:
+                    before = self._first_data.get(id(old), old)
+                    changed.append(Written(name, value, _has_same_values(before, value)))
         return changed
 
     def take_as_they_are(self, changed: list[torch.Tensor]) -> None:
@@ -136,6 +144,7 @@ class Writes:
 
     def forget(self) -> None:
         self._known, self._saved, self._parameters, self._unsaved = {}, {}, [], {}
+        self._first_data.clear()
         self._glances.clear()
 
     def undo(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -153,11 +162,11 @@ class Writes:
         return written
 
 
-def _only_moved(old: Any, new: Any) -> bool:
-    """Whether a cache merely followed its input to another device or dtype, which only one side needs."""
+def _has_same_values(old: Any, new: Any) -> bool:
+    """As when a cache follows its input to another device, or `weight_norm` computes its weight again."""
     if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
         return False
-    if (old.dtype, old.device) == (new.dtype, new.device):
+    if old.shape != new.shape or storage(old) == storage(new):  # what it held is gone
         return False
     a, b = tensors.to_array(old), tensors.to_array(new)
     return Limit.nominal(coarsest([a.dtype, b.dtype])).admits(measure(a, b))

@@ -9,7 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
-from divergence.sides.torch.catalogue.entry import Entry, Function, case, laid_out, strided, transposed
+from divergence.sides.torch.catalogue.entry import (
+    Entry,
+    Function,
+    case,
+    channels_last,
+    laid_out,
+    strided,
+    transposed,
+)
 from divergence.spec import Job
 
 _SHAPE = (9, 37)  # no multiple of a vector's width, so that a kernel's tail runs too
@@ -23,7 +31,7 @@ _OF_ANY_NUMBER: dict[str, tuple[Function, float]] = {
     "sub from a number": (lambda x: 1 - x, 1e3), "frac": (torch.frac, 8), "hardsigmoid": (F.hardsigmoid, 8),
     "softshrink": (F.softshrink, 8), "sigmoid": (torch.sigmoid, 30), "tanh": (torch.tanh, 30),
     "exp": (torch.exp, 2), "exp2": (torch.exp2, 3), "expm1": (torch.expm1, 2), "erf": (torch.erf, 8),
-    "erfc": (torch.erfc, 3), "sin": (torch.sin, 300), "cos": (torch.cos, 300), "atan": (torch.atan, 100),
+    "erfc": (torch.erfc, 3), "sin": (torch.sin, 5e3), "cos": (torch.cos, 5e3), "atan": (torch.atan, 100),
     "sinh": (torch.sinh, 2), "cosh": (torch.cosh, 2), "asinh": (torch.asinh, 50), "abs": (torch.abs, 1e3),
     "neg": (torch.neg, 1e3), "sign": (torch.sign, 1e3), "floor": (torch.floor, 100),
     "ceil": (torch.ceil, 100), "round": (torch.round, 100), "trunc": (torch.trunc, 100),
@@ -32,12 +40,13 @@ _OF_ANY_NUMBER: dict[str, tuple[Function, float]] = {
     "div by a number": (partial(torch.div, other=3.0), 1e3),
 }  # fmt: skip
 _OF_POSITIVE_NUMBERS: dict[str, Function] = {
-    "log": torch.log, "log2": torch.log2, "log10": torch.log10, "log1p": torch.log1p, "sqrt": torch.sqrt,
+    "log": torch.log, "log2": torch.log2, "log10": torch.log10, "digamma": torch.digamma, "sqrt": torch.sqrt,
     "rsqrt": torch.rsqrt, "reciprocal": torch.reciprocal, "lgamma": torch.lgamma,
     "power of 0.7": partial(torch.pow, exponent=0.7), "acosh": lambda x: torch.acosh(x + 1.5),
 }  # fmt: skip
 _WITHIN_ONE: dict[str, Function] = {
     "asin": torch.asin, "acos": torch.acos, "atanh": torch.atanh, "tan": torch.tan, "erfinv": torch.erfinv,
+    "log1p": torch.log1p, "logit": lambda x: torch.logit(x / 4 + 0.7), "sinc": lambda x: torch.sinc(x + 1.5),
 }  # fmt: skip
 # The second operand is positive.
 _OF_TWO: dict[str, Function] = {
@@ -50,6 +59,9 @@ _OF_TWO: dict[str, Function] = {
 }  # fmt: skip
 
 
+_QUICK_TO_OVERFLOW = ("pow", "addcmul")
+
+
 def _off_the_kinks(x: Tensor) -> Tensor:
     """Kinks lie at multiples of a half, and kernels may give either slope there."""
     return torch.where((x.bfloat16() * 2).frac() == 0, x * 1.03, x)
@@ -59,7 +71,9 @@ def _of_one(name: str, function: Function, plain: Tensor, **others: Tensor) -> E
     cases = {
         kind: case(function, _off_the_kinks(values)) for kind, values in {"plain": plain, **others}.items()
     }
-    return Entry(name, {**cases, "transposed": laid_out(transposed, function, _off_the_kinks(plain))})
+    cases["transposed"] = laid_out(transposed, function, _off_the_kinks(plain))
+    cases["channels last"] = laid_out(channels_last, function, _off_the_kinks(plain).view(1, 3, 3, -1))
+    return Entry(name, cases)
 
 
 def entries() -> Iterator[Entry]:
@@ -75,9 +89,21 @@ def entries() -> Iterator[Entry]:
         x, y = randn(_SHAPE), rand(_SHAPE) + 0.5
         cases = {"plain": case(function, x, y), "broadcast": case(function, x, y[:, :1])}
         cases["transposed"] = case(lambda x, y, function=function: function(transposed(x), y), x, y)
+        if name not in _QUICK_TO_OVERFLOW:
+            cases |= {"small": case(function, x * 1e-2, y * 1e-2), "large": case(function, x * 100, y * 100)}
         yield Entry(name, {**cases, "strided": laid_out(strided, function, x, y)})
     x = randn(4, 6, 12)
     yield Entry("prelu", {"plain": case(F.prelu, x, rand(6))})
+    parts = randn(_SHAPE), randn(_SHAPE)
+    with_complex_numbers = {
+        "polar": case(lambda size, angle: torch.view_as_real(torch.polar(size.exp(), angle)), *parts),
+        "product": case(
+            lambda x, y: torch.view_as_real(torch.complex(x, y) * torch.complex(y, -2 * x)), *parts
+        ),
+        "size": case(lambda x, y: torch.complex(x, y).abs(), *parts),
+        "angle": case(lambda x, y: torch.complex(x, y).angle(), *parts),
+    }
+    yield Entry("complex numbers", with_complex_numbers, dtypes=("float32",))
     yield Entry("glu", {"plain": case(F.glu, x), "transposed": laid_out(transposed, F.glu, x)})
     yield Entry("dropout", {"plain": case(F.dropout, x), "by channel": case(F.dropout1d, x)})
     tests = {

@@ -50,10 +50,14 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def laid_out(layout: Callable[[Tensor], Tensor], function: Function, *operands: Tensor) -> Case:
-    """With its floating operands of two or more dimensions in that layout, which is made on the device."""
+    """With its floating operands and its result's gradient in that layout, which is made on the device."""
 
     def run(*given: Tensor) -> Any:
-        return function(*(layout(x) if x.is_floating_point() and x.dim() > 1 else x for x in given))
+        result = function(*(layout(x) if x.is_floating_point() and x.dim() > 1 else x for x in given))
+        if not isinstance(result, Tensor) or result.dim() < 2:
+            return result
+        # A contiguous gradient reaches the function through this view, and so has the other layout.
+        return result.movedim(1, -1) if layout is channels_last else result.mT
 
     return Case(run, operands)
 

@@ -28,6 +28,8 @@ def entries() -> Iterator[Entry]:
     lookups: dict[str, Function] = {
         "index": lambda table, ids: table[ids],
         "index_select": lambda table, ids: table.index_select(0, ids),
+        "index_select of columns": lambda table, ids: table.index_select(1, ids),
+        "take": torch.take,
     }
     for name, function in lookups.items():
         yield Entry(name, in_each_layout(function, table, ids))
@@ -41,6 +43,16 @@ def entries() -> Iterator[Entry]:
     for name, function in scatters.items():
         yield Entry(name, in_each_layout(function, table, values, places))
     order = torch.rand(11, 24).argsort(1)
+    distinct = (torch.randperm(11 * 24).view(11, 24) - 128) / 16
+    overwritten = {
+        "index_copy": case(lambda x, order: x.index_copy(1, order[0, :9], x[:, :9] * 2), table, order),
+        "index_fill": case(lambda x, order: x.index_fill(1, order[0, :9], -2), table, order),
+        "masked_scatter": case(lambda x, order: x.masked_scatter(order < 9, x * 2), table, order),
+        "largest": case(
+            lambda x, order: x.scatter_reduce(1, order // 4, x, "amax", include_self=False), distinct, order
+        ),
+    }
+    yield Entry("writing by index", overwritten)
     yield Entry(
         "scatter", in_each_layout(lambda x, order: torch.zeros_like(x).scatter(1, order, x), table, order)
     )
@@ -64,7 +76,7 @@ def entries() -> Iterator[Entry]:
         "diagonal": lambda x: x.diagonal(1, 2, 3).contiguous(),
         "split": lambda x: torch.cat(x.split([2, 3], 1)[::-1], 1),
         "assignment": lambda x: x.slice_scatter(x[:, :2] * 2, 1, 2, 4).select_scatter(x[0], 0, 2),
-        "tril": torch.tril,
+        "tril": lambda x: x.tril() + x.tril(-2),
         "triu": partial(torch.triu, diagonal=1),
     }
     for name, function in copies.items():

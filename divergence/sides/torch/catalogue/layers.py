@@ -30,7 +30,10 @@ def _normalisations() -> Iterator[Entry]:
     }
     for name, (function, x, affine) in kinds.items():
         values = {"large mean": case(function, x + 30, *affine), "small": case(function, x / 300, *affine)}
+        values["many"] = case(function, randn(2, 8, 37, 29) if x is image else randn(521, 37), *affine)
         yield Entry(name, in_each_layout(function, x, *affine) | values)
+    scaled = nn.utils.parametrizations.weight_norm(nn.Linear(37, 9))
+    yield Entry("weight_norm", {"plain": case(scaled, rows)})
     yield Entry("layer_norm long", {"plain": case(lambda x: F.layer_norm(x, (8195,)), randn(3, 8195) + 1)})
     running = {
         "images": case(nn.BatchNorm2d(8), image * 2 + 1),
@@ -48,8 +51,10 @@ def _pooling() -> Iterator[Entry]:
     ) / 64  # all below the padding's 0
     window: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
     ragged = {"ceil mode": case(partial(F.max_pool2d, kernel_size=2, ceil_mode=True), distinct)}
+    ragged["dilated"] = case(partial(F.max_pool2d, kernel_size=3, dilation=2), distinct)
     yield Entry("max_pool2d", in_each_layout(partial(F.max_pool2d, **window), distinct) | ragged)
     inner = {"padding left out": case(partial(F.avg_pool2d, **window, count_include_pad=False), x)}
+    inner["ceil mode"] = case(partial(F.avg_pool2d, kernel_size=2, ceil_mode=True), x)
     yield Entry("avg_pool2d", in_each_layout(partial(F.avg_pool2d, **window), x) | inner)
     whole = {"global": case(partial(F.adaptive_avg_pool2d, output_size=1), x)}
     yield Entry(
@@ -69,10 +74,10 @@ def _pooling() -> Iterator[Entry]:
 
 def _resizing() -> Iterator[Entry]:
     x = randn(2, 4, 9, 7)
-    for mode in ("nearest", "bilinear", "bicubic"):
+    for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"):
         cases = in_each_layout(partial(F.interpolate, scale_factor=2, mode=mode), x)
         cases["to a size"] = case(partial(F.interpolate, size=(14, 5), mode=mode), x)
-        if mode != "nearest":
+        if "nearest" not in mode:
             cases["aligned"] = case(partial(F.interpolate, size=(20, 16), mode=mode, align_corners=True), x)
         yield Entry(f"resize {mode}", cases)
     smaller = partial(F.interpolate, size=(4, 3), mode="bilinear", antialias=True)
@@ -89,8 +94,13 @@ def _resizing() -> Iterator[Entry]:
     grid = rand(2, 6, 5, 2) * 2.4 - 1.2
     sampled = {
         padding: case(partial(F.grid_sample, padding_mode=padding, align_corners=False), x, grid)
-        for padding in ("zeros", "border")
+        for padding in ("zeros", "border", "reflection")
     }
+    sampled["aligned"] = case(partial(F.grid_sample, align_corners=True), x, grid)
+    sampled["bicubic"] = case(partial(F.grid_sample, mode="bicubic", align_corners=False), x, grid)
+    sampled["volume"] = case(
+        partial(F.grid_sample, align_corners=False), x[None], rand(1, 3, 4, 5, 3) * 2 - 1
+    )
     yield Entry("grid_sample", sampled, dtypes=("float32",))
     for mode in ("constant", "reflect", "replicate", "circular"):
         cases = in_each_layout(partial(F.pad, pad=(2, 1, 0, 3), mode=mode), x)

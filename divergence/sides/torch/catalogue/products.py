@@ -27,11 +27,14 @@ def _matrices() -> Iterator[Entry]:
         "large": case(torch.mm, a * 100, b * 10),
     }
     yield Entry("mm", in_each_layout(torch.mm, a, b) | others)
-    yield Entry("linear", in_each_layout(F.linear, randn(3, 11, 72), _weight(40, 72), randn(40)))
+    long = {"long": case(F.linear, randn(5, 2053), _weight(8, 2053), randn(8))}
+    yield Entry("linear", in_each_layout(F.linear, randn(3, 11, 72), _weight(40, 72), randn(40)) | long)
     yield Entry("addmm", in_each_layout(partial(torch.addmm, beta=0.5, alpha=2.0), randn(33, 40), a, b))
     batches = randn(5, 17, 24), randn(5, 24, 19) / 5
     broadcast = case(torch.matmul, randn(2, 5, 17, 24), batches[1])
-    yield Entry("bmm", in_each_layout(torch.bmm, *batches) | {"broadcast": broadcast})
+    long = {"long": case(torch.bmm, randn(2, 5, 2053), randn(2, 2053, 4) / 45)}
+    yield Entry("bmm", in_each_layout(torch.bmm, *batches) | {"broadcast": broadcast} | long)
+    yield Entry("cross", {"plain": case(torch.linalg.cross, randn(37, 3), randn(37, 3))})
     yield Entry("baddbmm", in_each_layout(partial(torch.baddbmm, alpha=0.5), randn(5, 17, 19), *batches))
     yield Entry("mv", in_each_layout(torch.mv, a, randn(72)))
     yield Entry("dot", {"long": case(torch.dot, torch.rand(20_011), torch.rand(20_011))})

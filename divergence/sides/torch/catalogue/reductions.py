@@ -65,3 +65,6 @@ def entries() -> Iterator[Entry]:
     }  # fmt: skip
     for name, function in picks.items():
         yield Entry(name, _cases(function, distinct))
+    long_rows = torch.rand(2, 5003).argsort() / 64  # which only float32 tells apart
+    cases = {name: case(_along(function, -1), long_rows) for name, function in picks.items()}
+    yield Entry("picks from long rows", cases, dtypes=("float32",))

@@ -32,7 +32,8 @@ def _losses() -> Iterator[Entry]:
         "weighted": case(F.cross_entropy, scores, labels, constant(rand(37) + 0.5)),
         "large": case(F.cross_entropy, scores * 30, labels),
         "many classes": case(F.cross_entropy, randn(4, 10_007), labels[:4]),
-        "pixels": case(F.cross_entropy, randn(2, 5, 6, 7), randint(5, (2, 6, 7))),
+        "pixels": case(partial(F.cross_entropy, ignore_index=4), randn(2, 5, 6, 7), randint(5, (2, 6, 7))),
+        "probabilities": case(F.cross_entropy, scores, constant(randn(24, 37).softmax(1))),
     }
     yield Entry("cross_entropy", in_each_layout(F.cross_entropy, scores, labels) | others)
     of_two: dict[str, Function] = {
@@ -45,7 +46,16 @@ def _losses() -> Iterator[Entry]:
     for name, function in of_two.items():
         targets = constant(rand(24, 37) * 0.98 + 0.01)
         by_element = case(partial(function, reduction="none"), scores * 10, targets)
-        yield Entry(name, in_each_layout(function, scores, targets) | {"large, unreduced": by_element})
+        long = case(function, randn(12_007), constant(rand(12_007) * 0.98 + 0.01))
+        others = {"large, unreduced": by_element, "long": long}
+        yield Entry(name, in_each_layout(function, scores, targets) | others)
+    weighted = case(
+        lambda x, y, weight: F.binary_cross_entropy_with_logits(x, y, pos_weight=weight),
+        scores,
+        constant(rand(24, 37)),
+        constant(rand(37) * 4),
+    )
+    yield Entry("bce_with_logits, weighted", {"plain": weighted})
     yield Entry(
         "multi_margin_loss", {"plain": case(F.multi_margin_loss, scores, labels)}, dtypes=("float32",)
     )
