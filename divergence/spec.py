@@ -129,6 +129,7 @@ class Source:
     method: str | None = None  # what to call in place of forward
     audio: tuple[str, ...] = ()
     is_prompt: bool = False  # the batch is to be generated from
+    other: Source | None = None  # the model that it is compared with, whose tokenizer may serve it too
 
     @property
     def gives_batch(self) -> bool:

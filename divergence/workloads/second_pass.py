@@ -56,10 +56,23 @@ def _forms(first: Pass, dtype: str | None, store: Store) -> Iterator[Recording]:
         numbered = [replace(entry, path=str(position)) for position, entry in enumerate(entries)]
         note = f"Side 1 has other argument names, so it was given {', '.join(names)} in that order."
         batches.append(Recording(entries=numbered, structure=flat_structure(len(names)), notes=[note]))
+        if len(needed := [entry for entry in numbered if not _says_nothing(entry, names, store)]) < len(
+            names
+        ):
+            kept = ", ".join(names[int(entry.path)] for entry in needed)
+            needed = [replace(entry, path=str(position)) for position, entry in enumerate(needed)]
+            note = f"Side 1 takes fewer arguments, so it was given only {kept}. The others change nothing."
+            batches.append(Recording(entries=needed, structure=flat_structure(len(needed)), notes=[note]))
     for batch in batches:
         yield batch
         if dtype and (cast := [_cast(entry, dtype, store) for entry in batch.entries]) != batch.entries:
             yield replace(batch, entries=cast)
+
+
+def _says_nothing(entry: Entry, names: list[str], store: Store) -> bool:
+    """Whether it is one of a tokenizer's extra tensors, and holds what a model assumes without it."""
+    default = {"attention_mask": 1, "token_type_ids": 0}.get(names[int(entry.path)])
+    return default is not None and bool((store.get(entry.tensor).values() == default).all())
 
 
 def _cast(entry: Entry, dtype: str, store: Store) -> Entry:

@@ -7,9 +7,26 @@ import re
 import torch
 
 from divergence.errors import DivergenceError, summary
+from divergence.sides.loading.formats import listed
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.subject import Subject
 from divergence.spec import SideSpec
+from divergence.trace.schema import COMPILED, Recording
+
+
+def does_not_fit(name: str, model: torch.nn.Module, weights: list[str]) -> DivergenceError:
+    return DivergenceError(
+        f"The weights of {name} do not fit {type(model).__name__}.\n"
+        f"  Missing or misshapen: {listed(weights)}\n"
+        "Correct `architectures` and the sizes in config.json, or load it in a function: file.py:name."
+    )
+
+
+def require_loaded(subject: Subject, recording: Recording) -> None:
+    """A checkpoint may lack a weight that the pass does not read. Compiled calls do not say."""
+    read = {name for call in recording.calls if COMPILED not in call.ops for name in call.uses}
+    if lacking := [name for name in subject.missing if name in read]:
+        raise does_not_fit(subject.description, subject.model, lacking)
 
 
 def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture | None) -> DivergenceError:
@@ -34,7 +51,7 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
     elif isinstance(error, OSError):
         remedy = "The model's own code could not read or write something. Check what it opens."
     elif 'missing the required "forward"' in text:
-        remedy = "That module has no forward method. Name one that has, or call its parts from your own."
+        remedy = "That module has no forward method. Name the one to call with --method."
     elif "does not have a deterministic implementation" in text:
         remedy = "Drop deterministic=on."
     elif isinstance(error, NotImplementedError) or re.search(
@@ -48,4 +65,6 @@ def explain(error: Exception, side: SideSpec, subject: Subject, capture: Capture
     else:
         origin = subject.batch_description or "the other side's"
         remedy = f"The batch was {origin}. If that is wrong, pass --input or --shape."
+    if subject.batch_is_a_guess and "--input" not in remedy:
+        remedy += " The batch was a guess; give your own with --input."
     return DivergenceError(f"{where} failed on {side}: {text}\n{remedy}")

@@ -56,6 +56,8 @@ from divergence.trace.schema import Diagnosis, Store
 T = TypeVar("T")
 # Under a dispatch mode, `reshape` leaves a view's node in place of this one. Both only reshape the gradient.
 _RESHAPE = "ReshapeAliasBackward0"
+# What torch says when a model, as wav2vec2 does in training, sets that flag on an input that has a gradient.
+_SETS_REQUIRES_GRAD = "only change requires_grad flags of leaf"
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Passes:
         self._with_accumulation_hooks = [
             n for n, c in subject.cells.items() if internals.has_accumulation_hooks(c.get())
         ][:3]
-        self.has_no_dropout = job.no_dropout
+        self.has_no_dropout, self._differentiates_inputs = job.no_dropout, True
         self._most_calls, self._is_counted = counting.MOST_CALLS, False
         self.modes: dict[str, bool] = {}
         self.generated: dict[int, trees.Batch] = {}  # the arguments of some steps of a generation
@@ -148,7 +150,7 @@ class Passes:
                 source,
                 self.generated.get(step, subject.batch),
                 side,
-                job.backward and not inference,
+                job.backward and not inference and self._differentiates_inputs,
                 step in self.generated,
             )
             if noise:
@@ -193,6 +195,8 @@ class Passes:
             ):
                 result = subject.model(*args, **kwargs)
             outcome.outputs = [(path, t) for path, t in trees.split(result)[1] if tensors.is_readable(t)]
+            if capture:
+                failures.require_loaded(subject, capture.recording)
             require_device((tensor for _, tensor in outcome.outputs), self.device)
             nodes = _nodes(_ends(outcome))
             outcome.graph += map(_node_name, nodes)
@@ -211,10 +215,13 @@ class Passes:
         return outcome
 
     def with_concessions(self, attempt: Callable[[], T]) -> T:
-        """If it fails over devices, try each concession, and keep the first with which it runs."""
+        """If it fails over devices or its inputs' gradients, keep the first concession with which it runs."""
         try:
             return attempt()
         except DivergenceError as error:
+            if _SETS_REQUIRES_GRAD in str(error) and self._differentiates_inputs:
+                self._differentiates_inputs = False
+                return self.with_concessions(attempt)
             if not is_about_devices(error.__cause__):
                 raise
             before = self.concessions
@@ -229,6 +236,8 @@ class Passes:
     ) -> Outcome:
         """As `run`, but it makes concessions, and a model with too many calls is refused at once."""
         attempt = partial(self.run, step, sink, source, placement, **options)
+        if self._subject.missing and self.compiled:  # to see which weights it reads
+            self.run(step, Recorder(None, source), source, placement, backward=False, compiles=False)
         if not self._is_counted:
             with suppress(counting.ManyCalls), patched(self, "_most_calls", counting.COUNTED_FROM):
                 return self.with_concessions(attempt)

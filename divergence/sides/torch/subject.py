@@ -83,6 +83,8 @@ class Subject:
     notes: list[str] = field(default_factory=list)  # every conversion that was made
     targets: Any = None  # labels that came with the batch
     anatomy: Anatomy = field(default_factory=Anatomy)
+    missing: list[str] = field(default_factory=list)  # the weights that its checkpoint lacks
+    batch_is_a_guess: bool = False
 
     def __post_init__(self) -> None:
         self.layers = self.anatomy.layers(self.model)

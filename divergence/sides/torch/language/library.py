@@ -24,6 +24,11 @@ def is_model(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
+def inside(model: nn.Module) -> Any:
+    """The model itself, or the outermost of its layers that is one of the library's. None if none is."""
+    return next(filter(is_model, model.modules()), None)
+
+
 def _outermost(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
     found = {name: layer for name, layer in layers.items() if is_model(layer)}
     return outside(found, found)

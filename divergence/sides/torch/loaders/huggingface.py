@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,10 +17,19 @@ from torch import nn
 from divergence.errors import DivergenceError, summary
 from divergence.sides.loading.formats import identify, listed, needs_extra, needs_trust
 from divergence.sides.torch.capture import draws
+from divergence.sides.torch.failures import does_not_fit
 from divergence.sides.torch.language.library import quiet
 from divergence.sides.torch.trees import Batch
 
 _TOKENS = 16
+_PACKAGES = {"pil": "pillow", "pytorch": "torch"}
+NO_SUCH_MODEL = "There is no such file or folder either. Check the name, the network and `hf auth login`."
+
+
+class Read(NamedTuple):
+    model: nn.Module
+    notes: list[str]
+    missing: list[str]  # the weights that the checkpoint lacks
 
 
 @contextmanager
@@ -38,11 +47,25 @@ def opened(name: str, doing: str, remedy: str) -> Iterator[Any]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise needs_trust(name, "comes with Python code of its own") from None
+        if packages := _missing_packages(error):
+            raise DivergenceError(
+                f"{doing} {name} needs {' and '.join(packages)}.\nRun: pip install {' '.join(packages)}"
+            ) from error
         raise DivergenceError(f"{doing} {name} failed: {summary(error)}\n{remedy}") from error
 
 
-def read(name: str, trust: bool, arguments: dict[str, Any]) -> tuple[nn.Module, list[str]]:
-    """The model, as the class that it was saved from, and notes."""
+def _missing_packages(error: Exception) -> list[str]:
+    """The library names them only in its message."""
+    if not isinstance(error, ImportError):
+        return []
+    named = re.findall(r"requires the ([\w-]+) library|pip install ['\"`]?(\w[\w-]*)", str(error))
+    packages = [(required or advised).lower() for required, advised in named]
+    module = error.name.partition(".")[0] if isinstance(error, ModuleNotFoundError) and error.name else None
+    return list(dict.fromkeys(_PACKAGES.get(name, name) for name in packages or filter(None, [module])))
+
+
+def whole_model(name: str, trust: bool, arguments: dict[str, Any], kind: str | None = None) -> Read:
+    """`kind` names a class of the library to load it as."""
     if os.path.isdir(name):
         if not Path(name, "config.json").is_file():
             raise DivergenceError(f"{name} is a folder with no config.json. Name the model file in it.")
@@ -51,29 +74,28 @@ def read(name: str, trust: bool, arguments: dict[str, Any]) -> tuple[nn.Module, 
             identify(file)  # names a Git LFS pointer or an empty file
         remedy = "Check that the folder holds all that save_pretrained wrote."
     else:
-        remedy = "There is no such file or folder either. Check the name, the network and `hf auth login`."
+        remedy = NO_SUCH_MODEL
     with opened(name, "Loading the Hugging Face model", remedy) as transformers:
         saved = transformers.PretrainedConfig.get_config_dict(name)[0]
         kernel = re.search(r'_implementation\w*": (?:\{[^}]*)?"([^"]*/[^"]*)"', json.dumps(saved))
         if kernel and not trust:
             raise needs_trust(name, f"asks for the kernel {kernel[1]}")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        model, report = _class(transformers, config, trust).from_pretrained(
+        model, report = _class(transformers, config, trust, kind).from_pretrained(
             name, trust_remote_code=trust, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
         )
     wrong = sorted(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-    if faults := sorted(report["missing_keys"]) + wrong:
-        raise DivergenceError(
-            f"The weights of {name} do not fit {type(model).__name__}.\n"
-            f"  Missing or misshapen: {listed(faults)}\n"
-            "Correct `architectures` and the sizes in config.json, or load it in a function: file.py:name."
-        )
+    if wrong:
+        raise does_not_fit(name, model, wrong)
     unused = sorted(report["unexpected_keys"])
-    return model, [f"Saved keys outside this model were not used: {listed(unused)}."] if unused else []
+    notes = [f"Saved keys outside this model were not used: {listed(unused)}."] if unused else []
+    return Read(model, notes, sorted(report["missing_keys"]))
 
 
-def _class(transformers: Any, config: Any, trust: bool) -> Any:
-    name = next(iter(config.architectures or ()), "")
+def _class(transformers: Any, config: Any, trust: bool, wanted: str | None) -> Any:
+    if wanted and wanted.startswith("AutoModel"):
+        return getattr(transformers, wanted)
+    name = wanted or next(iter(config.architectures or ()), "")
     remote = getattr(config, "auto_map", None) or {}
     for auto, target in remote.items() if trust else ():
         if auto.startswith("AutoModel") and str(target).endswith(f".{name}"):

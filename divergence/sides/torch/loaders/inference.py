@@ -188,8 +188,9 @@ def _like_traced(subject: Subject, traced: tuple[Any, ...]) -> Iterator[Batch]:
 
 
 def _declared(subject: Subject, shape: Shape | None) -> Iterator[Batch]:
-    if library.is_model(subject.model):
-        yield from huggingface.proposals(subject.model, shape)
+    is_adapted = "peft_config" in dir(subject.model) and library.inside(subject.model) is not None
+    if library.is_model(subject.model) or is_adapted:
+        yield from huggingface.proposals(library.inside(subject.model), shape)
     elif isinstance(subject.anatomy, GraphAnatomy) and subject.anatomy.traced and not shape:
         yield from _like_traced(subject, subject.anatomy.traced)
 

@@ -21,7 +21,7 @@ from divergence.sides.loading.formats import Format, identify
 from divergence.sides.torch import settings, trees
 from divergence.sides.torch.loaders import exported, inference, media, models, torchscript
 from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
-from divergence.sides.torch.loaders.methods import entered_by
+from divergence.sides.torch.loaders.methods import entered_by, require_forward
 from divergence.sides.torch.loaders.models import Loaded
 from divergence.sides.torch.loaders.probe import CPU, is_lazy
 from divergence.sides.torch.loaders.wrappers import UnwrappedAnatomy, unwrapped
@@ -99,11 +99,10 @@ def _subject(loaded: Loaded, owned: bool, method: str | None) -> Subject:
     if method:
         model, name = entered_by(model, method), f"{name}.{method}"
         anatomy = UnwrappedAnatomy(model)
-    if type(model).forward is nn.Module.forward and "forward" not in vars(model):
-        raise DivergenceError(f"{name} has no forward method. Name the one to call with --method.")
+    require_forward(model, name)
     if any(t.is_meta for t in model.parameters()):
         raise DivergenceError(f"{name} has weights on the meta device. Build it on the CPU.")
-    return _on_cpu(Subject(model, None, name, notes=notes, anatomy=anatomy), owned)
+    return _on_cpu(Subject(model, None, name, notes=notes, anatomy=anatomy, missing=loaded.missing), owned)
 
 
 def _on_cpu(subject: Subject, owned: bool) -> Subject:
@@ -137,6 +136,7 @@ def _default_batch(subject: Subject, loaded: Loaded, need_batch: bool, origin: s
         _take(subject, example, "from example_input_array")
     elif need_batch and not is_lazy(subject.model):
         _set(subject, inference.infer(subject), "inferred and seeded")
+        subject.batch_is_a_guess = True
 
 
 def _initialised(subject: Subject) -> Subject:

@@ -4,31 +4,68 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from divergence.errors import DivergenceError, summary
-from divergence.sides.loading.formats import listed, needs_extra
-from divergence.sides.torch.language.library import is_model
+from divergence.sides.loading.code import CodeReference
+from divergence.sides.loading.formats import framework_of_file, listed, needs_extra
+from divergence.sides.torch.language import library
+from divergence.sides.torch.loaders import models
 from divergence.sides.torch.loaders.huggingface import completed, opened
 from divergence.sides.torch.trees import Batch
 from divergence.spec import Source
 
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 _DECODED = 16  # the most tokens of its own that a decoder is given
 _REMEDY = "Save it in the model's folder with save_pretrained, or pass the prepared tensors with --input."
 
 
-def batch_of(model: Any, source: Source, notes: list[str]) -> tuple[Batch, str]:
-    """The batch, and where it came from."""
-    name = model.name_or_path if is_model(model) else ""
-    if not name:
-        raise DivergenceError(
-            "--text, --image and --audio need a Hugging Face folder or id, which says how to prepare them. "
-            "For this model, save the prepared tensors and pass --input."
-        )
+def batch_of(model: nn.Module, source: Source, notes: list[str]) -> tuple[Batch, str]:
+    """The batch, and where it came from. A Hugging Face model inside this one or the other prepares it."""
+    failure = None
+    for each in _candidates(model, source):
+        if (owner := library.inside(each)) is None or not owner.name_or_path:
+            continue
+        try:
+            given, origin = _prepared(owner, source, notes)
+        except DivergenceError as error:
+            failure = failure or error
+        else:
+            return (((), given) if owner is model else _as_arguments_of(model, given)), origin
+    raise failure or DivergenceError(
+        "--text, --image and --audio need a Hugging Face folder or id, which says how to prepare them. "
+        "For this model, save the prepared tensors and pass --input."
+    )
+
+
+def _candidates(model: nn.Module, source: Source) -> Iterator[nn.Module]:
+    yield model
+    other = source.other
+    if other and (CodeReference.parse(other.model) or framework_of_file(Path(other.model)) == "torch"):
+        found = models.read(other, None).model
+        yield from [found] if isinstance(found, nn.Module) else []
+
+
+def _as_arguments_of(model: nn.Module, given: dict[str, Any]) -> Batch:
+    """By name if the model has the library's names. Otherwise in order, with any mask second."""
+    takes = inspect.signature(model.forward).parameters
+    main, *others = sorted(given, key=lambda name: name not in _MAIN_INPUTS)
+    if any(each.kind == each.VAR_KEYWORD for each in takes.values()) and (main in takes or len(takes) < 3):
+        return (), given
+    if main in takes:
+        return (), {name: value for name, value in given.items() if name in takes}
+    masks = [given[name] for name in others if "mask" in name]
+    return (given[main], *(masks[:1] if any("mask" in name for name in list(takes)[1:2]) else ())), {}
+
+
+def _prepared(model: Any, source: Source, notes: list[str]) -> tuple[dict[str, Any], str]:
+    name = model.name_or_path
     takes, given, origins = inspect.signature(model.forward).parameters, {}, []
     for option, needed, values in (
         ("--text", {"input_ids"}, source.text),
@@ -65,7 +102,7 @@ def batch_of(model: Any, source: Source, notes: list[str]) -> tuple[Batch, str]:
     }
     if not source.is_prompt:
         given = _with_the_rest(model, given, len(source.text or source.image or source.audio), notes)
-    return ((), given), "from " + " and ".join(origins)
+    return given, "from " + " and ".join(origins)
 
 
 def _with_the_rest(model: Any, given: dict[str, Any], rows: int, notes: list[str]) -> dict[str, Any]:

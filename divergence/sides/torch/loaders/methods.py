@@ -11,11 +11,24 @@ from torch import nn
 from divergence.errors import DivergenceError
 
 
+def _own_methods(model: nn.Module) -> list[str]:
+    return [key for key, value in vars(type(model)).items() if inspect.isfunction(value) and key[0] != "_"]
+
+
+def require_forward(model: nn.Module, name: str) -> None:
+    """Lightning's base class has a `forward` that only raises, as torch's does."""
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    if (owner is nn.Module or owner.__name__ == "LightningModule") and "forward" not in vars(model):
+        own = [method for method in _own_methods(model) if not method.startswith(("configure_", "on_"))]
+        choices = f": {', '.join(own)}" if own else ""
+        raise DivergenceError(f"{name} has no forward method. Name the one to call with --method{choices}.")
+
+
 def entered_by(model: nn.Module, name: str) -> nn.Module:
     """A twin that shares all of the model's attributes, and whose `forward` is that method of the model."""
     method = getattr(model, name, None)
     if not inspect.ismethod(method):
-        own = [key for key, value in vars(type(model)).items() if inspect.isfunction(value) and key[0] != "_"]
+        own = _own_methods(model)
         raise DivergenceError(
             f"{type(model).__name__} has no method {name!r}. "
             f"Give --method one of: {', '.join(own) or 'forward'}."

@@ -16,7 +16,15 @@ from divergence.sides.loading.formats import Format, identify, is_model_id, list
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.loading.numpy_files import read_numpy
 from divergence.sides.private_values import folder_in_words
-from divergence.sides.torch.loaders import arrays, exported, huggingface, pickles, torchscript, weights
+from divergence.sides.torch.loaders import (
+    adapters,
+    arrays,
+    exported,
+    huggingface,
+    pickles,
+    torchscript,
+    weights,
+)
 from divergence.sides.torch.loaders.fitting import with_tensors
 from divergence.sides.torch.loaders.graphs import GraphAnatomy
 from divergence.sides.torch.loaders.wrappers import unwrapped
@@ -32,6 +40,7 @@ class Loaded:
     batch: Any = None  # from the model's code or the caller, in any form
     example: Batch | None = None  # the arguments that a graph was saved with
     anatomy: GraphAnatomy | None = None
+    missing: list[str] = field(default_factory=list)  # the weights that its checkpoint lacks
 
 
 def read(source: Source, built: code.Built | None) -> Loaded:
@@ -42,10 +51,23 @@ def read(source: Source, built: code.Built | None) -> Loaded:
     if source.code and hub:
         raise code.brings_its_own_code(source)
     if hub:
-        model, notes = huggingface.read(str(path) if path.is_dir() else source.model, source.trust, arguments)
-        name = folder_in_words(path.resolve().name) if path.is_dir() else source.model
-        return Loaded(model, f"{name} ({type(model).__name__})", notes)
+        return _from_hugging_face(source, path, arguments)
     return _from_file(path, source, arguments)
+
+
+def _from_hugging_face(source: Source, path: Path, arguments: dict[str, Any]) -> Loaded:
+    place = str(path) if path.is_dir() else source.model
+    if adapter := adapters.configuration_file(place):
+        model, notes, missing = adapters.read(place, adapter, source.trust, arguments)
+    else:
+        model, notes, missing = huggingface.whole_model(place, source.trust, arguments)
+    state = model.state_dict(keep_vars=True)
+    for key in missing:  # so that they are the same on every machine
+        state[key].data.zero_()
+    if missing:
+        notes.append(f"The checkpoint lacks {listed(missing)}, which this run did not read.")
+    name = folder_in_words(path.resolve().name) if path.is_dir() else source.model
+    return Loaded(model, f"{name} ({type(model).__name__})", notes, missing=missing)
 
 
 def read_data(path: Path, kind: Format, trust: bool, module: Any = None) -> Any:

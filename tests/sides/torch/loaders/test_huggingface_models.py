@@ -88,3 +88,99 @@ def test_broken_folders_are_explained(bert, here, refused, monkeypatch):
         assert "pip install '.[huggingface]'" in refused("bert")
     (here / "bert/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     assert "git lfs pull" in refused("bert")
+
+
+def drop_weight(folder, name):
+    from safetensors.torch import load_file, save_file
+
+    weights = {key: value.clone() for key, value in load_file(f"{folder}/model.safetensors").items()}
+    del weights[name]
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+
+
+def test_a_missing_weight_is_an_error_only_if_the_run_reads_it(here, verdict, refused):
+    convolutions = {"conv_dim": (8,), "conv_stride": (5,), "conv_kernel": (10,)}
+    config = transformers.Wav2Vec2Config(**SMALL, **convolutions, num_conv_pos_embedding_groups=2)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained("speech")
+    drop_weight("speech", "wav2vec2.masked_spec_embed")
+    words = "speech", "--shape", "1,400"
+    status, report = verdict("compare", *words, "--devices", "cpu,cpu+compile=eager")
+    assert status == 0 and any("lacks wav2vec2.masked_spec_embed" in note for note in report["notes"])
+    assert "masked_spec_embed" in refused(*words, "--train")
+    drop_weight("speech", "lm_head.bias")
+    assert verdict("compare", *words, "--devices", "cpu+compile=eager,cpu+compile=eager")[0] == 2
+    assert "lm_head.bias" in refused(*words, "--depth", "0")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["lora", "prompt"])
+def test_an_adapter_folder_gives_what_peft_gives(here, verdict, refused, monkeypatch, kind):
+    import peft
+
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(WORDS), **SMALL)).save_pretrained("base")
+    (here / "base/vocab.txt").write_text("\n".join(WORDS))
+    lora = peft.LoraConfig(r=2, init_lora_weights=False, task_type="SEQ_CLS")
+    config = lora if kind == "lora" else peft.PromptTuningConfig(num_virtual_tokens=2, task_type="SEQ_CLS")
+    adapted = peft.get_peft_model(
+        transformers.AutoModelForSequenceClassification.from_pretrained("base"), config
+    )
+    adapted.save_pretrained("adapter")
+    (here / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    subject = loaders.load(Source("../adapter", text=("a private sentence",)))
+    batch = subject.batch[1]
+    assert torch.equal(subject.model.eval()(**batch).logits, adapted.eval()(**batch).logits)
+    status, report = verdict("compare", "../adapter", "--devices", faults.PAIR)
+    assert (status, report["backward"]) == (0, True)
+    (here / "base").rename(here / "moved")
+    assert "base" in refused("../adapter")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification", "AutoModelForMaskedLM"])
+def test_an_adapter_that_names_no_task_gets_the_class_and_sizes_that_fit(here, kind):
+    import peft
+
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=8, **SMALL)).save_pretrained("base")
+    model, heads = getattr(transformers, kind).from_pretrained("base", num_labels=3), ["pooler", "classifier"]
+    model.resize_token_embeddings(10 if "LM" in kind else 8)
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=heads))
+    model.save_pretrained("adapter")
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.equal(loaders.load(Source("adapter")).model.eval()(ids)[0], model.eval()(ids)[0])
+
+
+PORTS = """
+import torch, transformers
+class Port(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        inner = transformers.BertForSequenceClassification.from_pretrained("bert")
+        inner.name_or_path = inner.bert.name_or_path = ""
+        self.inner = inner
+    def forward(self, ids):
+        return self.inner(ids).logits
+"""
+
+
+@pytest.mark.parametrize("models", [("bert", "ports.py:Port"), ("ports.py:Port", "bert")])
+def test_text_takes_the_tokenizer_of_either_model(bert, here, verdict, refused, models):
+    (here / "ports.py").write_text(PORTS)
+    status, report = verdict("compare", *models, "--text", "a private sentence")
+    assert status == 0 and "1x5 int64" in report["batch"]
+    assert "pass --input" in refused("ports.py:Port", "--text", "a")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ImportError("\nTimmBackbone requires the timm library but it was not found in your environment."),
+        ModuleNotFoundError("No module named 'timm.models'", name="timm.models"),
+    ],
+)
+def test_a_missing_package_is_named(bert, refused, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(transformers.BertForSequenceClassification, "from_pretrained", fail)
+    assert "pip install timm" in refused("bert")
