@@ -11,7 +11,7 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
 	touch $@
 
-frameworks: setup  ## Add TensorFlow, JAX, Keras 2, PyTensor, ONNX and torchvulkan, whose tests skip without them
+frameworks: setup  ## Add TensorFlow, JAX, Keras 2, PyTensor, ONNX and the other libraries whose tests skip without them
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[frameworks]'
 	$(BIN)/pip install --quiet --no-deps torchvulkan==0.2.1
 

@@ -84,6 +84,8 @@ def compare_models(
     request: Request, models: tuple[Source | Live, Source | Live], job: Job, sides: tuple[SideSpec, SideSpec]
 ) -> Result:
     models = models[0], _with_shared_code(*models)
+    if isinstance(models[0], Source) and isinstance(models[1], Source):
+        models = replace(models[0], other=models[1]), models[1]
     with (
         request.context(*files_of(models[0], job), *files_of(models[1], job)) as context,
         Runners(models[0], job, context.writer) as first,
@@ -138,7 +140,9 @@ def run_script(
 ) -> tuple[int, observe.Collector]:
     """Gives the script's exit status, and what was recorded."""
     if not as_module and not Path(words[0]).is_file():
-        raise DivergenceError(f"There is no script {words[0]}. Name a Python file, or a module with -m.")
+        raise DivergenceError(
+            f"There is no script {words[0]}. Name a Python file or notebook, or a module with -m."
+        )
     with _of_this_rank(request).context(*words) as context:
         collector = observe.Collector(context, wanted, light)
         status = observed.run_script(words, as_module, wanted, context.writer, collector)

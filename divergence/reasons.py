@@ -14,8 +14,9 @@ Reason = Literal[
     "inputs", "weights", "mode", "code", "random", "precision", "overflow", "kernel", "nondeterministic",
     "tie", "amplified", "tolerance",
     "tf32", "narrow_format", "cast", "quantised", "lost_updates", "inexact_algorithm", "own_kernel_precision",
+    "autocast", "overlap", "changed_weights", "ignored_mask", "output_settings",
     "seed", "draws_in_eval", "sampling", "token_tie", "generation_options",
-    "backend", "rows", "padding", "cache", "unsaved_weights", "weights_vary",
+    "backend", "rows", "padding", "cache", "unsaved_weights", "weights_vary", "label_map",
     "script_code", "script_inputs", "script_weights", "script_step", "stale_gradients", "optimizer_state",
     "optimizer_options", "update_kernel", "update_overflow",
     "other_checkpoint", "other_function", "other_weights", "wrong_scales", "export",
@@ -32,6 +33,7 @@ class Meaning(NamedTuple):
     # Findings that share a setting and a cause fold into one. `{}` stands for the finding's `format`.
     setting: str | None = None
     keras_advice: str | None = None  # where it differs
+    export_advice: str | None = None  # the same for an ONNX file, whose code cannot be changed
 
 
 _WIDER = "Compute this layer in a wider dtype, or accept the loss with --allow precision."
@@ -48,6 +50,7 @@ _PLAIN_OPTIMIZER = (
 )
 _PLAIN_KERAS_OPTIMIZER = "Try the optimizer with jit_compile=False, or float32 weights."
 _PAIR = "Compare the two layers' code, options and weights. If they are not meant as a pair, use --pair."
+_EXPORT_FOR_INFERENCE = "Export the model again in eval mode. A file keeps the mode that it was exported in."
 _REPLICAS = "Give all replicas the same seed, checkpoint and optimizer, or broadcast from one."
 
 MEANINGS: dict[Reason, Meaning] = {
@@ -60,19 +63,21 @@ MEANINGS: dict[Reason, Meaning] = {
         "weights",
         "Load the same checkpoint on both sides, with strict=True.",
         keras_advice="Load the same checkpoint on both sides, with skip_mismatch=False.",
+        export_advice="Export the same checkpoint for both sides.",
     ),
     "mode": Meaning(
         "mode",
         "Call model.eval() on both sides for inference, or model.train() on both for training.",
         "mode",
         "Call the model with the same `training` on both sides.",
+        _EXPORT_FOR_INFERENCE,
     ),
     "code": Meaning(
         "code",
         "Run the same code on both sides: pin the library versions, and pass this layer's arguments "
         "explicitly, since defaults change.",
     ),
-    "random": Meaning("random", _SEED),
+    "random": Meaning("random", _SEED, export_advice=_EXPORT_FOR_INFERENCE),
     "precision": Meaning("precision", _WIDER),
     "overflow": Meaning("overflow", "Keep this layer in float32 or bfloat16, or scale its values down."),
     "kernel": Meaning(
@@ -100,6 +105,11 @@ MEANINGS: dict[Reason, Meaning] = {
     # Less precision
     "tf32": Meaning("precision", _WIDER, "tf32"),
     "narrow_format": Meaning("precision", _WIDER, "{}"),
+    "autocast": Meaning(
+        "precision",
+        "Remove the autocast that reaches this layer on that side, or accept it with --allow precision.",
+        "{}",
+    ),
     "cast": Meaning(
         "precision",
         "Keep that state in float32: take a copy before you cast the model, and put it back afterwards.",
@@ -124,12 +134,13 @@ MEANINGS: dict[Reason, Meaning] = {
         "Keep the weights in float32 with a mixed_ dtype policy, or raise the learning rate.",
     ),
     # Draws and tokens
-    "seed": Meaning("random", _SEED, "seed"),
+    "seed": Meaning("random", _SEED, "seed", export_advice=_EXPORT_FOR_INFERENCE),
     "draws_in_eval": Meaning(
         "random",
         "Draw only in training, as in F.dropout(x, p, self.training), or seed before each call.",
         "eval",
         "Draw only if `training` is true, or seed before each call.",
+        _EXPORT_FOR_INFERENCE,
     ),
     "sampling": Meaning(
         "random", "One seed gives other draws on other devices. Compare with do_sample=False.", "sampling"
@@ -154,9 +165,22 @@ MEANINGS: dict[Reason, Meaning] = {
         "code",
         "Make this layer treat each row by itself. If it is a batch norm, call model.eval().",
         keras_advice="Make this layer treat each row by itself. If it is a batch norm, pass training=False.",
+        export_advice="Export a layer that treats each row by itself, as a batch norm does in eval mode.",
     ),
     "padding": Meaning(
         "code", "Give this layer the mask, or positions that count from each row's first token."
+    ),
+    "ignored_mask": Meaning(
+        "code",
+        "This layer is given a mask. Make every sum, mean and position in it leave the masked places out.",
+    ),
+    "overlap": Meaning(
+        "kernel",
+        "Copy the source first, as in x[1:] = x[:-1].clone(). With overlapping memory, each device may read "
+        "and write in another order.",
+    ),
+    "changed_weights": Meaning(
+        "weights", "Load the same checkpoint on both sides, and see what casts or changes it after loading."
     ),
     "cache": Meaning(
         "code", "Check how this layer uses the cache and the positions. Until then, pass use_cache=False."
@@ -168,6 +192,12 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     "weights_vary": Meaning(
         "weights", "Give this tensor its values as the model is built, or save it with the other weights."
+    ),
+    "label_map": Meaning(
+        "code", "Give both sides the labels that the model was trained with, as in its config.json."
+    ),
+    "output_settings": Meaning(
+        "code", "Give both sides the same value. It decides what is made of the outputs."
     ),
     # A script's own code, and optimizers
     "script_code": Meaning("code", _SCRIPT, "script"),
@@ -273,4 +303,9 @@ MEANINGS: dict[Reason, Meaning] = {
 
 OF_A_SCRIPT = frozenset(reason for reason, meaning in MEANINGS.items() if meaning.setting == "script")
 OF_RANKS = frozenset(reason for reason in MEANINGS if reason.startswith("ranks_"))
-OF_THE_BATCHING: tuple[Reason, ...] = ("rows", "padding", "cache")
+DEPENDS_ON: dict[Reason, str] = {
+    "rows": "rows",
+    "padding": "padding",
+    "ignored_mask": "padding",
+    "cache": "cache",
+}

@@ -108,3 +108,9 @@ def rank_list(ranks: Iterable[int]) -> str:
 def picking_op(slot: Slot) -> str:
     """The path of an `index` or `picked` slot is its op and that op's number within the call."""
     return slot.path.partition(" ")[0]
+
+
+# In `SideInfo.configuration`: how the name of a model's settings starts, and that of an argument of a call.
+OF_A_MODEL, OF_A_CALL = "configuration of ", "the argument "
+LABEL_MAP, LABEL_IDS, SOUND_LENGTH = "id2label", "label2id", "the length of the sound"
+SEEN_IN_USE = "its calls were seen"  # a key of a tokenizer, processor or scheduler

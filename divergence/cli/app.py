@@ -197,7 +197,8 @@ def diff(
 def run(
     context: typer.Context,
     script: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python file, or a module after -m.")
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python file or notebook, or a module after -m."),
     ],
     as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     module: Annotated[
@@ -238,16 +239,19 @@ def run(
     if collector.obstacle:
         streams.fail(f"Nothing was recorded of {collector.obstacle}.")
         raise Finished(status or 2)
+    if collector.result is None and status:
+        streams.fail("Nothing was recorded: the script failed first. Its own error is above.")
+        raise Finished(status)
     if (result := collector.result) is None:
-        what = (
-            f"a module named {module}" if module else "a torch module that has parameters, or a Keras model,"
-        )
+        what = f"a module named {module}" if module else "a Keras model or a torch module with parameters"
+        options = [name for name, value in (("--module", module), ("--step", step)) if value]
+        when = f" in step {step} or later" if step else ""
+        check = f"Check {' and '.join(options)}. " if options else ""
         streams.fail(
-            f"Nothing was recorded: the script did not call {what} in step {step} or later. "
-            "Check --module and --step. "
+            f"Nothing was recorded: the script did not call {what}{when}. {check}"
             "For several processes, use: torchrun --nproc-per-node N -m divergence run -o a.h5 script.py"
         )
-        raise Finished(status or 2)
+        raise Finished(2)
     terminal.show(Console(stderr=True), result)
     raise Finished(status)
 

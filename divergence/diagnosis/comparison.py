@@ -145,6 +145,8 @@ class Comparison:
         if self._scripts:
             input_limit = math.inf if self._has_a_fault(ledger) else self._scripts.input_limit
         found = setup.check(free, structure, self._infos, loaded, not self._scripts, input_limit)
+        if self._scripts and not self._has_a_fault(ledger):
+            self._scripts.place_other_inputs(found.findings)
         ledger.add(found.findings)
         ledger.note(*found.notes)
         for line in ledger.calls:

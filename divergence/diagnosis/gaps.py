@@ -109,7 +109,9 @@ class Gap(Enum):
     ONE_TRACE = "only one trace has it"
     BEYOND_ONE_TRACE = "it lies before or after what the other trace holds of its run"
     LATER_CALLS = "only `divergence run` follows a script's loop"
-    WEIGHTS_ALREADY_DIFFER = "the weights already differ; record from step 0"
+    WEIGHTS_ALREADY_DIFFER = (
+        "the weights already differ; record both trainings from their start, or resume both alike"
+    )
     OTHER_START = (
         "side {side} resumes from weights that the other trace lacks; record side {other} with {option}"
     )

@@ -15,7 +15,7 @@ from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import IDENTICAL, Difference, count_nonfinite, has_nan, measure, together
 from divergence.numerics.padding import Padding, is_other_spelling
-from divergence.reasons import Reason
+from divergence.reasons import OF_A_SCRIPT, Reason
 from divergence.spec import Tolerance
 from divergence.terms import OUTSIDE, CallKey, Phase, Role, Slot
 from divergence.trace import traits
@@ -240,6 +240,8 @@ class Pair:
         fields.setdefault("order", call.start)
         if slot is not None:
             fields["tensor"] = self.sides[slot in self.sides[1].entries].label(slot, call.key)
+        line = self.sides[1].recording.script_line
+        is_around_the_model = reason == "inputs" or reason in OF_A_SCRIPT
         return Finding(
             call.layer,
             call.call,
@@ -249,7 +251,8 @@ class Pair:
             part=self.part,
             model=self.model,
             type=call.type,
-            source=call.source,
+            source=line if line and (is_around_the_model or not call.source) else call.source,
+            script_line=line,
             **fields,
         )
 

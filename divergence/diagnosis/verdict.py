@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis import curves, table
+from divergence.diagnosis.checks import configuration
 from divergence.diagnosis.findings import fold, in_order
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
@@ -60,6 +61,7 @@ class Summary:
         self.dtype: str | None = None  # the coarsest that any call computed in, TF32 included
         self.can_jump = False  # a model picks indices or has thresholds
         self._compared = self._calls = self._calls_in_step = 0
+        self._script_line: str | None = None  # that of the first call
         self._shown: tuple[bool, bool] | None = None
 
     @property
@@ -108,6 +110,7 @@ class Summary:
     def add(self, pair: Pair, ledger: Ledger, rank: int = 0) -> list[Finding]:
         """As `enter`, for a step that was recorded by layer."""
         result, first = self.result, pair.first_difference
+        self._script_line = self._script_line or pair.sides[1].recording.script_line
         was_blocked, new = self.is_blocked, self.enter(ledger, rank, pair)
         if first is not None and result.first_bits is None:
             owner = pair.sides[1].recording.calls[first.owner].layer if first.is_own_work else first.layer
@@ -176,7 +179,10 @@ class Summary:
 
     def finish(self) -> Result:
         result, header = self.result, self.result.header
-        result.findings = fold(in_order(result.findings))
+        if result.findings or self.is_blocked:
+            result.changed_settings = configuration.changes(header.sides)
+        later = configuration.after_the_model(header.sides, self._script_line)
+        result.findings = fold([*in_order(result.findings), *later])
         for finding in result.findings:
             finding.allowed = finding.cause in self.allow
         result.coverage = self._compared / self._calls if self._calls else 0.0

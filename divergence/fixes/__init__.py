@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from divergence.errors import DivergenceError
@@ -65,11 +66,12 @@ def _for_each(names: list[str], call: str) -> list[str]:
     return [*rows, f"    {call}"]
 
 
-def unquantised_lines(scheme: str, names: list[str]) -> list[str]:
-    """Lines that quantise the float `model`, all but these layers."""
+def unquantised_lines(scheme: str, names: list[str], formats: Mapping[str, str]) -> list[str]:
+    """Lines that quantise the float `model` as before, all but these layers. `formats` are by class."""
     if scheme not in torch_lines.QUANTISE:
         return []
-    return ["keep = set()", *_for_each(names, "keep.add(name)"), *torch_lines.QUANTISE[scheme].splitlines()]
+    kept = ["keep = set()  # `model` is the float model", *_for_each(names, "keep.add(name)")]
+    return [*kept, *torch_lines.quantising(scheme, formats)]
 
 
 def python_lines(switch: str, device_type: str, backend: str | None = None) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 _FLAGS = {
     "cudnn": "torch.backends.cudnn.enabled = {}",
     "benchmark": "torch.backends.cudnn.benchmark = {}",
@@ -27,8 +29,9 @@ def widen(name, result=torch.{wide}, wide=torch.{wide}):
     layer.forward = forward"""
 QUANTISE = {
     "dynamic": """\
-names = {n for n, m in model.named_modules() if type(m) is torch.nn.Linear}
-model = torch.ao.quantization.quantize_dynamic(model, names - keep)""",
+layers = {n: ways[type(m)] for n, m in model.named_modules()
+          if type(m) in ways and n not in keep}
+model = ao.quantize_dynamic(model, layers)""",
     "static": """\
 for name in keep:  # before prepare(); each needs a DeQuantStub and a QuantStub
     model.get_submodule(name).qconfig = None""",
@@ -36,6 +39,7 @@ for name in keep:  # before prepare(); each needs a DeQuantStub and a QuantStub
 def filter_fn(layer, name):  # pass it to quantize_()
     return isinstance(layer, torch.nn.Linear) and name not in keep""",
 }
+_DYNAMIC = ("Linear", "LSTM", "GRU", "LSTMCell", "GRUCell", "RNNCell", "Embedding", "EmbeddingBag")
 UNCOMPILED = """\
 def keep_uncompiled(name):
     layer = model.get_submodule(name)
@@ -46,6 +50,18 @@ def contiguous(name):
     layer.to(memory_format=torch.contiguous_format)
     layer.register_forward_pre_hook(lambda _, args: tuple(
         v.contiguous() if torch.is_tensor(v) else v for v in args))"""
+
+
+def quantising(scheme: str, formats: Mapping[str, str]) -> list[str]:
+    """A result may be a stranger's, so only classes that are known here get into the lines."""
+    if scheme != "dynamic":
+        return QUANTISE[scheme].splitlines()
+    lines = ["import torch.ao.quantization as ao", "ways = {}"]
+    for kind in [kind for kind in _DYNAMIC if kind in formats] or ["Linear"]:
+        way = "float16_dynamic" if formats.get(kind) == "float16" else "default_dynamic"
+        way = "float_qparams_weight_only" if "Embedding" in kind else way
+        lines.append(f"ways[torch.nn.{kind}] = ao.{way}_qconfig")
+    return [*lines, *QUANTISE[scheme].splitlines()]
 
 
 def of_setting(name: str, value: str, device_type: str) -> list[str]:

@@ -10,13 +10,17 @@ from divergence.reasons import MEANINGS
 from divergence.report import sides
 from divergence.report.text import listed, number, percent, unlabelled
 from divergence.spec import KERAS_BACKENDS
-from divergence.trace.result import Finding, Result
+from divergence.terms import OF_A_MODEL, SOUND_LENGTH
+from divergence.trace import traits
+from divergence.trace.result import ChangedSetting, Finding, Result
 from divergence.trace.schema import Experiment, SideInfo
 
 _UNCONFIRMED = (
     "Which side is right is not confirmed: check this by hand before you change kernels or report it."
 )
 _MOST_KEPT = 8
+# The most of the results' error that a fix may leave, and the same if it was seen to cure the layer itself.
+_BETTER, _BETTER_WITH_A_CURE = 0.5, 0.9
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
 
@@ -27,12 +31,41 @@ class Remedy(NamedTuple):
     advice: str = ""  # what else there is to do
 
 
+def settings_behind(result: Result, finding: Finding) -> list[ChangedSetting]:
+    """Those that could have brought it about. They are named once, at the first finding of its cause."""
+    first = next((each for each in result.findings if each.cause == finding.cause), finding)
+    if finding is not first or finding.reason in ("label_map", "output_settings"):
+        return []
+    if finding.cause == "inputs":
+        return result.changed_settings
+    of_models = [change for change in result.changed_settings if change.holder.startswith(OF_A_MODEL)]
+    return of_models if finding.cause in ("code", "weights", "random") else []
+
+
+def _for_other_inputs(result: Result, finding: Finding) -> str | None:
+    around = [
+        change for change in settings_behind(result, finding) if not change.holder.startswith(OF_A_MODEL)
+    ]
+    if rates := next((change.rates for change in around if change.rates), None):
+        return f"Resample the sound to {rates[1]:,} Hz on both sides, unless one clip is really longer."
+    if around := [change for change in around if change.key != SOUND_LENGTH]:
+        holders = listed(list(dict.fromkeys(change.holder for change in around)))
+        return f"Give the {holders} the same settings on both sides, and check that they read the same data."
+    if finding.agreed_until is not None:
+        return "Compare what the scripts compute and read between the two calls. The model is not at fault."
+    return None
+
+
 def _advice(result: Result, finding: Finding) -> str:
     meaning = MEANINGS[finding.reason]
     if finding.reason == "kernel" and not finding.confirmed:
         return _UNCONFIRMED
+    if finding.reason == "inputs" and (specific := _for_other_inputs(result, finding)):
+        return specific
     if finding.reason == "tie" and finding.confirmed:
         return f"Neither side is wrong. {meaning.advice}"
+    if meaning.export_advice and result.header.sides and all(map(traits.is_export, result.header.sides)):
+        return meaning.export_advice
     is_keras = any(side.backend in KERAS_BACKENDS for side in result.header.sides)
     return meaning.keras_advice if is_keras and meaning.keras_advice else meaning.advice
 
@@ -87,7 +120,8 @@ def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
         worst.append(list(squares)[len(worst)])
     share = percent(sum(squares[name] for name in worst) / total)
     text = f"Keep {listed(worst, 2)} in floating point, for {share} of the squared error"
-    lines = unquantised_lines(str(finding.format), [unlabelled(name) for name in worst])
+    lines = unquantised_lines(str(finding.format), [unlabelled(name) for name in worst], finding.quantised)
+    text += ". Start again from the float model" if lines else ""
     return _offer(text, tuple(lines), None, accept)
 
 
@@ -107,18 +141,13 @@ def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     change = f"{fix.switch} in {listed(names, 2)}" if names else fix.switch
     where = f"On side {fix.side}, "
     figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
-    helps = fix.after < fix.before / 2
-    if not helps and not math.isfinite(fix.after):
+    if not math.isfinite(fix.after):
         return Remedy(f"{where}{change} does not cure the model. {_advice(result, finding)}")
-    if not helps and not any(e.fixed and e.switch == fix.switch for e in finding.experiments):
+    cures_the_layer = any(e.fixed and e.switch == fix.switch for e in finding.experiments)
+    if not fix.after < fix.before * (_BETTER_WITH_A_CURE if cures_the_layer else _BETTER):
         return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(result, finding)}")
-    text = (
-        f"{where}{change} takes {figures}"
-        if helps
-        else f"{where}{change} cures this layer, and takes {figures}"
-    )
     return _offer(
-        text,
+        f"{where}{change} takes {figures}",
         tuple(fix.lines(side.spec, side.backend) if side else fix.lines("cpu")),
         fix.switch,
         _beside_a_cure(finding, fix.switch),

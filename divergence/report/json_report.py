@@ -11,7 +11,7 @@ from divergence.fixes import Fix
 from divergence.numerics.measure import Difference
 from divergence.numerics.ulp import Ulp
 from divergence.report import advice, overview, privacy, sides, wording
-from divergence.trace.result import Finding, Place, Repeats, Result, Row
+from divergence.trace.result import ChangedSetting, Finding, Place, Repeats, Result, Row
 from divergence.trace.schema import Experiment, Op, SideInfo
 
 SCHEMA = 1
@@ -40,6 +40,7 @@ def render(result: Result) -> str:
         "first_bits": result.first_bits and _place(result.first_bits),
         "followed": result.followed and asdict(result.followed),
         "checked": [asdict(each) for each in result.checked],
+        "changed_settings": [_setting(result, change) for change in result.changed_settings],
         "shown_step": result.shown_step,
         "curves": result.curves and asdict(result.curves),
         "repeats": result.repeats and _repeats(result.repeats),
@@ -62,8 +63,12 @@ def render(result: Result) -> str:
 
 
 def _side(side: SideInfo) -> _Object:
-    fields = {name: value for name, value in asdict(side).items() if name != "launch"}
+    fields = {name: value for name, value in asdict(side).items() if name not in ("launch", "configuration")}
     return {**fields, "emulated": sides.emulates(side)}
+
+
+def _setting(result: Result, change: ChangedSetting) -> _Object:
+    return {**asdict(change), "text": sides.changed_settings(result, [change])}
 
 
 def _strict(value: Any) -> Any:
@@ -121,6 +126,8 @@ def _finding(result: Result, position: int) -> _Object:
         "emulated": wording.is_tf32(finding) and wording.tf32_name(result, finding) != "TF32",
         "type": finding.type,
         "source": finding.source,
+        "script_line": finding.script_line,
+        "between_calls": wording.between_calls(finding) or None,
         "tensor": finding.tensor,
         "detail": finding.detail,
         "limit": finding.limit and {"rel_error": finding.limit.rel, "worst_error": finding.limit.worst},

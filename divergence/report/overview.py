@@ -256,6 +256,7 @@ def facts(result: Result) -> list[Fact]:
         Fact("Tokens", tokens.summary(result)),
         Fact("Outputs", _outputs(result)),
         Fact("Steps", _followed(result)),
+        Fact("Settings", "" if result.findings else sides.changed_settings(result, result.changed_settings)),
         Fact("Ranking", listed(ranking(result), 6)),
         Fact("Pairing", _pairing(result)),
         Fact("Bits", _first_bits(result)),
@@ -332,7 +333,8 @@ def next_command(result: Result, quote: Callable[[str], str] = shlex.quote) -> s
             return f"divergence diff {file} OTHER.h5"
         return f"divergence compare MODEL --against {file}"
     lead = result.findings[ranked(result)[0]] if result.findings else None
-    if lead and (lead.graph or (lead.op and lead.op.operands)) and not wording.is_tf32(lead):
+    has_operands = lead and lead.op and lead.op.operands and all(each.ref for each in lead.op.operands)
+    if lead and (lead.graph or has_operands) and not wording.is_tf32(lead):
         return f"divergence repro {file} -o repro"
     return f"divergence report {file} --html report.html"
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from divergence.trace.result import Result
+from divergence.trace.result import ChangedSetting, Result
 from divergence.trace.schema import SideInfo
 
+_MOST_SETTINGS = 4
 _UNUSED = "not used"
 _WHEN_ABSENT = {"compile": "off", "ranks": "one process"}
 _DEVICE_OF_FLAG = {"cuda": "cuda", "cudnn": "cuda", "mkldnn": "cpu"}
@@ -50,6 +52,18 @@ def named(result: Result, side: int) -> str:
     if found is None:
         return f"side {side}"
     return found.spec if len(distinct(result)) == 1 else f"side {side} ({found.spec})"
+
+
+def changed_settings(result: Result, changes: Sequence[ChangedSetting]) -> str:
+    places = [f"in {side.trace}" if side.trace else f"on side {n}" for n, side in enumerate(distinct(result))]
+    a, b = places if len(set(places)) == 2 else ("on side 0", "on side 1")
+    told = []
+    for change in changes[:_MOST_SETTINGS]:
+        told.append(f"{change.key} is {change.values[0]} {a} and {change.values[1]} {b} ({change.holder})")
+        if change.rates:
+            told[-1] += f", as if one were not resampled from {change.rates[0]:,} to {change.rates[1]:,} Hz"
+    more = len(changes) - len(told)
+    return "; ".join(told) + (f"; and {more} more" if more else "")
 
 
 def bears_on(side: SideInfo, name: str) -> bool:

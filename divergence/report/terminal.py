@@ -24,11 +24,12 @@ _STATUS_STYLES = {"diverged": "bold red", "unchecked": "yellow"}
 # Who gets the screen's rows, first come first served. A name that comes again gets one more row.
 _CLAIMS = (
     # The answer
-    "essential gap", "remark", "Cause", "Fix", "Tokens", "Tokens", "Error", "Runs",
-    "Estimate", "Source", "ULP", "Wrong",
+    "essential gap", "remark", "Cause", "Settings", "Settings", "Fix", "Tokens", "Tokens", "Error", "Runs",
+    "Estimate", "Source", "Between", "Between", "ULP", "Wrong",
     "Spread", "Side", "Sides", "Outputs", "Ranking",
     # The evidence
     "Cause", "next finding", "further essential gap", "No cure", "Fix", "curves", "Op", "essential gap",
+    "Settings", "Script",
     "gap", "Pairing", "Ranking", "Where", "Bits", "Batch", "Error", "Cost", "nearby", "note",
     # The circumstances
     "curves", "remark", "Sides", "Differs", "Fix", "further finding", "Layers", "Op", "Closest", "Cause",

@@ -68,7 +68,10 @@ def account(result: Result, position: int) -> Account:
     cause = f"{finding.cause} ({', '.join(marks)})"
     facts = [
         Fact("Source", finding.source or (finding.op and finding.op.source) or "", code=True),
+        Fact("Script", finding.script_line or "" if finding.script_line != finding.source else "", code=True),
         Fact("Cause", f"{cause}: {finding.detail}" if finding.detail else cause),
+        Fact("Settings", sides.changed_settings(result, advice.settings_behind(result, finding))),
+        Fact("Between", between_calls(finding)),
         Fact("Layers", _layers(finding)),
         Fact("Error", _error(result, finding)),
         Fact("ULP", ulp(finding.difference) if finding.difference else ""),
@@ -93,6 +96,14 @@ def _place(result: Result, finding: Finding) -> str:
     words += [f"of {finding.model}"] if finding.model and finding.model != result.header.model else []
     words += [rank_list(finding.ranks or [finding.rank])] if result.header.world_size > 1 else []
     return ", ".join(words)
+
+
+def between_calls(finding: Finding) -> str:
+    if finding.agreed_until is None:
+        return ""
+    place = finding.agreed_until.partition(": ")[0]
+    before = f"the call before, at {place}," if place else "the call before"
+    return f"{before} agreed, so the code between the two calls differs, or the data that it reads"
 
 
 def _layers(finding: Finding) -> str:

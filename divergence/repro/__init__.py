@@ -161,6 +161,8 @@ def _caveats(case: Case) -> list[str]:
         return ["This is emulation: the script rounds the operands itself, so it shows no PyTorch bug."]
     if case.blames_tf32 and case.info.settings.get("tf32") == "on":
         return ["TF32 is a documented setting of PyTorch, not a bug."]
+    if case.op.overlap:
+        return ["PyTorch does not define a write over the op's own source: clone the source first."]
     if case.op.overflow:
         return ["If the true result does not fit the dtype, this is no PyTorch bug: use a wider dtype."]
     return []

@@ -144,9 +144,22 @@ def of_finding(trace: Trace, result: Result, position: int) -> Case:
     if not reader.operands:
         raise unfit("an op that takes no tensor")
     return Case(
-        name, overload, arguments, tuple(reader.operands), op,
+        name, overload, arguments, _with_overlap(reader.operands, op), op,
         SideSpec.parse(info.spec), info, finding.reason == "tf32",
     )  # fmt: skip
+
+
+def _with_overlap(operands: list[Operand], op: Op) -> tuple[Operand, ...]:
+    if op.overlap:
+        first, second = sorted(op.overlap)
+        if (
+            not 0 <= first < second < len(operands)
+            or operands[first].array.dtype != operands[second].array.dtype
+        ):
+            raise unfit("an overlap of operands that it does not have")
+        operands[second] = replace(operands[second], view_of=operands[first].name)
+        operands[first] = replace(operands[first], view=operands[second])
+    return tuple(operands)
 
 
 class Arguments:

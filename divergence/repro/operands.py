@@ -61,6 +61,8 @@ class Operand:
     spread: str
     bounds: str
     diagonal: str | None = None  # a square mask's constant diagonal, which keeps every row open
+    view_of: str | None = None  # the earlier operand in whose memory it lies
+    view: Operand | None = None  # the later one that lies in its memory
 
     @classmethod
     def of(cls, name: str, array: Array, layout: Layout) -> Operand:
@@ -71,23 +73,30 @@ class Operand:
     def is_index(self) -> bool:
         return "int" in self.array.dtype
 
+    @property
+    def span(self) -> int:
+        return max(self.layout.span, self.view.span if self.view else 0)
+
     def resized(self, sizes: dict[int, int]) -> Operand:
         shape = tuple(sizes.get(size, size) for size in self.layout.shape)
         return self if shape == self.layout.shape else replace(self, layout=self.layout.packed(shape))
 
     def memory(self) -> bytes:
         """The real values, where the strides put them."""
-        data, layout = self.array.data, self.layout
-        memory = np.zeros(layout.span, data.dtype)
-        if data.size:
+        if self.view_of:
+            return b""
+        memory = np.zeros(self.span, self.array.data.dtype)
+        for each in filter(None, [self, self.view]):
+            data, layout = each.array.data, each.layout
             steps = [step * data.itemsize for step in layout.steps]
-            np.lib.stride_tricks.as_strided(memory[layout.offset :], layout.shape, steps)[...] = data
+            if data.size:
+                np.lib.stride_tricks.as_strided(memory[layout.offset :], layout.shape, steps)[...] = data
         return memory.tobytes()
 
     def drawn(self, within_bounds: bool) -> list[str]:
         layout = self.layout
-        strided = layout.strides is not None or layout.offset > 0
-        size = (layout.span,) if strided else layout.shape
+        strided = layout.strides is not None or layout.offset > 0 or self.view is not None
+        size = (self.span,) if strided else layout.shape
         lines = self._placed((self.bounds if within_bounds else self.spread).format(n=size), strided)
         if self.diagonal:
             lines.append(f"{self.name}.diagonal(0, -2, -1).fill_({self.diagonal})")
@@ -97,11 +106,16 @@ class Operand:
         """Reads `memory()` from position `start` of the bytes `raw`."""
         if not self.layout.span:
             return self._placed(f"torch.zeros({self.layout.shape})", False)
-        stop = start + self.layout.span * self.array.data.itemsize
+        stop = start + self.span * self.array.data.itemsize
         return self._placed(f"torch.frombuffer(raw[{start}:{stop}], dtype=torch.{self.array.dtype})", True)
 
     def _placed(self, values: str, strided: bool) -> list[str]:
         name, layout = self.name, self.layout
+        if self.view_of:
+            view = (
+                f"{self.view_of}.as_strided({layout.shape}, {layout.steps}, storage_offset={layout.offset})"
+            )
+            return [f"{name} = {view}  # it overlaps {self.view_of}"]
         lines = [f"{name} = {values}.to(DEVICE, torch.{self.array.dtype})"]
         if strided:
             offset = f", storage_offset={layout.offset}" if layout.offset else ""

@@ -147,7 +147,7 @@ def _inputs(operands: list[Operand], draw: Draw | None) -> list[str]:
     start = 0
     for operand in operands:
         lines += operand.loaded(start)
-        start += operand.layout.span * operand.array.data.itemsize
+        start += len(operand.memory())
     return lines
 
 
@@ -192,6 +192,8 @@ def _summary(case: Case, draw: Draw | None) -> str:
         claim = f"{op} on {device} gives different bits from run to run on the same inputs."
     elif case.emulated:
         claim = f"EMULATION of TF32 in {op}: this script does the rounding itself. It shows no PyTorch bug."
+    elif case.op.overlap:
+        claim = f"{op} on {device} gives other values when its source overlaps its target."
     elif case.op.overflow:
         claim = f"{op} on {device} overflows where float64 stays finite."
     else:

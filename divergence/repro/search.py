@@ -56,6 +56,8 @@ def stand_in(trials: Trials, case: Case, real: Failure) -> tuple[Case, Draw] | N
 
 def _halvings(case: Case) -> list[dict[int, int]]:
     """Changes of size to try, the boldest first."""
+    if case.op.overlap:
+        return []  # other sizes would overlap in another way
     if case.op.varies or (is_fused(case.name) and "scaled_dot_product" not in case.name):
         return []  # a race needs its size; a whole layer's sizes are multiples of each other
     shapes = [operand.layout.shape for operand in case.operands]

@@ -182,6 +182,9 @@ class Receiver(Protocol):
     def take(self, key: Key, recording: Recording, in_full: bool) -> None:
         """One call of a model. A call in full comes again as it grows."""
 
+    def configured(self, configuration: dict[str, dict[str, str]]) -> None:
+        """More of `SideInfo.configuration`."""
+
     def generated(self, generation: Generation) -> None: ...
 
     def summarised(self, step: StepSummary) -> None: ...

@@ -6,12 +6,16 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from divergence.errors import DivergenceError, ReplayError
+from divergence.sides import notebooks
 from divergence.sides.base import Receiver
 from divergence.sides.channel import Child, ChildGone
-from divergence.sides.observers import PACKAGES, Observers
+from divergence.sides.loading.formats import needs_extra
+from divergence.sides.observers import FRAMEWORKS, PACKAGES, Observers
 from divergence.sides.remote import RemoteRunner
 from divergence.sides.subjects import require_torch
 from divergence.spec import Watchlist
@@ -22,8 +26,16 @@ def _lost(ending: str) -> ReplayError:
     return ReplayError(f"the script's process {ending}")
 
 
+def _require_a_notebook(path: Path) -> None:
+    if missing := [package for package in ("IPython", "nbformat") if not find_spec(package)]:
+        raise needs_extra(str(path), "notebook", ModuleNotFoundError(f"No module named {missing[0]!r}"))
+    notebooks.code_cells(path)
+
+
 def run_script(words: list[str], as_module: bool, wanted: Watchlist, store: Store, receiver: Receiver) -> int:
     """Gives the script's exit status, as a shell would."""
+    if not as_module and notebooks.is_notebook(words[0]):
+        _require_a_notebook(Path(words[0]))
     child = Child("divergence.sides.script", store)
     with ExitStack() as stack:
         stack.callback(child.close)
@@ -56,7 +68,7 @@ def run_script(words: list[str], as_module: bool, wanted: Watchlist, store: Stor
 
 @contextmanager
 def run_block(model: Any, wanted: Watchlist, store: Store, receiver: Receiver) -> Iterator[None]:
-    if not any(map(sys.modules.get, PACKAGES)):
+    if not any(map(sys.modules.get, FRAMEWORKS)):
         require_torch()  # the block may import it
     observers = Observers(wanted, store, receiver, model)
     try:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from divergence.sides.launch import rank_and_size
+from divergence.sides.preprocessors import KINDS, Preprocessors
 from divergence.terms import SCRIPT_END
 
 if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it may configure it
@@ -20,7 +21,8 @@ if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it
     from divergence.trace.summaries import StepSummary
 
 GENERATION = "transformers.generation.utils"
-PACKAGES = ("torch", "keras", "tf_keras", GENERATION)
+FRAMEWORKS = ("torch", "keras", "tf_keras")
+PACKAGES = (*FRAMEWORKS, GENERATION, *KINDS)
 
 
 class Observer(Protocol):
@@ -37,12 +39,16 @@ class Observers:
         self._wanted, self._store, self.receiver, self._model = wanted, store, receiver, model
         self._stack, self._observers = ExitStack(), dict[str, Observer]()
         self._inside = threading.local()  # a Keras layer may be made of torch modules
+        self.preprocessors = Preprocessors()
         self.owner: str | None = None
         self.ending: tuple[list[str], int, list[Unchecked], bool] = [], 0, [], False
         self.gaps: list[Unchecked] = []
 
     def add(self, package: str) -> None:
         """Call it once that package is imported."""
+        if package in KINDS:
+            self._stack.enter_context(self.preprocessors.installed(package))
+            return
         if package == GENERATION:
             if torch_observer := cast("TorchObserver | None", self._observers.get("torch")):
                 self._stack.enter_context(torch_observer.generations.installed(sys.modules[package]))
@@ -68,8 +74,16 @@ class Observers:
             self.note_failure(f"it raised {type(error).__name__}")
             raise
         finally:
+            self._send_preprocessors()
             models, calls_left, gaps, resumed = self.ending
             self.receiver.end(models, calls_left, gaps + self.gaps, resumed)
+
+    def _send_preprocessors(self) -> None:
+        from divergence.trace.schema import Unchecked
+
+        self.receiver.configured(self.preprocessors.settings())
+        for name, reason in self.preprocessors.failures.items():
+            self.gaps.append(Unchecked(f"the settings of the {name}", f"recording failed: {reason}"))
 
     def note_failure(self, reason: str) -> None:
         """The user's code has failed. On a rank, that leaves the others waiting for it."""
@@ -97,6 +111,11 @@ class _Gate:
         if self._observers.owner is None:
             self._observers.owner = self._package
             self._observers.receiver.describe(side)
+            self._observers.preprocessors.note_unseen()
+
+    def configured(self, configuration: dict[str, dict[str, str]]) -> None:
+        if self._observers.owner == self._package:
+            self._observers.receiver.configured(configuration)
 
     def take(self, key: Key, recording: Recording, in_full: bool) -> None:
         if self._observers.owner == self._package:

@@ -20,7 +20,11 @@ _CHOICES = re.compile(
     | sum | mean | batchmean | avg | average | ave | min | mul | concat | dot | l1 | l2
     | (batch|layer|group|instance|rms)(_?norm)? | lstm | gru | rnn_tanh | rnn_relu
     | int | count | (one|multi)_hot | tf_idf | horizontal | vertical | horizontal_and_vertical
-    | absolute | relative | rotary | eager | sdpa | flash | train | eval""",
+    | absolute | relative | rotary | eager | sdpa | flash | train | eval
+    | longest(_first)? | max_length | do_not_(pad|truncate) | only_(first|second) | yarn | dynamic | llama3
+    | scaled_linear | squaredcos_cap_v2 | epsilon | sample | v_prediction | leading | trailing | linspace
+    | fixed_(small|large)(_log)? | learned(_range)? | channels_(first|last)
+    | (multi|single)_label_classification | regression""",
     re.VERBOSE | re.IGNORECASE,
 )
 

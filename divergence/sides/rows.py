@@ -10,18 +10,22 @@ from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array
 from divergence.numerics.padding import Padding
 from divergence.sides.windows import Window
-from divergence.trace.schema import Entry, Recording, Store
+from divergence.trace.schema import Entry, Recording, SideInfo, Store
+
+_PAD_KEYS = ("pad_token_id", "generation_config.pad_token_id")
 
 
-def windows_of(batch: Recording, size: int, store: Store) -> list[Window]:
+def windows_of(batch: Recording, side: SideInfo, store: Store) -> list[Window]:
     """Those that lose no padding come first: what differs there cannot be the padding's doing."""
+    size = int(side.settings["batch"])
     shapes = [entry.tensor.shape for entry in batch.role("batch") if entry.tensor.shape]
     if not shapes or shapes[0][0] <= size:
         raise DivergenceError(
             f"batch={size} needs a batch of more than {size} row{'s' * (size > 1)}, along its first axis. "
             "Give more with --input, --shape or --text."
         )
-    count, padding, windows = shapes[0][0], _padding(batch, store), []
+    count, windows = shapes[0][0], []
+    padding = _padding(batch, store) or _pad_tokens(batch, side, store)
     for rows in (range(start, min(start + size, count)) for start in range(0, count, size)):
         if padding is None:
             windows.append(Window(rows, count))
@@ -47,6 +51,27 @@ def _padding(batch: Recording, store: Store) -> Padding | None:
             if real is not None:
                 return Padding.of_mask(real)
     return None
+
+
+def _pad_tokens(batch: Recording, side: SideInfo, store: Store) -> Padding | None:
+    """With no mask, the model's own pad token at either end of a row is padding."""
+    named = (own.get(key, "") for own in side.configuration.values() for key in _PAD_KEYS)
+    token = next((int(text) for text in named if text.isdecimal()), None)
+    first, *others = batch.role("batch")
+    is_ids = len(first.tensor.shape) == 2 and "int" in first.tensor.dtype
+    if token is None or not is_ids or any("mask" in entry.path for entry in others):
+        return None
+    is_token = store.get(first.tensor).values() != token
+    real = _from_the_first_token(is_token) & _from_the_first_token(is_token[:, ::-1])[:, ::-1]
+    return Padding.of_mask(real) if real.any(1).all() else None
+
+
+def _from_the_first_token(is_token: np.ndarray) -> np.ndarray:
+    """A pad token that every row starts with is the start token too, so one of them is real."""
+    real = np.logical_or.accumulate(is_token, 1)
+    if not is_token[:, 0].any():
+        real[:, :-1] = real[:, 1:].copy()
+    return real
 
 
 def _real_positions(marked: np.ndarray, name: str, data: np.ndarray) -> np.ndarray | None:

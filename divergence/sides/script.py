@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
+from divergence.sides import notebooks
 from divergence.sides.channel import Parent
 from divergence.sides.observers import PACKAGES, Observers
 from divergence.sides.resource_limits import allow_deep_graphs
@@ -48,16 +49,18 @@ class _Sender:
     """The parent's `Receiver`, from here."""
 
     def __init__(self, parent: Parent) -> None:
-        self.describe, self.take, self.generated, self.summarised, self.renumber, self.end = (
-            partial(parent.send, name)
-            for name in ("describe", "take", "generated", "summarised", "renumber", "end")
-        )
+        self._parent = parent
+
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        return partial(self._parent.send, method)
 
 
 def _run(words: list[str], as_module: bool) -> int:
     sys.argv[:] = words
-    sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(words[0])))
     try:
+        if not as_module and notebooks.is_notebook(words[0]):
+            return notebooks.run(Path(words[0]))
+        sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(words[0])))
         # In the real __main__, where exit handlers and pickle will look for the script's names.
         namespace = vars(sys.modules["__main__"])
         for name in [name for name in namespace if not name.startswith("__")]:

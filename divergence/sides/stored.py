@@ -24,7 +24,8 @@ class StoredSide:
                 f"{trace.path} is the result of a comparison, not one side's trace. "
                 f"See it with: divergence report {trace.path}"
             )
-        self.trace, self.info, self._writer = trace, trace.header.sides[0], writer
+        self.trace, self._writer = trace, writer
+        self.info = replace(trace.header.sides[0], trace=trace.path.name)
         self.calls = {(key.step, key.part): key for key in trace.keys if not key.guided}
         self._shift = 0
         self._latest: tuple[Key, Recording] | None = None

@@ -10,7 +10,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
-from divergence.reasons import MEANINGS, OF_THE_BATCHING, Reason
+from divergence.reasons import DEPENDS_ON, MEANINGS, Reason
 from divergence.terms import Cause, Phase, Role, RowStatus, Verdict
 from divergence.trace.generation import Parting
 from divergence.trace.schema import Experiment, Graph, Header, Op, Stored, Unchecked
@@ -42,6 +42,8 @@ class Finding:
     confirmed: bool = False
     type: str = ""  # the layer's class
     source: str | None = None  # "file.py:12: code"
+    script_line: str | None = None  # the user's own line that called the model
+    agreed_until: str | None = None  # for other inputs: the line of the call before, which agreed
     tensor: str = ""  # which of the layer's tensors, in words
     detail: str = ""  # the evidence for the cause, as one sentence without its full stop
     difference: Difference | None = None  # side 1 against side 0, both on the same inputs
@@ -56,6 +58,7 @@ class Finding:
     experiments: list[Experiment] = field(default_factory=list)
     format: str | None = None  # the narrow dtype, or the scheme of a quantisation
     layers: list[str] = field(default_factory=list)
+    quantised: dict[str, str] = field(default_factory=dict)  # the format of each class of layer that is
     cost: Cost | None = None
     fix: Fix | None = None
     operands: dict[str, Stored] = field(default_factory=dict)  # the layer's inputs and weights
@@ -72,7 +75,7 @@ class Finding:
         meaning = MEANINGS[self.reason]
         self.cause = meaning.cause
         self.setting = meaning.setting and meaning.setting.format(self.format)
-        self.depends_on = self.reason if self.reason in OF_THE_BATCHING else None
+        self.depends_on = DEPENDS_ON.get(self.reason)
         self.unsaved = self.reason == "unsaved_weights"
 
 
@@ -129,6 +132,16 @@ class Ranked:
     layer: str
     own: float
     effect: float | None = None
+
+
+@dataclass(frozen=True)
+class ChangedSetting:
+    holder: str  # as in `SideInfo.configuration`
+    key: str
+    values: tuple[str, str]
+    rates: tuple[int, int] | None = (
+        None  # for a sound's length: it fits one at the first rate, read at the second
+    )
 
 
 @dataclass(frozen=True)
@@ -196,6 +209,7 @@ class Result:
     pairing: list[Partners] = field(default_factory=list)
     ranking: list[Ranked] = field(default_factory=list)  # the costliest first
     checked: list[Checked] = field(default_factory=list)
+    changed_settings: list[ChangedSetting] = field(default_factory=list)  # unless the sides agree
     estimated: bool = False  # some figures come from sketches
     tolerance: str | None = None
     next_command: str | None = None  # a command that would settle what is still open

@@ -146,6 +146,7 @@ class Op:
     inexact: bool = False  # its error is rounding, which its algorithm magnifies
     merged: str | None = None  # the dtype in which its operand's distinct whole numbers became equal
     independent: bool = False  # its reference shared no kernel with it
+    overlap: tuple[int, int] | None = None  # the operand that it writes, and one that it reads in that memory
     overflow: bool = False
     varies: bool = False
 
@@ -250,6 +251,7 @@ class Call:
     uses: list[str] = field(default_factory=list)  # the state that its own code read
     dtype: str | None = None  # the coarsest that its inputs, outputs, state or autocast promise
     inner: str | None = None  # the coarsest that its own ops produced
+    under_autocast: bool = False  # as its own ops produced that
     source: str | None = None
     quantisation: Quantisation | None = None
     checked: bool = False  # its results carry float64 checks
@@ -304,6 +306,7 @@ class Recording:
     notes: list[str] = field(default_factory=list)
     model: str = ""  # in a script: the class of the model that was called, or that holds what was called
     prefix: str = ""  # the name there of what was called
+    script_line: str | None = None  # the user's own line that made the call
     ends_in_loss: bool = False  # the last call that its backward pass went through
     loss_options: dict[str, str] = field(default_factory=dict)
     computed: dict[str, Stored] = field(
@@ -388,6 +391,9 @@ class SideInfo:
     dtype: str | None = None  # the coarsest that the side computes in
     forward_only: str | None = None  # what it is, if that has no backward pass
     launch: str | None = None  # a random word that the ranks of one launch share
+    # The settings of its models, and of a script's tokenizers, processors and schedulers, by what holds them.
+    configuration: dict[str, dict[str, str]] = field(default_factory=dict)
+    trace: str | None = None  # in a result: the name of the file that this side was read from
 
     @property
     def backend(self) -> str | None:

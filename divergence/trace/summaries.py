@@ -34,6 +34,7 @@ class CallSummary:
         default_factory=dict
     )  # that followed it, and that no optimizer takes
     fed_back: tuple[str, ...] = ()  # the inputs that are one of this side's latest outputs, or its argmax
+    script_line: str | None = None  # the user's own line that made it. In a file, None is "as before"
     weights_moved: float = 0.0  # since the call or optimizer step before, as a share of their norm
 
 
@@ -84,6 +85,7 @@ class Repeats:
     def __init__(self) -> None:
         self._modes: dict[tuple[str, str], dict[str, bool] | None] = {}
         self._names: dict[tuple[str, int], tuple[str, ...] | None] = {}
+        self._line: str | None = None
 
     def leave_out(self, step: StepSummary) -> None:
         for call in step.calls:
@@ -92,6 +94,8 @@ class Repeats:
                 call.modes,
             )
             call.modes = None if call.modes == before else call.modes
+            line, self._line = self._line, call.script_line
+            call.script_line = None if call.script_line == line else call.script_line
         for number, update in enumerate(step.updates):
             names, self._names[update.model, number] = self._names.get((update.model, number)), update.names
             update.names = None if update.names == names else update.names
@@ -101,6 +105,7 @@ class Repeats:
             if call.modes is None:
                 call.modes = self._modes.get((call.model, call.prefix), {})
             self._modes[call.model, call.prefix] = call.modes
+            self._line = call.script_line = call.script_line or self._line
         for number, update in enumerate(step.updates):
             if update.names is None:
                 update.names = self._names.get((update.model, number), ())

@@ -32,6 +32,7 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         _require_whole_runs(a, b)
         _require_the_same_losses(a.first, b.first)
         header = _joint_header(context, a.first.trace.header, b.first.trace.header)
+        header.sides = [replace(side, trace=path.name) for side, path in zip(header.sides, paths)]
         summary = Summary(replace(header, world_size=max(a.size, b.size)), context.allow, context.tolerance)
         if joined_ranks.are_needed(context, a, b):
             _joined(context, summary, a, b)
@@ -40,6 +41,10 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
                 _one_rank(context, summary, a.ranks[rank], b.ranks[rank], rank)
         summary.carry(*a.gaps(0), *b.gaps(1))
         result = summary.finish()
+        if not result.exit_status and "run" in (launch.first.trace.header.command for launch in (a, b)):
+            summary.note(
+                "The code after the last call of a model was not seen, so what it makes of that may differ."
+            )
         suggest_next(summary, a.first.trace, has_model=False)
         return context.publish(result)
 
@@ -199,9 +204,12 @@ def suggest_next(summary: Summary, trace: Trace, has_model: bool) -> None:
         place = result.first_bits.step, 0
     step = place[0] if place else 0
     # Advice that has been followed already would only lead back here.
-    was_asked = f"--full-step {step} " in trace.header.command_line.replace("=", " ") + " "
-    if place in summary.light and not was_asked:
+    words, first = trace.header.command_line.replace("=", " ") + " ", trace.keys[0]
+    was_full = f"--full-step {step} " in words if "--full-step " in words else place == (first.step, 0)
+    if place in summary.light and not was_full:
         result.next_command = _again(trace, "--full-step", step)
         summary.note(f"To settle step {step}, record both sides again with --full-step {step}.")
-    elif place == (trace.keys[0].step, 0) and not has_model and result.header.world_size == 1:
+    elif place == (first.step, 0) and not has_model and result.header.world_size == 1:
+        if trace.recording(first).prefix:  # the script called the model's parts, so it cannot guide the whole
+            return
         result.next_command = f"divergence compare MODEL --against {shlex.quote(str(trace.path))}"

@@ -78,14 +78,12 @@ def _generation(context: Context, side: Side, prompt: Recording, asked: Promptin
     if not side.info.settings.get("batch"):
         return side.generate(prompt, asked)
     joined = Generation()
-    for window in sorted(_windows(side, prompt, context.writer), key=lambda window: window.rows.start):
+    for window in sorted(
+        rows.windows_of(prompt, side.info, context.writer), key=lambda window: window.rows.start
+    ):
         part = _generate_rows(side, prompt, window, replace(asked, keep=()), context.writer)
         joined = replace(part, rows=joined.rows + part.rows, words=joined.words | part.words)
     return joined
-
-
-def _windows(side: Side, prompt: Recording, store: Store) -> list[Window]:
-    return rows.windows_of(prompt, int(side.info.settings["batch"]), store)
 
 
 def _generate_rows(
@@ -118,7 +116,7 @@ def _by_rows(
     follower, writer = windowed.follower, context.writer
     if not isinstance(follower, GeneratingSide) or asked.forced is None:
         raise DivergenceError("batch= is for a side that runs here.")
-    for number, window in enumerate(_windows(follower, prompt, writer)):
+    for number, window in enumerate(rows.windows_of(prompt, follower.info, writer)):
         longest = max(len(asked.forced[row]) for row in window.rows)
         own = tuple(step for step in steps if step < longest)
         _generate_rows(follower, prompt, window, replace(asked, keep=own), writer)

@@ -56,6 +56,10 @@ class Collector:
         else:
             self._store(key, recording, in_full=False)
 
+    def configured(self, configuration: dict[str, dict[str, str]]) -> None:
+        for side in self._header.sides:
+            side.configuration.update(configuration)
+
     def generated(self, generation: Generation) -> None:
         self._header.generations.append(generation)
 

@@ -106,7 +106,12 @@ class Windowed:
         reason: Reason = "cache" if not is_by_rows else "padding" if window.is_trimmed else "rows"
 
         def reword(found: Finding) -> Finding:
-            return replace(found, reason=reason, detail=_DEPENDS[reason]) if found.cause == "code" else found
+            if found.cause != "code":
+                return found
+            has_mask = reason == "padding" and _is_given_a_mask(
+                whole.recording, CallKey(found.layer, found.call)
+            )
+            return replace(found, reason="ignored_mask" if has_mask else reason, detail=_DEPENDS[reason])
 
         ledger = Ledger(reword)
         compared = _calls_with_values(leader.recording, whole.recording, ledger)
@@ -117,6 +122,12 @@ class Windowed:
         new = self._comparison.judge_results(judged)
         context.keep_evidence(new, key)
         writer.add(key, part.recording, "full" if new or not (step or number) else "checksum")
+
+
+def _is_given_a_mask(recording: Recording, key: CallKey) -> bool:
+    masks = {entry.tensor.checksum for entry in recording.role("batch") if "mask" in entry.path}
+    given = (entry for entry in recording.role("input") if entry.slot.call_key == key)
+    return any("mask" in e.path or e.tensor.dtype == "bool" or e.tensor.checksum in masks for e in given)
 
 
 def _carry_cache(before: Recording, leader: Recording) -> None:
@@ -153,7 +164,7 @@ def compare_rows(context: Context, summary: Summary, sides: Sequence[Side], smal
     windowed, writer = Windowed(context, summary, sides, small), context.writer
     with writer.keeping(Key()):
         source = sides[0].batch(0) or windowed.follower.batch(0)
-    windows = rows.windows_of(source, int(windowed.follower.info.settings["batch"]), writer)
+    windows = rows.windows_of(source, windowed.follower.info, writer)
     if not any(window.is_trimmed for window in windows):
         summary.skip("whether padding leaks", Gap.NO_PADDING)
     whole = windowed.whole(0, source)

@@ -115,3 +115,26 @@ def test_a_list_of_labels_is_compared_row_by_row(mixes_rows):
     torch.manual_seed(0)
     result = in_rows(zoo.chain(a=nn.Linear(8, 6), last=zoo.Net(with_labels)), torch.randn(8, 8))
     assert (result.exit_status != 0) == mixes_rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "spans"),
+    [
+        ([[5, 6, 7, 8], [5, 6, 0, 0]], [(0, 4), (0, 2)]),
+        ([[5, 6, 7, 8], [0, 0, 5, 6]], [(0, 4), (2, 4)]),
+        ([[5, 6, 7, 0], [5, 0, 0, 0]], [(0, 4), (0, 2)]),  # it is every row's end token too
+        ([[5, 0, 7, 8], [5, 6, 0, 8]], [(0, 4), (0, 4)]),
+    ],
+)
+def test_pad_tokens_with_no_mask_are_padding(rows, spans):
+    model, seen = language.gpt2()[0], []
+    model.register_forward_pre_hook(lambda _, args: seen.append(args[0].tolist()))
+    divergence.compare(model, torch.tensor(rows), devices="cpu,cpu+batch=1")
+    assert all([row[start:stop]] in seen for row, (start, stop) in zip(rows, spans))
+
+
+def test_leading_pad_tokens_with_no_mask_leak():
+    result = divergence.compare(
+        language.gpt2()[0], language.prompts()["input_ids"], devices="cpu,cpu+batch=1"
+    )
+    assert result.exit_status == 1 and result.findings[0].depends_on == "padding"

@@ -12,6 +12,7 @@ from divergence.diagnosis.index import Index
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
+from divergence.reasons import Reason
 from divergence.trace.schema import Call, Entry, SideInfo, state_name
 
 
@@ -142,9 +143,11 @@ def precision(pair: Pair, found: SetUp, infos: Sequence[SideInfo]) -> None:
         for _, entry in pair.own_work(call.key, "forward"):
             difference = pair.difference(entry.slot, ulp=True)
             if difference and not Limit.nominal(promised).admits_whole(difference):
-                detail = f"on side {side} its own code computes in {inner[side]}, which nobody asked for"
+                reason: Reason = "autocast" if calls[side].under_autocast else "narrow_format"
+                how = "an autocast makes it compute" if reason == "autocast" else "its own code computes"
+                detail = f"on side {side} {how} in {inner[side]}, which nobody asked for"
                 finding = pair.finding(
-                    call, "forward", "narrow_format", entry.slot, side=side, detail=detail, confirmed=True
+                    call, "forward", reason, entry.slot, side=side, detail=detail, confirmed=True
                 )
                 found.findings.append(
                     replace(finding, format=inner[side], difference=difference, limit=Limit.nominal(promised))

@@ -25,6 +25,7 @@ class ScriptCheck:
         self._errors, self._step = OutputErrors(), -1  # of the outputs of one step
         self._earlier_outputs = 0.0  # the widest gap in any earlier call
         self._updates_apart: float | None = None  # the distances of all updates so far, added up
+        self._line_before: str | None = None  # that of the latest call
         self.has_trained = False
 
     @property
@@ -35,6 +36,12 @@ class ScriptCheck:
     def loaded_state(self, pair: Pair, is_first: bool) -> set[Slot]:
         is_resumed = is_first and pair.step > 0 and pair.sides[1].recording.backward
         return self._moves[pair.called].loaded_state(pair, self.has_trained or is_resumed)
+
+    def place_other_inputs(self, findings: list[Finding]) -> None:
+        """For a call before which all has agreed."""
+        for found in findings:
+            if found.reason == "inputs":
+                found.agreed_until = self._line_before
 
     def run(self, pair: Pair, drifted: bool, has_outputs: bool, in_tf32: bool) -> list[Finding]:
         """For a call in which all layers agree. It lacks `has_outputs` if some of those could not be read."""
@@ -54,6 +61,7 @@ class ScriptCheck:
         return found
 
     def end_call(self, pair: Pair) -> None:
+        self._line_before = pair.sides[1].recording.script_line or ""
         self.has_trained |= any(side.recording.backward or side.recording.optimizer for side in pair.sides)
         if updates := [d.distance for _, b in pair.matched("update") if (d := pair.difference(b.slot))]:
             self._updates_apart = (self._updates_apart or 0.0) + math.hypot(*updates)

@@ -16,6 +16,7 @@ from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
+from divergence.reasons import Reason
 from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
 from divergence.trace import traits
 from divergence.trace.result import Finding
@@ -172,6 +173,7 @@ def _weights(
         ):
             recomputed.append(state_name(*key))
             continue
+        b = replace(b, unsaved=a.unsaved or b.unsaved)
         differing.setdefault(key[0], []).append((b, _how_weights_differ(pair, a, b, difference), difference))
     if recomputed:
         found.notes.append(
@@ -205,15 +207,13 @@ def _add_weights(
     unread = Call(layer, 0, "", start=readers[0].start if readers else pair.sides[1].recording.calls[0].stop)
     call = pair.sides[1].calls.get(CallKey(layer, 0), unread)
     first, detail, difference = items[0]
+    reason: Reason = "weights"
+    if first.unsaved:
+        reason = "unsaved_weights"
+    elif difference and difference.gap < thresholds.UNRELATED_WEIGHTS:
+        reason = "changed_weights"
     paths = ", ".join(entry.path for entry, _, _ in items[:4]) + (" and more" if len(items) > 4 else "")
-    found.add(
-        pair,
-        call,
-        "unsaved_weights" if first.unsaved else "weights",
-        detail,
-        tensor=paths,
-        difference=difference,
-    )
+    found.add(pair, call, reason, detail, tensor=paths, difference=difference)
 
 
 def _modes(pair: Pair, structure: Structure, found: SetUp) -> None:

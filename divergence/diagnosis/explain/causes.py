@@ -138,6 +138,11 @@ def from_op(base: Finding, op: Op, beneath_tf32: bool = False, witness: bool = F
             reason="overflow",
             detail=f"{op.name} meets a value outside its dtype's range, where float64 stays finite",
         )
+    if op.overlap:  # a switch that seems to cure it has only changed the order of the writes
+        detail = (
+            f"{op.name} reads an operand that overlaps its target in memory, and is right on a copy of it"
+        )
+        return replace(base, reason="overlap", detail=detail, experiments=[], errors=(None, None))
     if op.merged:
         detail = f"{op.name} gets whole numbers in {op.merged}, which cannot tell them all apart"
         return replace(base, reason="narrow_format", format=op.merged, detail=detail)

@@ -45,8 +45,8 @@ def _cure(finding: Finding, passes: list[Pass]) -> tuple[int, str] | None:
         return None  # a runtime's own option, which no lines on the model can set
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
         return cures[0].side, cures[0].switch
-    if finding.reason == "cast":
-        return None  # the values are lost before any lines could run
+    if finding.reason in ("cast", "autocast"):
+        return None  # the values are lost before any lines could run, or the weights are wide already
     dtypes = [done.info.dtype for done in passes]
     side = dtypes.index(coarsest(dtypes)) if finding.side is None and dtypes[0] != dtypes[1] else finding.side
     if (
@@ -65,7 +65,7 @@ class _Search:
         # Under autocast every layer takes float32. Otherwise the next one needs the model's own dtype.
         self._own_dtype = None if done.info.settings.get("autocast", "off") != "off" else done.info.dtype
 
-    def run(self, switch: str, layers: list[str]) -> Fix | None:
+    def run(self, switch: str, layers: list[str]) -> Fix:
         """Start from the layers with findings, and add each one that then goes wrong in its turn."""
         if self._backward:
             before = self._free.pooled("param_grad")
@@ -90,7 +90,7 @@ class _Search:
             if culprit is None or (culprit in changed and changed[culprit] is None):
                 break
             changed[culprit] = None if culprit in changed else self._result_dtype(culprit, switch)
-        return best
+        return best or replace(fix, after=math.inf)
 
     def _try(self, fix: Fix) -> Trial:
         assert self._done.runner is not None
@@ -128,6 +128,6 @@ class _Search:
         outputs = [
             e.tensor for e in self._right.recording.role("output") if e.layer == layer and e.tensor.ref
         ]
-        values = (np.abs(self._free.store.get(t).values()) for t in outputs if format_of(t.dtype))
+        values = (np.abs(self._free.store.get(t).wide()) for t in outputs if format_of(t.dtype))
         peak = max((float(v[v < 1e30].max(initial=0)) for v in values), default=0.0)
         return self._own_dtype if peak < FORMATS[self._own_dtype].max / 2 else None

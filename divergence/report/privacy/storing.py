@@ -13,10 +13,11 @@ from divergence.report.privacy.fields import TRAINING_FILES, mapped
 from divergence.report.privacy.scrubber import Scrubber
 from divergence.trace.result import Result
 from divergence.trace.schema import Header, Key, Recording
+from divergence.trace.summaries import StepSummary
 from divergence.trace.writer import Writer
 
 Value = TypeVar("Value")
-_PROSE_FIELDS = ("detail", "reason", "note", "notes", "source")
+_PROSE_FIELDS = ("detail", "reason", "note", "notes", "source", "script_line", "agreed_until")
 _FOR_THE_TERMINAL = ("path", "next_command")  # these must lead to the user's files
 
 
@@ -55,7 +56,14 @@ class ScrubbingWriter(Writer):
         ]
         unchecked = [replace(item, reason=scrubbed(item.reason)) for item in recording.unchecked]
         notes = list(map(scrubbed, recording.notes))
-        super().add(key, replace(recording, calls=calls, unchecked=unchecked, notes=notes), *args, **kwargs)
+        line = recording.script_line and scrubbed(recording.script_line)
+        recording = replace(recording, calls=calls, unchecked=unchecked, notes=notes, script_line=line)
+        super().add(key, recording, *args, **kwargs)
+
+    def add_summary(self, step: StepSummary) -> None:
+        for call in step.calls:
+            call.script_line = call.script_line and self._scrubber.text(call.script_line)
+        super().add_summary(step)
 
     def publish(self, header: Header, result: Result | None = None) -> Path:
         return super().publish(*for_storing((header, result), self._scrubber))

@@ -8,7 +8,7 @@ import torch
 
 from divergence.errors import DivergenceError, summary
 from divergence.sides import host
-from divergence.sides.torch import internals, settings
+from divergence.sides.torch import configurations, internals, settings
 from divergence.sides.torch.language import library
 from divergence.spec import SideSpec
 from divergence.trace.schema import SideInfo
@@ -92,4 +92,6 @@ def describe(side: SideSpec, dtype: str | None = None, model: torch.nn.Module | 
     in_force = settings.effective(side)
     if model is not None and (attention := library.attention_of(dict(model.named_modules()))):
         in_force["attention"] = attention
-    return SideInfo(host.public_spec(side, "torch", torch.__version__), environment, in_force, dtype)
+    spec = host.public_spec(side, "torch", torch.__version__)
+    configuration = configurations.of_model(model) if model is not None else {}
+    return SideInfo(spec, environment, in_force, dtype, configuration=configuration)

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from types import FunctionType, MethodType
 from typing import IO, TYPE_CHECKING, Any
 
@@ -60,9 +61,57 @@ class Mode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if handler := vars(cls).get("__torch_dispatch__"):
+            cls.__torch_dispatch__ = _with_autocast_kept(handler)  # type: ignore[method-assign,assignment]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+# Kernels that call other ops, to which autocast then applies. Each has the op by which a model reaches it.
+_MADE_OF_OPS = {
+    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
+    "aten::_trilinear": "aten::bilinear",
+}
+
+
+@cache
+def is_made_of_ops(op: Any) -> bool:
+    """The kernel of a custom op may be anything."""
+    return isinstance(op, OpOverload) and (op.name() in _MADE_OF_OPS or op.namespace not in ("aten", "prim"))
+
+
+def _with_autocast_kept(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch turns autocast off inside a mode. Alone, it does so only for an op that has a rule of its own."""
+
+    def dispatch(mode: Mode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (each for each in args if isinstance(each, torch.Tensor))
+        first = next(tensors, None) if is_made_of_ops(op) else None
+        if first is None or not was_under_autocast(first) or _has_autocast_rule(op, first.device.type):
+            return handler(mode, op, types, args, kwargs)
+        torch.set_autocast_enabled(first.device.type, True)
+        try:
+            return handler(mode, op, types, args, kwargs)
+        finally:
+            torch.set_autocast_enabled(first.device.type, False)
+
+    return dispatch
+
+
+def was_under_autocast(operand: torch.Tensor) -> bool:
+    """Inside a mode: whether autocast was on for the operand's device as the running op was called."""
+    if not torch.amp.is_autocast_available(operand.device.type):
+        return False
+    with private("torch._C._RestorePythonTLSSnapshot")():
+        return torch.is_autocast_enabled(operand.device.type)
+
+
+def _has_autocast_rule(op: Any, device_type: str) -> bool:
+    return _has_kernel(_MADE_OF_OPS.get(op.name(), op.name()), f"Autocast{_dispatch_key(device_type)}")
 
 
 @contextmanager
@@ -127,6 +176,10 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
 def wrapped_function(name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Wrap one of the native functions that torch.nn's recurrent layers call."""
     return _wrapped(f"torch._VF.{name}", wrap)
+
+
+def wrapped_cross_entropy(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    return _wrapped("torch._C._nn.cross_entropy_loss", wrap)
 
 
 def wrapped_packing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:

@@ -40,6 +40,7 @@ class Facts:
     draws: bool = False
     picks: bool = False  # returns indices, chosen by comparing values
     collective: bool = False
+    is_aten: bool = False
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**dict(self.parameters), **{name: a for (name, _), a in zip(self.parameters, args)}, **kwargs}
@@ -72,6 +73,7 @@ def facts(op: Any) -> Facts:
         draws=torch.Tag.nondeterministic_seeded in op.tags and not is_fused(name) and "cudnn" not in name,
         picks=op.namespace == "aten" and name in _INDEXING and gives_indices,
         collective="c10d" in op.namespace,
+        is_aten=op.namespace == "aten",
     )
 
 

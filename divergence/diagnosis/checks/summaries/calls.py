@@ -43,6 +43,7 @@ class CallCheck:
         self._element_sizes: dict[Hashable, float] = {}  # of each output, lately
         # Of the step at hand
         self._errors, self._trains, self._model = OutputErrors(), False, ""
+        self._agreed_until: str | None = None  # the line of the call before, if all has agreed so far
         self.outputs: list[Effect] = []  # of the first call in trouble, else of the last
 
     def start(self, trains: bool) -> None:
@@ -59,6 +60,8 @@ class CallCheck:
         series, by_layer = self._series, a.by_layer and b.by_layer
         use = self._use((b.model, b.prefix), b.with_gradients, by_layer, b.continues)
         was_quiet = not series.is_explained
+        self._agreed_until = (series.script_line or "") if was_quiet and self._model else None
+        series.script_line = b.script_line
         self._model, series.dtype = b.model, coarsest([series.dtype, a.dtype, b.dtype])
         if was_quiet and not by_layer and (detail := _moved_on_one_side(a, b)):
             series.find(b.model, "setup", "script_weights", detail, confirmed=True)
@@ -143,7 +146,14 @@ class CallCheck:
     def _find_other_data(self, what: str, difference: Difference, how: str | None = None) -> None:
         detail = how or ("the shapes differ" if difference.mismatched else "the values differ")
         self._series.find(
-            self._model, "setup", "inputs", detail, tensor=what, difference=difference, confirmed=True
+            self._model,
+            "setup",
+            "inputs",
+            detail,
+            tensor=what,
+            difference=difference,
+            confirmed=True,
+            agreed_until=self._agreed_until,
         )
 
     def loss(self, a: LossSummary, b: LossSummary, number: int) -> None:

@@ -62,6 +62,7 @@ class Series:
         self.dtype = coarsest([summary.dtype, *(side.dtype for side in summary.result.header.sides)])
         self.held_until: dict[str, int] = {}  # the kinds that have drifted too far, and their last good step
         self.step, self.ledger = 0, Ledger()
+        self.script_line: str | None = None  # that of the latest call
         self._unlike: set[Hashable] = set()
         self._has_jumped = False
 
@@ -115,4 +116,5 @@ class Series:
     ) -> None:
         found = Finding(layer, 0, phase, reason, self.step, model=model, detail=detail, **fields)
         found.type = "" if layer else model
+        found.source = found.script_line = self.script_line
         self.ledger.add([found])

@@ -37,6 +37,7 @@ def add_finding(
         found = pair.finding(
             within[0].call, "forward", "quantised", side=1, detail=detail, format=bits.scheme
         )
+        found.quantised = {call.type: call.quantisation.format for call in calls if call.quantisation}
         found.confirmed = all(cut.limit.rel < math.inf for cut in within)
         found.layers, found.difference, found.tensor = layers, within[0].error, "its output"
         _add(ledger, found, pair)

@@ -96,7 +96,7 @@ class Capture:
         self.failed: tuple[str, list[tuple[int, ...]]] | None = None  # the layer that raised, its inputs
         self.sealed: dict[str, pieces.Run] = {}  # layers that run as one piece, unwatched
         self.most_calls = counting.MOST_CALLS
-        self.survives_failure = self.has_failed = False
+        self.survives_failure = self.has_failed = self.has_too_many_calls = False
         self.op_recorder: OpRecorder | None = None  # for a script's call, which only its ops can repeat
         self.running_line: Callable[[], str | None] = sources.caller  # of the user's code
         self.gradients = Gradients(self, keep_parameter_grads)
@@ -106,7 +106,7 @@ class Capture:
         self._suspended: Callable[[], AbstractContextManager[None]] = nullcontext
         self._families = subject.families
         # Cached for this pass only, since `forward` can be replaced.
-        self._definition: Callable[[type], str | None] = cache(sources.definition)
+        self._definition: Callable[[type, bool], str | None] = cache(sources.definition)
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, int]] = {}
         self._plain: dict[int, _Plain] = {}  # by the value's id
 
@@ -161,6 +161,8 @@ class Capture:
         self.skip(f"dropout in {layer or 'the model'}", _HIDDEN_DROPOUT)
 
     def around(self, name: str, layer: nn.Module, run: Callable[..., Any], batch: Batch) -> Any:
+        if self.has_failed:
+            return self._run(name, run, batch)
         position, inputs, versions = -1, Leaves(), {}
         with self.own_work():
             skeleton, inputs = trees.split(batch, trees.map_batch)
@@ -169,7 +171,9 @@ class Capture:
                     name,
                     "its inputs are nested or transformed tensors; it was compared as part of its parent",
                 )
-            elif not self.has_failed:
+            elif self.survives_failure and len(self.plans) >= self.most_calls:
+                self.has_failed = self.has_too_many_calls = True
+            else:
                 position = self._enter(name, layer, batch, skeleton, inputs)
                 versions = {path: (tensor, self.writes.version(tensor)) for path, tensor in inputs}
         if position < 0:
@@ -260,7 +264,7 @@ class Capture:
             training=layer.training,
             builtin=internals.own_class(layer).__module__.startswith("torch.nn.modules"),
             arguments=plain_arguments(vars(layer), *batch),
-            source=self._definition(type(layer)) or sources.caller(),
+            source=self._source_of(layer),
         )
         self.recording.padding = self.recording.padding or attention_masks.padding_of(layer, batch)
         call.signature = sources.parameter_names(layer) if parent < 0 else ()
@@ -278,6 +282,11 @@ class Capture:
         self.stack.append(position)
         self.gradients.now_running(position)
         return position
+
+    def _source_of(self, layer: nn.Module) -> str | None:
+        """Under a script, a line of the user's own says more than one of a library."""
+        own = self.recording.script_line and (self._definition(type(layer), True) or sources.own_line())
+        return own or self._definition(type(layer), False) or sources.caller()
 
     def _exit(
         self,

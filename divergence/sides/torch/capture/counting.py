@@ -12,6 +12,9 @@ from divergence.sides.torch.capture.boundaries import intercepted
 from divergence.sides.torch.trees import Batch
 
 MOST_CALLS = 100_000
+MOST_CALLS_OF_A_SCRIPT = (
+    20_000  # unless --steps asks for more. Its code runs once, so it cannot be counted first
+)
 COUNTED_FROM = 2_000  # a pass that gets this far is counted before it goes on
 
 
@@ -24,6 +27,11 @@ def too_many() -> DivergenceError:
         f"The model makes more than {MOST_CALLS:,} layer calls in one pass, which is the limit. "
         "Pass --depth N, so that deeper layers count as their parents' own code, or a shorter batch."
     )
+
+
+def why_not_recorded(limit: int) -> str:
+    more = f", or --steps N to record up to {MOST_CALLS:,}" if limit < MOST_CALLS else ""
+    return f"it makes over {limit:,} layer calls; pass --depth N to leave out the deeper layers{more}"
 
 
 def require_few_enough(layers: Mapping[str, nn.Module], run_model: Callable[[], Any]) -> None:

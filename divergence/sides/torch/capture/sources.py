@@ -11,6 +11,8 @@ from types import CodeType, FrameType
 
 import torch
 
+import divergence
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ENTRY = os.path.join(_OURS, "passes.py"), os.path.join(_OURS, "replay", "replay.py")
 _NOT_USERS = (
@@ -18,6 +20,10 @@ _NOT_USERS = (
     os.path.dirname(os.__file__) + os.sep + "contextlib",
     "<",
 )
+_NOT_OWN = (os.path.dirname(divergence.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep, *_NOT_USERS)
+
+
+_QUOTED = re.compile(r"""(?P<key>(?<=[\w)\]])\[['"]\w+['"]\])|(?P<quote>['"])(\\.|.)*?((?P=quote)|$)""")
 
 
 @cache
@@ -43,14 +49,37 @@ def caller() -> str | None:
     return None
 
 
+@cache
+def _is_own(file: str) -> bool:
+    """Whether it is part of the user's own project, and of no installed library."""
+    return "-packages" + os.sep not in file and not file.startswith(_NOT_OWN)
+
+
+def own_line() -> str | None:
+    """The innermost frame in the user's own project."""
+    frame: FrameType | None = inspect.currentframe()
+    while frame and not _is_own(frame.f_code.co_filename):
+        frame = frame.f_back
+    return _without_texts(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+@cache
+def _without_texts(file: str, number: int) -> str:
+    """A script's line may quote a prompt or a password. Only a key, as in `batch["ids"]`, is kept."""
+    text = linecache.getline(file, number).strip()
+    may_be_inside_a_text = '"""' in text or "'''" in text
+    text = "" if may_be_inside_a_text else _QUOTED.sub(lambda found: found["key"] or '"..."', text)
+    return f"{os.path.basename(file)}:{number}: {text.partition('#')[0][:120]}".rstrip(": ")
+
+
 def last_line_of(stack_trace: str) -> str | None:
     """The innermost line of the user's in a printed stack."""
     frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
     return next((_line(file, int(number)) for file, number in reversed(frames) if _is_users(file)), None)
 
 
-def definition(kind: type) -> str | None:
-    """Where a user's own layer defines `forward`: the line of its `def`, inside any decorators."""
+def definition(kind: type, only_own: bool = False) -> str | None:
+    """Where a layer defines `forward`: the line of its `def`, inside any decorators. Never one of torch's."""
     forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
     enclosed = (
         inspect.getclosurevars(forward).nonlocals.values()
@@ -59,7 +88,7 @@ def definition(kind: type) -> str | None:
     )
     forward = next((f for f in enclosed if getattr(f, "__name__", None) == "forward"), forward)
     code: CodeType | None = getattr(inspect.unwrap(forward), "__code__", None)
-    return _definition_line(code) if code and _is_users(code.co_filename) else None
+    return _definition_line(code) if code and (_is_own if only_own else _is_users)(code.co_filename) else None
 
 
 @cache

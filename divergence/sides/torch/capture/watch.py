@@ -97,6 +97,12 @@ class Watch(internals.Mode):
                     self._share_signs(position, op, result)
         return result
 
+    def note(self, function: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """For a function whose ops were not seen."""
+        call = self._capture.recording.calls[self._capture.stack[-1]]
+        self._before(call, function, args, kwargs)
+        self._after(call, function, args, result)
+
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ops = self._capture.op_recorder
         return ops.run_op(func, args, kwargs) if ops else func(*args, **kwargs)
@@ -128,6 +134,9 @@ class Watch(internals.Mode):
             dtype = coarsest([call.inner, tensors.dtype_name(tensor.dtype)])
             if dtype != call.inner and not _is_mask(tensor):
                 call.inner = dtype
+                call.under_autocast = (
+                    tensor.element_size() == 2 and op.is_aten and internals.was_under_autocast(tensor)
+                )
 
     def _note_storages(self, func: Any, op: Facts, args: Any, result: Any) -> None:
         if "empty" in op.name and isinstance(result, torch.Tensor) and result.numel():

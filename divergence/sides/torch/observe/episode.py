@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ from divergence.sides.placed import PlacingSink, as_declared
 from divergence.sides.sinks import Guide, Recorder, Sink
 from divergence.sides.state import Sketcher
 from divergence.sides.torch import distributed, environment, pieces, settings, tensors, trees, updates
+from divergence.sides.torch.capture import counting, sources, whole_functions
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.observe import rank
 from divergence.sides.torch.observe.models import Found, ObservedAnatomy, is_sealed
@@ -75,6 +77,7 @@ class Episode:
             keep_parameter_grads=True,
         )
         capture.survives_failure = True
+        capture.most_calls = counting.MOST_CALLS if wanted.steps else counting.MOST_CALLS_OF_A_SCRIPT
         is_sharded = any(map(distributed.is_dtensor, held))
         if self.is_full and not is_sharded:
             capture.op_recorder = OpRecorder(self._own, capture.is_watching, capture.fail)
@@ -87,6 +90,7 @@ class Episode:
         self._layers = pieces.outside(layers, capture.sealed)
         self.recording = capture.recording
         self.recording.model, self.recording.prefix = found.name, found.prefix
+        self.recording.script_line = sources.own_line()
         self.recording.grid = guesser.grid if guesser else rank.without_a_group()
         self.recording.is_sharded = is_sharded
         self.awaits_backward = self.is_replayable = False
@@ -142,25 +146,39 @@ class Episode:
     def run(self, call: Callable[[], Any]) -> Any:
         capture = self._capture
         try:
-            with capture.watching(self._layers):
+            with whole_functions.installed(capture), capture.watching(self._layers):
                 result = call()
         except BaseException as error:
             capture.skip("the rest of a call", f"the model raised {type(error).__name__}", essential=True)
             raise
         finally:
             with capture.own_work():
+                if capture.has_too_many_calls:
+                    self._keep_only_the_inputs()
                 self._describe_batch()
                 rank.note_sharded_uses(self.recording, self._own)
         with capture.own_work():
             outputs = [t for _, t in trees.split(result)[1] if t.requires_grad]
             outputs = [t for t in outputs if tensors.is_dense(t) or distributed.is_dtensor(t)]
-            self.awaits_backward = bool(outputs) and torch.is_grad_enabled()
+            self.awaits_backward = bool(outputs) and torch.is_grad_enabled() and not self.has_too_many_calls
             if capture.op_recorder:
                 capture.op_recorder.end_forward()
             capture.gradients.attach([get_gradient_edge(t) for t in outputs if self.awaits_backward])
         self.is_replayable = capture.op_recorder is not None and not capture.has_failed
         capture.let_go()
         return result
+
+    @property
+    def has_too_many_calls(self) -> bool:
+        return self._capture.has_too_many_calls
+
+    def _keep_only_the_inputs(self) -> None:
+        recording, capture = self.recording, self._capture
+        self._stop_watching_gradients()
+        recording.entries[:] = takewhile(lambda entry: entry.owner < 0, recording.entries)
+        recording.calls[:] = [replace(recording.calls[0], stop=len(recording.entries))]
+        recording.used_indices.clear()
+        capture.skip(f"the layers of {recording.model}", counting.why_not_recorded(capture.most_calls), True)
 
     def _describe_batch(self) -> None:
         recording = self.recording

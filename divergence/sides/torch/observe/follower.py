@@ -14,7 +14,7 @@ from divergence.numerics import summary, thresholds
 from divergence.sides import summaries
 from divergence.sides.summaries import Steps
 from divergence.sides.torch import tensors, trees, updates
-from divergence.sides.torch.capture import values
+from divergence.sides.torch.capture import sources, values
 from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import number
 from divergence.sides.torch.observe.models import Found
@@ -83,7 +83,7 @@ class Follower:
             self._continues(leaves),
             _of_tensors(leaves),
         )
-        call.fed_back = self._outputs.among(call.inputs)
+        call.fed_back, call.script_line = self._outputs.among(call.inputs), sources.own_line()
         call.weights_moved = max((sample.moved() for sample in self._samples.values()), default=0.0)
         self._latest = call
         self._differentiable = [weakref.ref(t) for _, t in leaves if t.requires_grad and t.is_leaf]

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from divergence.sides.torch import distributed, internals, tensors, trees
+from divergence.sides.configuration import Settings
+from divergence.sides.torch import configurations, distributed, internals, tensors, trees
 from divergence.sides.torch.pieces import Compiled, calls_compiled_function, compiler_among, outside
 from divergence.sides.torch.quantised import has_subclass_weights, is_packed
 from divergence.sides.torch.subject import Anatomy, Cell
@@ -27,6 +28,8 @@ def alive(kind: type[T]) -> list[T]:
 
 
 def has_weights(module: nn.Module) -> bool:
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return False  # it is a weight, and reading that calls it
     packed = (is_packed(layer) or isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
     first = next(module.parameters(), None)
     is_offloaded = (
@@ -160,6 +163,17 @@ class Models:
         self.names: list[str] = []
         self._owners: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._kinds: Counter[str] = Counter()
+        self._settings: dict[str, dict[str, Settings]] = {}  # by the model's name
+
+    def configuration(self) -> dict[str, Settings]:
+        """As it is now. For a model that is gone, as it was at its first call."""
+        self._settings.update((name, configurations.of_model(owner)) for owner, name in self._owners.items())
+        found: dict[str, Settings] = {}
+        counts: Counter[str] = Counter()
+        for holder, settings in (item for own in self._settings.values() for item in own.items()):
+            counts[holder] += 1
+            found[f"{holder} {counts[holder]}" if counts[holder] > 1 else holder] = settings
+        return found
 
     def find(self, module: nn.Module, alone: bool) -> Found:
         """A module that was asked for by name stands `alone`, whatever holds it."""
@@ -169,6 +183,7 @@ class Models:
             self._kinds[kind] += 1
             self._owners[owner] = f"{kind} {self._kinds[kind]}" if self._kinds[kind] > 1 else kind
             self.names.append(self._owners[owner])
+            self._settings[self.names[-1]] = configurations.of_model(owner)
         prefix = next(name for name, layer in named(owner) if _inner(layer) is _inner(module))
         return Found(module, owner, prefix, self._owners[owner])
 

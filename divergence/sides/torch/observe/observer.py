@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -54,6 +55,7 @@ class Observer:
         self._updates: list[tuple[Episode, updates.Update]] = []
         self._optimizers, self._returns = Optimizers(), ReturnWatch()
         self._gaps: list[Unchecked] = []
+        self._too_long: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # they make too many calls to record
         self._is_described = self._is_resumed = self._has_stepped = self._has_ended = False
         self._backward_was_recorded = self._last_call_was_recorded = False
         self._launched_as = rank_and_size()
@@ -155,6 +157,8 @@ class Observer:
             result = (
                 episode.run(lambda: module(*args, **kwargs)) if episode else call(module, *args, **kwargs)
             )
+            if episode and episode.has_too_many_calls:
+                self._too_long.add(module)
             if followed:
                 with self.own_work():
                     self._follower.after_call(followed, result)
@@ -172,7 +176,7 @@ class Observer:
         key = numbering.next_call(module, with_gradients)
         # A call's backward pass may come a step later, as a generator's does after the discriminator's step.
         self._close(lambda episode: episode.key.step < numbering.step - episode.awaits_backward)
-        if key is None:
+        if key is None or module in self._too_long:
             return None
         found = self._models.find(module, alone=self._chosen is not None)
         shapes = tuple(tensor.shape for _, tensor in trees.split(given)[1] if not tensor.is_nested)
@@ -226,6 +230,8 @@ class Observer:
                 episode.add_step_gradients(are_final=not self._has_stepped)
         with self.own_work():
             self._close(lambda _: True)
+        with self.own_work():
+            self._receiver.configured(self._models.configuration())
         self._steps.flush()
         self._receiver.end(self._models.names, self._numbering.left, self._gaps, self._is_resumed)
 
@@ -274,11 +280,12 @@ class Observer:
                 self._open[-1].add_computed("the loss of a later backward pass", loss)
         elif self._numbering.step >= self._numbering.first:
             step = self._numbering.step
-            reason = (
-                "it went through no recorded call; if that is checkpointed, pass use_reentrant=False"
-                if self._last_call_was_recorded
-                else f"the script's first one follows a later call; record that with --step {step}"
-            )
+            if self._last_call_was_recorded:
+                reason = "it went through no recorded call; if that is checkpointed, pass use_reentrant=False"
+            elif step > self._numbering.first:
+                reason = f"the script's first one follows a later call; record that with --step {step}"
+            else:
+                reason = "it follows a call that could not be recorded by layer"
             self._gaps.append(Unchecked("the backward pass", reason, essential=True))
         self._backward_was_recorded |= self._numbering.step >= self._numbering.first
         for episode in reached:

@@ -38,7 +38,7 @@ class Step:
     results: Any = None  # nested as the function returns them
     written: list[Value] = field(default_factory=list)
     grad: bool = False
-    autocast: tuple[str, torch.dtype] | None = None  # device type and dtype. An op is recorded below autocast
+    autocast: tuple[str, torch.dtype] | None = None  # device type and dtype. Most ops run below autocast
     source: str | None = None  # the line of the user's code
     obstacle: str | None = None  # why it cannot be replayed
     is_always_needed: bool = False  # even if nothing reads its results

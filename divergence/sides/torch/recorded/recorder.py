@@ -119,15 +119,19 @@ class OpRecorder:
         def run(*args: Any, **kwargs: Any) -> Any:
             if not self._is_watching() or internals.transforms_are_active():
                 return function(*args, **kwargs)
-            count, self._is_in_one_step = len(self._events), True
-            try:
-                result = self._writer.run_function(self.scope, function, args, kwargs)
-            finally:
-                self._is_in_one_step = False
-            self._complete(count)
-            return result
+            return self.run_function(function, args, kwargs)
 
         return run
+
+    def run_function(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record one of torch's functions as one step."""
+        count, self._is_in_one_step = len(self._events), True
+        try:
+            result = self._writer.run_function(self.scope, function, args, kwargs)
+        finally:
+            self._is_in_one_step = False
+        self._complete(count)
+        return result
 
     def _noted(self, way_out: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(way_out)

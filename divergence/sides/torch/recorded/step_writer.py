@@ -83,6 +83,8 @@ class StepWriter:
             return None  # of a large table, only the part that is used gets copied
         step = self._step(scope, op, args, kwargs)
         step.obstacle = obstacle_of(op) or step.obstacle
+        if internals.is_made_of_ops(op) and (first := next(tensors_in(args), None)) is not None:
+            step.autocast = autocast_for(first.device.type)
         written = about.written(args, kwargs) + about.written_undeclared(args, kwargs)
         step.written = [self._known.used(tensor, scope) for tensor in written]
         if about.name.startswith("as_strided") and tensors.is_dense(args[0]):

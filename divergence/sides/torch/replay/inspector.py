@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import MOVES, Facts, facts, map_tensors, map_values, tensors_in
 from divergence.sides.torch.replay.arithmetic import CpuKernels
 from divergence.sides.torch.replay.op_checks import (
+    Given,
     OpCheck,
     copied,
     differences,
@@ -87,6 +89,7 @@ class Inspector(internals.Mode):
             elif operands:
                 with CpuKernels():
                     found = OpCheck(func, given, results).judge(found, self._thorough)
+                found = replace(found, overlap=_harmful_overlap(func, (args, kwargs), given, found))
             found = replace(found, merged=self._merged_dtype(operands))
             if phase == "forward" and not self._rerun and merges_values(op, given, result):
                 self._merged.append(result)
@@ -126,6 +129,24 @@ def plain_argument(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return {"torch": str(value).removeprefix("torch.")}
+
+
+def _harmful_overlap(func: Any, original: Given, copies: Given, found: Op) -> tuple[int, int] | None:
+    """For a wrong op that is right on separate copies: its target, and an operand in the same memory."""
+    operands, written = list(tensors_in(original)), facts(func).written(*original)
+    pairs = [
+        (target, source)
+        for (target, a), (source, b) in permutations(enumerate(operands) if found.limit else (), 2)
+        if any(a is each for each in written)
+        and a is not b
+        and (storage(a), a.dtype) == (storage(b), b.dtype)
+    ]
+    if not pairs:
+        return None
+    apart = OpCheck(func, copies, run(func, *map_tensors(copies, copied))).judge(
+        Op(found.name, found.phase), False
+    )
+    return None if apart.limit else pairs[0]
 
 
 def _varying(found: Op, results: list[torch.Tensor], again: list[list[torch.Tensor]]) -> Op:
