@@ -280,6 +280,7 @@ def test_a_weight_that_autocast_cast_for_an_earlier_call_still_gets_its_gradient
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_miscompile_is_found_without_tracing_the_model_again(tmp_path, phase):
+    torch.compiler.reset()  # earlier tests count against its limit on compilations
     model, x = builds.encoder(depth=2)
     model.blocks[1].act.register_forward_hook(lambda *_: logged("hook"))
     result, _ = record(tmp_path / "a.h5", torch.compile(model, backend=f"wrong_{phase}"), x)

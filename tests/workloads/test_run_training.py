@@ -57,7 +57,6 @@ def test_a_healthy_training_is_quiet_and_counted_in_optimizer_steps(tmp_path, op
     [
         ({"clip": 0.2}, 0, "clipping threshold"),
         ({"decay": 1.0}, 1, "lr is 0.005 on side 0 and 0.01 on side 1"),
-        ({"scale": 2.0**10}, 0, "scaled by 1 on side 0 and by 1024"),
     ],
 )
 def test_another_setting_of_the_loop_is_named(tmp_path, changed, step, words):
@@ -66,6 +65,11 @@ def test_another_setting_of_the_loop_is_named(tmp_path, changed, step, words):
     )
     assert places(result) == [(step, "optimizer", "code")]
     assert words in result.findings[0].detail and result.findings[0].confirmed
+
+
+def test_a_loss_scale_that_is_undone_is_no_finding(tmp_path):
+    a, b = Training().record(tmp_path / "a.h5"), Training(scale=2.0**10).record(tmp_path / "b.h5")
+    assert divergence.diff(a, b).exit_status == 0
 
 
 def test_a_threshold_that_no_gradient_reaches_is_no_finding(tmp_path):
