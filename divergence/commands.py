@@ -12,7 +12,7 @@ from divergence.errors import DivergenceError
 from divergence.report.privacy.command_lines import words_of
 from divergence.report.privacy.scrubber import Scrubber
 from divergence.report.privacy.storing import ScrubbingWriter, for_storing
-from divergence.sides import observed
+from divergence.sides import dumps, observed
 from divergence.sides.launch import rank_and_size
 from divergence.sides.loading.formats import Format, identify
 from divergence.sides.opening import Runners
@@ -23,7 +23,7 @@ from divergence.terms import CAUSES
 from divergence.trace.files import check_writable, rank_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Result
-from divergence.workloads import against, check, compare, diff, observe, record, repeat, two_models
+from divergence.workloads import against, check, compare, diff, dump, observe, record, repeat, two_models
 from divergence.workloads.context import Context
 
 
@@ -96,6 +96,13 @@ def compare_models(
 
 def compare_against(request: Request, model: Source | Live, job: Job, side: SideSpec, path: Path) -> Result:
     own_batch = model.gives_batch if isinstance(model, Source) else model.batch is not None
+    if dumps.is_dump(path):
+        job = replace(job, backward=False)
+        with (
+            request.context(*dumps.files_of(path), *files_of(model, job)) as context,
+            Runners(model, job, context.writer, own_batch) as opened,
+        ):
+            return request.done(dump.compare(context, opened, side, path, own_batch))
     request = _with_words_of_traces(request, path)
     with request.context(path, *files_of(model, job)) as context, Trace(path) as trace:
         stored = StoredSide(trace, context.writer)

@@ -19,7 +19,7 @@ Reason = Literal[
     "backend", "rows", "padding", "cache", "unsaved_weights", "weights_vary", "label_map",
     "script_code", "script_inputs", "script_weights", "script_step", "stale_gradients", "optimizer_state",
     "optimizer_options", "update_kernel", "update_overflow",
-    "other_checkpoint", "other_function", "other_weights", "wrong_scales", "export",
+    "other_checkpoint", "other_function", "other_weights", "wrong_scales", "export", "lone_layer", "dump",
     "ranks_unreduced", "ranks_unreduced_gradient", "ranks_scaled", "ranks_scaled_gradient", "ranks_gradient",
     "ranks_narrow", "ranks_replicas", "ranks_replica_weights", "ranks_statistics", "ranks_loss",
     "ranks_clipping", "ranks_optimizer", "ranks_own_state", "ranks_statistic", "ranks_layout",
@@ -222,6 +222,12 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     "export": Meaning(
         "code", "Write this layer with ops that the exporter knows, or try the other exporter, and report it."
+    ),
+    "lone_layer": Meaning("code", "Add this layer to the model that lacks it, or take it out of the other."),
+    "dump": Meaning(
+        "code",
+        "Compare the other runtime's formula, options and weights for this layer with the model's. If it "
+        "computes in a narrower dtype than it saved, save the dump in that dtype.",
     ),
     # Ranks
     "ranks_unreduced": Meaning(

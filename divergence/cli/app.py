@@ -32,6 +32,7 @@ Devices or settings           compare model.pt --devices cpu,cuda
 Machines                      record there, then compare --against here
 Eager and compiled            compare model.pt --devices cpu,cpu+compile=on
 Exported, quantised, ported   compare model.pt model.onnx
+Another runtime's tensors     compare model.pt --against dump.npz
 Generated tokens              compare owner/model --text Hi --generate 64
 Your own scripts              run each, then diff
 One process and many ranks    torchrun ... -m divergence run, then diff
@@ -114,7 +115,11 @@ def compare(
         typer.Option(metavar="A,B", help=f"Two sides: cpu,cuda, or cpu,cpu for two models. {_SIDE}"),
     ] = None,
     against: Annotated[
-        Path | None, typer.Option(metavar="TRACE.h5", help="Compare with a trace from another machine.")
+        Path | None,
+        typer.Option(
+            metavar="TRACE.h5|DUMP",
+            help="Compare with a trace from another machine, or with the tensors that another runtime saved.",
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="SIDE", help="This machine's side for --against; cpu by default.")

@@ -89,6 +89,15 @@ class Gap(Enum):
     NO_GRADIENT = "nothing has a gradient; pass --no-backward"
     NO_LOSS_GRADIENT = "a light trace lacks the loss's gradient"
 
+    # Dumps
+    NOT_DUMPED = "no dumped tensor has its values; dump it, in the shape {shape} or any other layout"
+    NOTHING_MATCHES = (
+        "none has the values of any of the model's; give the model the same weights and, with --input, the "
+        "same batch, and dump the output of {first}"
+    )
+    DUMP_ENDS = "no dumped tensor has their values; dump the output of {next} next"
+    UNPAIRED_DUMP = "no layer of the model gives their values"
+
     # Generation
     LOGITS = "they are {error:.1e} apart, and no check of the layers explains that"
     LOGITS_SLIGHTLY = (

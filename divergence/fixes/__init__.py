@@ -74,6 +74,15 @@ def unquantised_lines(scheme: str, names: list[str], formats: Mapping[str, str])
     return [*kept, *torch_lines.quantising(scheme, formats)]
 
 
+def excluding_lines(nodes: list[str]) -> list[str]:
+    """The list for ONNX Runtime's quantiser."""
+    return [
+        "# Quantise the float file again, and pass this list.",
+        "nodes_to_exclude = []",
+        *_for_each(nodes, "nodes_to_exclude.append(name)"),
+    ]
+
+
 def python_lines(switch: str, device_type: str, backend: str | None = None) -> list[str]:
     """The lines for `tf32=off`, or for several settings joined by `+`.
 

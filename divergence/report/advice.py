@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from divergence.fixes import Fix, python_lines, unquantised_lines
+from divergence.fixes import Fix, excluding_lines, python_lines, unquantised_lines
 from divergence.reasons import MEANINGS
 from divergence.report import sides
 from divergence.report.text import listed, number, percent, unlabelled
 from divergence.spec import KERAS_BACKENDS
 from divergence.terms import OF_A_MODEL, SOUND_LENGTH
 from divergence.trace import traits
-from divergence.trace.result import ChangedSetting, Finding, Result
+from divergence.trace.result import ChangedSetting, Finding, Result, costliest
 from divergence.trace.schema import Experiment, SideInfo
 
 _UNCONFIRMED = (
     "Which side is right is not confirmed: check this by hand before you change kernels or report it."
 )
-_MOST_KEPT = 8
 # The most of the results' error that a fix may leave, and the same if it was seen to cure the layer itself.
 _BETTER, _BETTER_WITH_A_CURE = 0.5, 0.9
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
@@ -62,6 +61,8 @@ def _advice(result: Result, finding: Finding) -> str:
         return _UNCONFIRMED
     if finding.reason == "inputs" and (specific := _for_other_inputs(result, finding)):
         return specific
+    if finding.reason == "dump" and finding.stretch:
+        return f"To narrow it down, also dump the output of {listed(finding.stretch, 6)}."
     if finding.reason == "tie" and finding.confirmed:
         return f"Neither side is wrong. {meaning.advice}"
     if meaning.export_advice and result.header.sides and all(map(traits.is_export, result.header.sides)):
@@ -110,17 +111,19 @@ def is_quantisation(finding: Finding) -> bool:
 
 
 def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
-    """The fewest layers that make half of the error, whose squares add up as independent errors do."""
-    accept = MEANINGS["quantised"].advice
-    squares = {r.layer: r.effect**2 for r in result.ranking if r.layer in finding.layers and r.effect}
-    total, worst = sum(squares.values()), list[str]()
-    if not 0 < total < math.inf:
+    accept, shares = MEANINGS["quantised"].advice, costliest(result.ranking, finding.layers)
+    if (tried := finding.excluded) is not None:
+        text = f"Keeping {listed(tried.layers, 2)} in floating point"
+        figures = f"takes the output error from {_error(tried.before)} to {_error(tried.after)}"
+        if not tried.after < tried.before * _BETTER_WITH_A_CURE:
+            return Remedy(f"{text} does not help: it {figures}.", advice=accept)
+        lines = excluding_lines([unlabelled(name) for name in tried.layers])
+        return _offer(f"{text} {figures}", tuple(lines), None, accept)
+    if not shares:
         return Remedy("Keep the layers that matter in floating point.", advice=accept)
-    while sum(squares[name] for name in worst) < total / 2 and len(worst) < _MOST_KEPT:
-        worst.append(list(squares)[len(worst)])
-    share = percent(sum(squares[name] for name in worst) / total)
-    text = f"Keep {listed(worst, 2)} in floating point, for {share} of the squared error"
-    lines = unquantised_lines(str(finding.format), [unlabelled(name) for name in worst], finding.quantised)
+    share = percent(sum(shares.values()))
+    text = f"Keep {listed(list(shares), 2)} in floating point, for {share} of the squared error"
+    lines = unquantised_lines(str(finding.format), [unlabelled(name) for name in shares], finding.quantised)
     text += ". Start again from the float model" if lines else ""
     return _offer(text, tuple(lines), None, accept)
 

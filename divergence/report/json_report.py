@@ -123,6 +123,7 @@ def _finding(result: Result, position: int) -> _Object:
         "stage": finding.stage,
         "depends_on": finding.depends_on,
         "counterpart": finding.counterpart,
+        "stretch": finding.stretch,
         "emulated": wording.is_tf32(finding) and wording.tf32_name(result, finding) != "TF32",
         "type": finding.type,
         "source": finding.source,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,6 +25,15 @@ class Cost:
     # "outputs" (the worst of them), or "gradients" (the parameter gradient that gains most).
     # For two models it is "alone": `before` is then the outputs' error with no other difference.
     of: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Excluded:
+    """The nodes of a quantised ONNX file that were run in floating point, and the worst output's error."""
+
+    layers: list[str]
     before: float
     after: float
 
@@ -53,6 +64,8 @@ class Finding:
     pattern: Pattern | None = None
     op: Op | None = None
     counterpart: str | None = None  # with two models: the second one's layer or node
+    stretch: list[str] = field(default_factory=list)  # earlier layers with no counterpart, where it may lie
+    excluded: Excluded | None = None
     stage: str | None = None  # of a compiler or an export, that brings it
     graph: Graph | None = None  # the layer's ops, if it is wrong only when compiled
     experiments: list[Experiment] = field(default_factory=list)
@@ -132,6 +145,16 @@ class Ranked:
     layer: str
     own: float
     effect: float | None = None
+
+
+def costliest(ranking: list[Ranked], among: Collection[str], most: int = 8) -> dict[str, float]:
+    """The fewest layers that make half of the squared error, each with its share of that."""
+    squares = {each.layer: each.effect**2 for each in ranking if each.layer in among and each.effect}
+    total, shares = sum(squares.values()), dict[str, float]()
+    for layer in list(squares)[:most] if 0 < total < math.inf else ():
+        if sum(shares.values()) < 0.5:
+            shares[layer] = squares[layer] / total
+    return shares
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from divergence.numerics.formats import Array
+from divergence.numerics.layouts import Layout
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.numerics.padding import Padding
@@ -28,6 +29,7 @@ UNLISTED = "unlisted"  # in `Call.ops`, stands for code whose ops cannot be seen
 COLLECTIVE = "collective"  # stands in `Call.ops` for any op of torch.distributed
 OWN_KERNEL = "a kernel of its own"  # in `Call.ops`: it filled a tensor with no op, as Triton does
 OF_THE_LOSS: Phase = "optimizer"  # the `phase` of the model's own `Diagnosis` of the loss that follows it
+DUMP = "dump"  # the `spec` of a side that is only some tensors which another runtime saved
 # Optimizer options with no say in the result.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
@@ -106,6 +108,7 @@ class Entry:
     point: int | None = None  # entries with one point share one gradient
     own_error: Difference | None = stored_as("own")  # guided recordings: against the leading side
     partner: int | None = None  # with two models: the position in the first one's entries of the same tensor
+    layout: Layout | None = None  # from that partner to this tensor, if their elements are in other orders
     check: Check | None = None
     control: Limit | None = None  # how far rounding noise in the whole pass moved it
     unsaved: bool = False  # state that a state_dict leaves out
@@ -203,10 +206,11 @@ class Inner:
 
 @dataclass(frozen=True)
 class Quantisation:
-    scheme: str  # torch.ao's "dynamic" or "static", "torchao", or "onnx"
+    scheme: str  # torch.ao's "dynamic" or "static", "torchao", "onnx" or "static onnx"
     format: str  # of its weights: "int8"
     weight_bits: int  # those of an even grid that loses as much
     input_bits: int | None = None
+    layer: str | None = None  # in an ONNX file: the name of the node that was quantised
 
 
 ON_QUANTISED_TENSORS = Quantisation("static tensors", "int8", 8, 7)  # plain code that takes or makes them

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from divergence.terms import Slot, picking_op
 from divergence.trace.schema import (
     COMPILED,
+    DUMP,
     NESTED,
     OWN_KERNEL,
     READS_NUMBER,
@@ -164,8 +165,12 @@ def is_export(side: SideInfo) -> bool:
     return side.backend == "onnxruntime"
 
 
+def is_dump(side: SideInfo) -> bool:
+    return side.spec == DUMP
+
+
 def is_quantised_export(call: Call) -> bool:
-    return call.quantisation is not None and call.quantisation.scheme == "onnx"
+    return call.quantisation is not None and call.quantisation.scheme.endswith("onnx")
 
 
 def compiler_backend(side: SideInfo) -> tuple[str, str]:

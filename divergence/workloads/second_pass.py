@@ -5,31 +5,67 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from divergence.diagnosis.align.by_value import paired_outputs
-from divergence.diagnosis.pair import same
+from divergence.diagnosis.align.by_value import in_the_shape_of, paired_outputs
+from divergence.diagnosis.pair import Pair, same
 from divergence.errors import DivergenceError
-from divergence.numerics.formats import format_of
+from divergence.numerics import layouts
+from divergence.numerics.formats import coarsest, format_of
+from divergence.numerics.limits import output_limit
 from divergence.sides.base import Pass, Side
 from divergence.sides.live import LiveSide
+from divergence.sides.matching import Pairing, candidates
 from divergence.trace.schema import Entry, Recording, Store, flat_structure
+from divergence.workloads import batch_layouts
 
 
 def run(side: Side, first: Pass, store: Store) -> Pass:
     """If no form of the batch runs, the error is that of the batch as it is."""
     if not isinstance(side, LiveSide):
         return side.run(0, None)
-    failures = []
-    for batch in _forms(first, side.info.dtype, store):
+    forms, failures = list(_forms(first, side.info.dtype, store)), []
+    batch = second = None
+    for batch in forms:
         try:
             second = side.run(0, batch)
+            break
         except DivergenceError as error:
             failures.append(error)
-            continue
-        if (source := _with_shared_values(batch, first.recording, second.recording)) is not None:
-            second = side.run(0, source)
-        second.recording.notes += batch.notes
-        return second
-    raise failures[0]
+    if second is None or not _are_alike(first.recording, second.recording, store):
+        batch = _in_the_best_layout(side, first, [batch] if batch and second else forms, store)
+        if batch is None:
+            raise failures[0]
+        second = side.run(0, batch)
+    assert batch is not None
+    if (source := _with_shared_values(batch, first.recording, second.recording, store)) is not None:
+        second = side.run(0, source)
+    second.recording.notes += batch.notes
+    return second
+
+
+def _are_alike(first: Recording, second: Recording, store: Store) -> bool:
+    pair = Pair(first, second, store)
+    outputs = (
+        (a.tensor, in_the_shape_of(a.tensor, b.tensor, store)) for a, b in paired_outputs(first, second)
+    )
+    return all(
+        (d := pair.between(a, b)) and d.gap <= output_limit(coarsest([a.dtype, b.dtype])) for a, b in outputs
+    )
+
+
+def _in_the_best_layout(
+    side: LiveSide, first: Pass, forms: list[Recording], store: Store
+) -> Recording | None:
+    """A model that takes time first runs on any batch, so only the values tell what it is meant to get."""
+    entries, own, batches = first.recording.entries, side.batch(0), list(forms)
+    for form in forms:
+        for batch, how in batch_layouts.in_other_layouts(form, own, store):
+            batches.append(replace(batch, notes=[*form.notes, f"Side 1 was given the batch {how}."]))
+    if len(batches) == 1:
+        return batches[0]
+    known = candidates(entries, store)
+    reach = dict.fromkeys(known, output_limit(coarsest([first.noise_dtype, side.info.noise_dtype])))
+    found = batch_layouts.best(side.runner, batches, Pairing(entries, known, reach))
+    return found[0] if found else None
 
 
 def upstream_in_common(first: Recording, second: Recording) -> Recording | None:
@@ -82,14 +118,33 @@ def _cast(entry: Entry, dtype: str, store: Store) -> Entry:
     return replace(entry, tensor=replace(cast, strides=entry.tensor.strides, offset=entry.tensor.offset))
 
 
-def _with_shared_values(batch: Recording, first: Recording, second: Recording) -> Recording | None:
+def _with_shared_values(
+    batch: Recording, first: Recording, second: Recording, store: Store
+) -> Recording | None:
     """The first model's upstream gradients and draws under the second's names. None if it had them."""
-    names = {a.path: b.path for a, b in paired_outputs(first, second)}
-    upstream = [replace(e, path=names.get(e.path, e.path)) for e in first.role("upstream")]
+    outputs = {a.path: (a, b) for a, b in paired_outputs(first, second)}
+    upstream = [
+        _for_the_second(e, *outputs[e.path], store) if e.path in outputs else e
+        for e in first.role("upstream")
+    ]
     draws = first.role("draw"), second.role("draw")
     in_step = [e.tensor.shape for e in draws[0]] == [e.tensor.shape for e in draws[1]]
     shared = [replace(own, tensor=given.tensor) for given, own in zip(*draws) if in_step]
-    has_upstream = {e.path for e in second.role("upstream")} == {e.path for e in first.role("upstream")}
+    has_upstream = {e.path for e in second.role("upstream")} == {
+        e.path for e in upstream
+    } and upstream == first.role("upstream")
     if has_upstream and all(same(given.tensor, own.tensor) for given, own in zip(shared, draws[1])):
         return None
     return replace(batch, entries=[*batch.entries, *upstream, *shared])
+
+
+def _for_the_second(gradient: Entry, a: Entry, b: Entry, store: Store) -> Entry:
+    """The gradient of the output `a`, under the name of `b` and in its layout."""
+    shapes = a.tensor.shape, b.tensor.shape
+    if a.tensor.size != b.tensor.size or not (a.tensor.ref and gradient.tensor.ref):
+        return replace(gradient, path=b.path)
+    layout = layouts.closest(store.get(a.tensor), store.get(b.tensor), layouts.between(*shapes))
+    if layout is None and shapes[0] == shapes[1]:
+        return replace(gradient, path=b.path)
+    values = layouts.arranged(store.get(gradient.tensor), shapes[1], layout)
+    return replace(gradient, path=b.path, tensor=store.put(values, "upstream"))

@@ -1,32 +1,27 @@
-"""Pairs the tensors of two models, and finds the places where their values part for good.
-
-Tensors that have the same values are pairs. One that differs may only be another way to the same result, as
-before a folded batch norm. It is a *cut* only if, given the first model's values there, the second one comes
-back into line.
-"""
+"""Pairs the tensors of two models that have the same values, in whatever layout."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from divergence.diagnosis.index import listed
-from divergence.diagnosis.pair import Pair
+from divergence.diagnosis.pair import Pair, same
 from divergence.errors import DivergenceError
-from divergence.numerics import sketch, thresholds
+from divergence.numerics import layouts, sketch, thresholds
 from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit
+from divergence.numerics.padding import Padding
 from divergence.sides.base import Pass
-from divergence.sides.matching import Pairing, is_boundary
+from divergence.sides.matching import Pairing, can_be_told_by_values, candidates, is_boundary
 from divergence.terms import Slot
 from divergence.trace import traits
-from divergence.trace.schema import Call, Entry, Recording, Store
+from divergence.trace.schema import Call, Entry, Recording, Store, Stored
 
 _MOST_WRAPPERS = 5
-MOST_CUTS, _MOST_TRIALS = 128, 24  # each trial is a pass of the second model
-_ALIKE = 0.7  # unrelated tensors are about 1.4 apart
+ALIKE = 0.7  # unrelated tensors are about 1.4 apart
 
 
 def first_holder(recording: Recording, place: int) -> int:
@@ -37,6 +32,45 @@ def first_holder(recording: Recording, place: int) -> int:
 def source_of(recording: Recording) -> Recording:
     """What it takes to run its forward pass again."""
     return Recording(entries=recording.role("batch", "draw"), structure=recording.structure)
+
+
+def run_with(
+    done: Pass, given: Mapping[Slot, Stored | None], padding: Padding | None, keeps: bool = False
+) -> Recording:
+    """A model's forward pass, with its tensors at these slots measured against others and replaced by them.
+
+    With `keeps`, what it made there is stored, also where it is given None.
+    """
+    assert done.runner is not None
+    entries = [Entry(*slot, tensor) for slot, tensor in given.items() if tensor]
+    forced = dict.fromkeys(given) | {entry.slot: place for place, entry in enumerate(entries)}
+    return done.runner.match(
+        source_of(done.recording), Pairing(entries, forced=forced, keeps=keeps, padding=padding)
+    )
+
+
+def rounding_reach(entry: Entry, dtype: str) -> float:
+    """How far the rounding of all that leads up to a tensor may take it."""
+    least = 2 * Limit.nominal(coarsest([dtype, entry.tensor.dtype])).rel
+    return max(least, entry.control.rel if entry.control else 0.0)
+
+
+def in_the_shape_of(first: Stored, second: Stored, store: Store) -> Stored:
+    """The second tensor in the first one's shape, and in whichever order of its axes is nearest to that."""
+    if second.shape == first.shape or second.size != first.size or not (first.ref and second.ref):
+        return second
+    values = store.get(second)
+    layout = layouts.closest(values, store.get(first), layouts.between(second.shape, first.shape))
+    return store.put(layouts.arranged(values, first.shape, layout), "output")
+
+
+def as_its_partner(entry: Entry, partner: Entry, tensor: Stored, store: Store) -> Stored:
+    """A tensor that is laid out like `entry`, such as its gradient, in the layout of the entry's partner."""
+    shape = partner.tensor.shape
+    if (tensor.shape == shape and not entry.layout) or tensor.size != partner.tensor.size or not tensor.ref:
+        return tensor
+    layout = entry.layout and entry.layout.reversed()
+    return store.put(layouts.arranged(store.get(tensor), shape, layout), "output")
 
 
 def _without_prefix(mine: list[Call], theirs: list[Call]) -> dict[str, str]:
@@ -69,6 +103,8 @@ class Match:
 
     recording: Recording
     forced: Mapping[Slot, int | None]
+    # Where it was the first model that was guided: what that made of the second's values, by its places.
+    guided: Mapping[int, Stored] = field(default_factory=dict)
 
     def pairs(self) -> Iterator[tuple[int, Entry]]:
         return ((entry.partner, entry) for entry in self.recording.entries if entry.partner is not None)
@@ -77,30 +113,38 @@ class Match:
         """The first model's tensors that the second one came to by itself."""
         return {place for place, entry in self.pairs() if entry.slot not in self.forced}
 
+    def holder_of(self, slot: Slot) -> Entry | None:
+        """The entry that first held the tensor at this slot. That one knows the partner."""
+        return self.recording.first_of(self._slots[slot]) if slot in self._slots else None
+
     def partner_of(self, slot: Slot) -> int | None:
-        place = next((n for n, entry in enumerate(self.recording.entries) if entry.slot == slot), None)
-        return None if place is None else self.recording.entries[first_holder(self.recording, place)].partner
+        holder = self.holder_of(slot)
+        return holder.partner if holder else None
+
+    @cached_property
+    def _slots(self) -> dict[Slot, Entry]:
+        return self.recording.slots()
 
 
 class LineUp:
     """The second side `is_guided` if it can follow the first. Otherwise only one cut shows."""
 
-    def __init__(self, passes: list[Pass], store: Store, progress: Callable[[str], None]) -> None:
-        self._passes, self._store, self._progress = passes, store, progress
+    def __init__(self, passes: list[Pass], store: Store) -> None:
+        self._passes, self._store = passes, store
         self.leader, self._other = passes[0].recording, passes[1].recording
-        self.is_guided = passes[1].runner is not None and passes[0].can_lead
+        can_follow = passes[1].runner is not None or traits.is_dump(passes[1].info)
+        self.is_guided = can_follow and passes[0].can_lead
         self._pair = Pair(self.leader, self._other, store)
         self._places = self._pair.sides[0].places
-        self._sketches = {
-            place: entry.tensor.sketch or sketch.sketch(store.get(entry.tensor))
-            for place, entry in enumerate(self.leader.entries)
-            if is_boundary(entry) and entry.alias_of is None and (entry.tensor.ref or entry.tensor.sketch)
-        }
+        self._padding = self.leader.padding
+        self.candidates = candidates(self.leader.entries, store, self._padding)
         self.dtype = coarsest([done.noise_dtype for done in passes]) or "float32"
-        self.reach = {place: self._reach_of(self.leader.entries[place]) for place in self._sketches}
+        self.reach = {place: self._reach_of(self.leader.entries[place]) for place in self.candidates}
         self.names = _without_prefix(self.leader.calls, self._other.calls)
         self.own_names = {theirs: mine for mine, theirs in self.names.items()}
         self.ends = {b.slot: self.place(a.slot) for a, b in paired_outputs(self.leader, self._other)}
+        own = self._pair.sides[1].entries
+        self._expected = {self._other.first_of(own[slot]).slot: place for slot, place in self.ends.items()}
 
     def place(self, slot: Slot) -> int:
         """Of the entry that first held one of the first model's tensors."""
@@ -114,8 +158,7 @@ class LineUp:
         return mine != theirs and any(entry.role == "draw" for entry in self.leader.entries[start:stop])
 
     def _reach_of(self, entry: Entry) -> float:
-        least = 2 * Limit.nominal(coarsest([self.dtype, entry.tensor.dtype])).rel
-        reach = max(least, entry.control.rel if entry.control else 0.0)
+        reach = rounding_reach(entry, self.dtype)
         return min(reach if self.is_guided else thresholds.CONTROL_MARGIN * reach, thresholds.GROSS)
 
     def run(self, forced: Mapping[Slot, int | None], keeps: bool = False) -> Match:
@@ -123,7 +166,9 @@ class LineUp:
             return self._from_free_passes(forced)
         runner = self._passes[1].runner
         assert runner is not None
-        pairing = Pairing(self.leader.entries, self._sketches, self.reach, forced, keeps)
+        pairing = Pairing(
+            self.leader.entries, self.candidates, self.reach, forced, keeps, self._expected, self._padding
+        )
         return Match(runner.match(source_of(self._other), pairing), forced)
 
     def _from_free_passes(self, forced: Mapping[Slot, int | None]) -> Match:
@@ -131,8 +176,13 @@ class LineUp:
         for entry in entries:
             if entry.slot in forced:
                 entry.partner, entry.alias_of = forced[entry.slot], None
-            elif is_boundary(entry) and entry.alias_of is None:
-                gaps = {place: self._estimate(place, entry) for place in self._sketches}
+            elif (
+                not can_be_told_by_values(entry.tensor)
+                and (place := self._expected.get(entry.slot)) is not None
+            ):
+                entry.partner = place if same(self.leader.entries[place].tensor, entry.tensor) else None
+            elif is_boundary(entry) and entry.alias_of is None and can_be_told_by_values(entry.tensor):
+                gaps = {place: self.estimate(place, entry) for place in self.candidates}
                 entry.partner = min(
                     (p for p in gaps if gaps[p] <= self.reach[p]), key=gaps.__getitem__, default=None
                 )
@@ -143,21 +193,26 @@ class LineUp:
                 )
         return Match(replace(self._other, entries=entries), forced)
 
-    def _estimate(self, place: int, entry: Entry) -> float:
+    def estimate(self, place: int, entry: Entry) -> float:
+        """How far one of the second model's tensors is from one of the first's, by their sketches."""
         theirs, mine = self.leader.entries[place].tensor, entry.tensor
         if theirs.size != mine.size or not (mine.ref or mine.sketch):
             return math.inf
         if mine.sketch is None:
-            mine = entry.tensor = replace(mine, sketch=sketch.sketch(self._store.get(mine)))
-        return sketch.estimate(
-            sketch.unpack(theirs.dtype, self._sketches[place]), self._pair.sketch(mine)
-        ).gap
+            values = self._padding.filled(self._store.get(mine)) if self._padding else self._store.get(mine)
+            mine = entry.tensor = replace(mine, sketch=sketch.sketch(values))
+        own = (self._padding and mine.unpadded) or mine.sketch
+        sketches = (
+            sketch.unpack(theirs.dtype, self.candidates[place].sketch),
+            sketch.unpack(mine.dtype, own or ""),
+        )
+        return sketch.estimate(*sketches).gap
 
     def open_ends(self, match: Match) -> list[Slot]:
         """The second model's outputs that have not come to the first's."""
-        return [slot for slot, place in self.ends.items() if not self._is_same(match.partner_of(slot), place)]
+        return [slot for slot, place in self.ends.items() if not self.is_same(match.partner_of(slot), place)]
 
-    def _is_same(self, partner: int | None, place: int) -> bool:
+    def is_same(self, partner: int | None, place: int) -> bool:
         """A tensor and its reshaped copy are one."""
         entries = self.leader.entries
         return partner is not None and entries[partner].tensor.checksum == entries[place].tensor.checksum
@@ -200,87 +255,3 @@ class LineUp:
                 f"--pair {word}: no layer {layer!r} gave an output. That model has: {some}."
             )
         return slots
-
-    def with_cuts(self, match: Match) -> Match:
-        """Add cuts until the outputs agree, or no more can be found."""
-        given = match.forced
-        for _ in range(MOST_CUTS if self.is_guided else 1):
-            if not self.open_ends(match) or (better := self._next_cut(match)) is None:
-                break
-            match = better
-        for slot in [slot for slot in match.forced if slot not in given] if self.is_guided else ():
-            fewer = replace(match, forced={s: place for s, place in match.forced.items() if s != slot})
-            trial = self._trial(fewer, {}) if len(match.forced) - len(given) > 1 else None
-            if trial and len(self.open_ends(trial)) <= len(self.open_ends(match)):
-                match = trial  # a later cut has made that one needless
-        return match
-
-    def _next_cut(self, match: Match) -> Match | None:
-        """Two branches may both differ, so a pair by name that does no harm is held while more are tried."""
-        held: dict[Slot, int | None] = {}
-        for slot, place, is_by_name in islice(self._candidates(match), _MOST_TRIALS):
-            self._progress("Looking for where the models part")
-            if (trial := self._trial(match, {**held, slot: place})) is None:
-                continue
-            if not self.is_guided or self._has_gained(match, trial):
-                for needless in list(held):
-                    fewer = {s: p for s, p in trial.forced.items() if s != needless}
-                    if (without := self._trial(match, fewer)) and self._has_gained(match, without):
-                        trial = without
-                return trial
-            held.update({slot: place} if is_by_name else {})
-        slot = self.open_ends(match)[0]
-        return None if slot in match.forced else self.run({**match.forced, slot: self.ends[slot]})
-
-    def _trial(self, match: Match, more: Mapping[Slot, int | None]) -> Match | None:
-        """With more pairs. None if the second model cannot take those values, or loses a pair by them."""
-        try:
-            trial = self.run({**match.forced, **more})
-        except DivergenceError:
-            return None
-        lost = match.found() - trial.found() - {*more.values(), *map(match.partner_of, more)}
-        return None if lost and self.is_guided else trial
-
-    def _has_gained(self, match: Match, trial: Match) -> bool:
-        given = [place for slot, place in trial.forced.items() if slot not in match.forced]
-        new = (p for p in trial.found() - match.found() if not any(self._is_same(g, p) for g in given))
-        return next(new, None) is not None or len(self.open_ends(trial)) < len(self.open_ends(match))
-
-    def _candidates(self, match: Match) -> Iterator[tuple[Slot, int, bool]]:
-        """For each tensor of the first model with no partner: those that may be it, and whether by name."""
-        entries = match.recording.entries
-        reached = {self.leader.entries[place].tensor.checksum for place, _ in match.pairs()}
-        lone = [p for p in self._sketches if self.leader.entries[p].tensor.checksum not in reached]
-        free = [e for e in entries if is_boundary(e) and e.alias_of is None and e.partner is None]
-        by_slot = {e.slot: e for e in entries if is_boundary(e)}
-        names: dict[int, list[Slot]] = {}
-        for place, entry in enumerate(self.leader.entries):
-            if entry.layer and (layer := self.names.get(entry.layer)):
-                names.setdefault(first_holder(self.leader, place), []).append(
-                    entry.slot._replace(layer=layer)
-                )
-        # What follows the last pair on both sides may be a pair however little alike it is.
-        last = max(((p, n) for n, e in enumerate(entries) if (p := e.partner) is not None), default=(-1, -1))
-        following = [e for e in entries[last[1] + 1 :] if is_boundary(e) and e.alias_of is None]
-        for entry in following[:1] if self.is_guided and last[0] >= 0 else ():
-            is_alike = entry.tensor.shape == self.leader.entries[last[0]].tensor.shape
-            if entry.role == "input" and is_alike and entry.slot not in match.forced:
-                yield entry.slot, last[0], False  # only the second model may have changed it
-        for place in lone:
-            shape = self.leader.entries[place].tensor.shape
-            if not self.is_guided and place < last[0]:
-                continue  # with no trial to tell, only what follows the last pair is taken to have parted
-            named = [by_slot[slot] for slot in names.get(place, []) if slot in by_slot][:1]
-            gaps = {number: self._estimate(place, entry) for number, entry in enumerate(free)}
-            alike = [
-                free[number] for number in sorted(gaps, key=gaps.__getitem__)[:1] if gaps[number] < _ALIKE
-            ]
-            after = (
-                [e for e in following if e.tensor.shape == shape][:2]
-                if place > last[0] and self.is_guided
-                else []
-            )
-            slots = (e.slot for e in (*named, *alike, *after) if e.tensor.size == math.prod(shape))
-            for slot in dict.fromkeys(slots):
-                if slot not in match.forced:
-                    yield slot, place, any(slot == entry.slot for entry in named)

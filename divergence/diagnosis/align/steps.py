@@ -17,6 +17,7 @@ from divergence.trace.schema import Stored
 from divergence.trace.summaries import CallSummary, LossSummary, StepSummary, UpdateSummary
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound=Hashable)
 
 
 def by_step(
@@ -31,8 +32,8 @@ def by_step(
         mine, theirs = next(a, None) if has_mine else mine, next(b, None) if has_theirs else theirs
 
 
-def grouped(items: Iterable[T], kind: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:
-    groups: dict[Hashable, list[T]] = {}
+def grouped(items: Iterable[T], kind: Callable[[T], Kind]) -> dict[Kind, list[T]]:
+    groups: dict[Kind, list[T]] = {}
     for item in items:
         groups.setdefault(kind(item), []).append(item)
     return groups

@@ -34,7 +34,7 @@ def optimisation_faults(
                 name(side, inner.layer), 0, "forward", "kernel", side=side, confirmed=True, detail=detail
             )
             finding.tensor, finding.difference, finding.limit = inner.tensor, inner.error, inner.limit
-            finding.stage, finding.counterpart = inner.stage, f"{inner.layer} ({inner.type})"
+            finding.stage, finding.counterpart = inner.stage, inner.layer
             found.append(replace(finding, experiments=[replace(e, side=side) for e in inner.experiments]))
     return found
 

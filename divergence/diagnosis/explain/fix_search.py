@@ -41,7 +41,7 @@ def add_fixes(
 
 def _cure(finding: Finding, passes: list[Pass]) -> tuple[int, str] | None:
     """The side and the switch to try. The experiments come with the cheapest to live with first."""
-    if finding.counterpart:
+    if finding.counterpart is not None:
         return None  # a runtime's own option, which no lines on the model can set
     if cures := [experiment for experiment in finding.experiments if experiment.fixed]:
         return cures[0].side, cures[0].switch

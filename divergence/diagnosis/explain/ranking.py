@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from divergence.diagnosis.align.by_value import source_of
+from divergence.diagnosis.align.by_value import as_its_partner, run_with
 from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass
-from divergence.sides.matching import Pairing
-from divergence.terms import Slot
 from divergence.trace.result import Ranked
-from divergence.trace.schema import Recording
+from divergence.trace.schema import Recording, Store
 
-MOST_MEASURED = 128  # each takes a pass of the first model
+# Each takes a pass of the first model. Faults must all be mended, so their order matters less.
+MOST_MEASURED, MOST_FAULTS_MEASURED = 128, 8
 
 
 def ranking(
-    first: Pass, guided: Recording | None, cuts: list[Cut], progress: Callable[[str], None]
+    first: Pass,
+    guided: Recording | None,
+    cuts: list[Cut],
+    are_checkpoints: bool,
+    store: Store,
+    progress: Callable[[str], None],
 ) -> list[Ranked]:
     """The first model runs with one layer's results taken from the second's `guided` pass."""
     layers: dict[str, list[Cut]] = {}
@@ -29,9 +33,13 @@ def ranking(
     own = {layer: max(cut.error.rel for cut in found) for layer, found in layers.items()}
     effects: dict[str, float | None] = dict.fromkeys(layers)
     if len(layers) > 1 and guided and first.runner:
-        for number, layer in enumerate(sorted(layers, key=lambda name: -own[name])[:MOST_MEASURED]):
-            progress(f"Measuring what each layer costs, {number + 1} of {min(len(layers), MOST_MEASURED)}")
-            effects[layer] = _effect(first, guided, layers[layer])
+        is_meant = are_checkpoints or any(cut.is_quantised for cut in cuts)
+        worst = sorted(layers, key=lambda name: -own[name])[
+            : MOST_MEASURED if is_meant else MOST_FAULTS_MEASURED
+        ]
+        for number, layer in enumerate(worst):
+            progress(f"Measuring what each layer costs, {number + 1} of {len(worst)}")
+            effects[layer] = _effect(first, layers[layer], store)
     ranked = [Ranked(layer, own[layer], effects[layer]) for layer in layers]
     return (
         sorted(ranked, key=lambda each: (each.effect is None, -(each.effect or 0.0), -each.own))
@@ -40,19 +48,19 @@ def ranking(
     )
 
 
-def _effect(done: Pass, kept: Recording, cuts: list[Cut]) -> float | None:
+def _effect(done: Pass, cuts: list[Cut], store: Store) -> float | None:
     """The largest relative error among the floating outputs."""
-    assert done.runner is not None
-    leader, made = done.recording, kept.slots()
-    outputs = [entry for entry in leader.outputs() if format_of(entry.tensor.dtype)]
-    given = [made[cut.entry.slot] for cut in cuts if cut.entry.slot in made]
-    forced: dict[Slot, int | None] = {entry.slot: len(given) + n for n, entry in enumerate(outputs)}
-    injected = {leader.entries[cut.place].slot: n for n, cut in enumerate(cuts) if cut.entry.slot in made}
-    try:
-        result = done.runner.match(
-            source_of(leader), Pairing([*given, *outputs], forced={**forced, **injected})
+    leader = done.recording
+    given = {
+        leader.entries[cut.place].slot: as_its_partner(
+            cut.entry, leader.entries[cut.place], cut.entry.tensor, store
         )
+        for cut in cuts
+    }
+    outputs = {entry.slot: entry.tensor for entry in leader.outputs() if format_of(entry.tensor.dtype)}
+    try:
+        result = run_with(done, {**outputs, **given}, leader.padding)
     except DivergenceError:
         return None
-    errors = [e.own_error.rel for e in result.outputs() if e.own_error and e.slot in forced]
+    errors = [e.own_error.rel for e in result.outputs() if e.own_error and e.slot in outputs]
     return max(errors, default=math.nan)

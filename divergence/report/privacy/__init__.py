@@ -17,7 +17,7 @@ from divergence.trace.result import Result
 from divergence.trace.schema import Header
 
 _LONGEST = 500  # cells of one string in the reports that people read
-_NAME_FIELDS = ("layer", "layers", "other", "counterpart")
+_NAME_FIELDS = ("layer", "layers", "other", "counterpart", "stretch")
 # The name in a description such as "model.pt (Net)", which may be one of two.
 _SAVED_MODEL = re.compile(r"(?:^|(?<= and ))((?:(?! and ).)+?)(?= \([\w .]+\)(?:$| and |\.))")
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

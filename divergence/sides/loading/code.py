@@ -21,7 +21,7 @@ from typing import Any
 
 from divergence.errors import DivergenceError, summary
 from divergence.sides.generators import seeded
-from divergence.sides.loading.formats import listed
+from divergence.sides.loading.formats import USE_A_DUMP, listed
 from divergence.sides.loading.frameworks import framework_of, framework_of_class, imported_class
 from divergence.sides.patching import patched
 from divergence.spec import Source
@@ -193,6 +193,10 @@ def build(reference: CodeReference, arguments: Mapping[str, Any]) -> Built:
     made = evaluate(reference, arguments)
     is_pair = isinstance(made, tuple | list) and len(made) == 2
     model, batch = made if is_pair else (made, None)
+    if any(kind.__module__.startswith(("flax.", "mlx.", "equinox.")) for kind in type(model).__mro__):
+        raise DivergenceError(
+            f"{reference} gives a Flax, Equinox or MLX module, which cannot be run here. {USE_A_DUMP}"
+        )
     if not framework_of(model):
         raise DivergenceError(
             f"{reference} gives {type(model).__name__}, not a model. Name an nn.Module or a Keras model, "

@@ -17,7 +17,11 @@ from divergence.trace.schema import FORMAT
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _COPY_AGAIN = "Copy or download it again."
-_FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json)"
+USE_A_DUMP = (
+    "Save some of its tensors, and compare the original model with those: "
+    "divergence compare MODEL --against DUMP (see docs/dumps.md)."
+)
+_FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json|gguf|xml)"
 
 
 class Format(enum.Enum):
@@ -106,7 +110,9 @@ def _stranger(head: bytes) -> str:
     if head.startswith(b"\x08\x01\x12"):
         return "is the graph of a SavedModel. Name the folder that holds it."
     if head.startswith(b"GGUF") or head[4:8] == b"TFL3":
-        return "is a GGUF or TFLite model, which cannot be run here. Name the original model."
+        return f"is a GGUF or TFLite model, which cannot be run here. {USE_A_DUMP}"
+    if re.match(rb"\s*(<\?xml[^>]*>\s*)?<net\b", head):
+        return f"is an OpenVINO model, which cannot be run here. {USE_A_DUMP}"
     return (
         "is in no known format. Name a file from torch.save, TorchScript, torch.export, safetensors, "
         "NumPy, Keras or ONNX, or code as file.py:name."

@@ -13,9 +13,10 @@ from onnx.reference import ReferenceEvaluator
 
 from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import DTYPES, Array, coarsest
+from divergence.numerics.padding import Padding
 from divergence.sides import host
 from divergence.sides.failures import raise_if_ours
-from divergence.sides.onnx import batches, graph, optimisation, runtime
+from divergence.sides.onnx import batches, graph, optimisation, quantised, runtime
 from divergence.sides.onnx.graph import Node
 from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Optimizer, Ran, Rerun, Run, Values
@@ -25,7 +26,6 @@ from divergence.spec import Job, SideSpec, Source, Switches, Training
 from divergence.terms import Slot
 from divergence.trace.schema import Call, Inner, Quantisation, SideInfo, Store, state_name
 
-_QUANTISED = ("Quantize", "Integer", "QLinear", "NBits")
 _DRAWING = ("Random", "Bernoulli", "Multinomial")
 _IN_PYTHON_LOOPS = (
     "MaxPool",
@@ -59,6 +59,8 @@ class OnnxProgram:
         self._inputs = [value for value in model.graph.input if value.name not in self._constants]
         self._nodes = self._without_constants()
         self.layers = ["", *self._nodes]
+        outputs = {value.name for value in model.graph.output}
+        self._quantised = quantised.Chains(self._nodes, self._constants, outputs).ends()
         self._drawing = [node for node in self._nodes.values() if node.op_type.startswith(_DRAWING)]
         self._slots: dict[str, Slot] = {}
         for layer, node in self._nodes.items():
@@ -73,11 +75,7 @@ class OnnxProgram:
         nodes: dict[str, Node] = {}
         for node in self._model.graph.node:
             is_fixed = all(name in self._constants for name in graph.operands(node))
-            if (
-                is_fixed
-                and not node.op_type.startswith(_DRAWING)
-                and not any(word in node.op_type for word in _QUANTISED)
-            ):
+            if is_fixed and not node.op_type.startswith(_DRAWING) and not quantised.is_quantised(node):
                 self._constants.update(self._explained_node(node, self._constants, SideSpec(), keep=False))
             else:
                 name = (node.name or node.output[0]).lstrip(
@@ -131,7 +129,11 @@ class OnnxProgram:
     ) -> dict[str, Any]:
         given = {name: values[name] for name in graph.operands(node)}
         outputs = [name for name in node.output if name]
-        key = id(node), side, *((getattr(v, "dtype", None), getattr(v, "ndim", None)) for v in given.values())
+        key = (
+            id(node),
+            side,
+            *((getattr(v, "dtype", None), getattr(v, "shape", None)) for v in given.values()),
+        )
         session = self._sessions.get(key)
         if session is None:
             session = runtime.session(
@@ -203,6 +205,8 @@ class OnnxProgram:
         tape.begin(Call("", 0, "graph"))
         inputs = batches.fitted(run.batch, self._inputs)
         values.update({name: value for name, (_, value) in inputs.items()})
+        if "attention_mask" in inputs and (mask := inputs["attention_mask"][1]).ndim == 2:
+            tape.recording.padding = Padding.of_mask(mask)
         for name, (path, _) in inputs.items():
             cross("input", path, name)
         if run.as_shipped:
@@ -215,7 +219,8 @@ class OnnxProgram:
             slots = {
                 name: self._slots.get(name) or Slot(layer, 0, "input", str(n)) for n, name in enumerate(names)
             }
-            tape.begin(_call(layer, node, [slot for slot in slots.values() if slot.role == "state"]))
+            weights = [slot for slot in slots.values() if slot.role == "state"]
+            tape.begin(_call(layer, node, weights, self._quantised.get(layer)))
             ran.plans.append(Plan(node, slots))
             given = {
                 name: cross("input", s.path, name) if s.role == "input" else values[name]
@@ -261,7 +266,7 @@ class OnnxProgram:
         }, {}
 
     def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
-        if any(word in node.op_type for node in self._nodes.values() for word in _QUANTISED):
+        if any(map(quantised.is_quantised, self._nodes.values())):
             return None  # fused, its integer kernels round in other places
         inputs = {name: value for name, (_, value) in batches.fitted(run.batch, self._inputs).items()}
         return optimisation.first_fault(self._model, self._nodes, plain, inputs, run.side)
@@ -283,10 +288,8 @@ def _plain(array: Array) -> np.ndarray:
     return np.ascontiguousarray(array.values()).reshape(array.shape)
 
 
-def _call(layer: str, node: Node, weights: list[Slot]) -> Call:
+def _call(layer: str, node: Node, weights: list[Slot], quantisation: Quantisation | None) -> Call:
     simple = (a for a in node.attribute if a.type in (a.INT, a.FLOAT, a.INTS) and len(a.ints) <= 8)
-    is_quantised = any(word in node.op_type for word in _QUANTISED)
-    bits = 4 if "NBits" in node.op_type else 8
     return Call(
         layer,
         0,
@@ -296,5 +299,5 @@ def _call(layer: str, node: Node, weights: list[Slot]) -> Call:
         ops=[node.op_type.lower().replace("maxpool", "max_pool")],
         uses=[state_name(slot.layer, slot.path) for slot in weights],
         source=graph.scope(node) and f"exported from {graph.scope(node)}",
-        quantisation=Quantisation("onnx", f"int{bits}", bits) if is_quantised else None,
+        quantisation=quantisation,
     )

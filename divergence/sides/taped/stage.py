@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from divergence.errors import ReplayError
 from divergence.numerics.formats import Array, format_of
 from divergence.sides.sinks import Guide
@@ -24,6 +26,17 @@ def in_dtype(values: Values, dtype: str | None) -> Values:
         else array
         for slot, array in values.items()
     }
+
+
+def on_a_grid(values: Values, weight_bits: int, input_bits: int | None) -> Values:
+    """Matrices and inputs as a quantiser with one scale for each tensor would leave them."""
+    found = dict(values)
+    for slot, array in values.items():
+        bits = {"state": weight_bits if array.data.ndim > 1 else None, "input": input_bits}.get(slot.role)
+        if bits and format_of(array.dtype) and (peak := np.abs(array.values()).max(initial=0)) > 0:
+            step = peak / (2 ** (bits - 1) - 1)
+            found[slot] = Array.rounded(np.round(array.values() / step) * step, array.dtype)
+    return found
 
 
 @dataclass
@@ -46,6 +59,7 @@ class Stage:
         is_cast = variant.reference or "dtype" in dict(variant.switches)
         given = self._operands(calls[position], children, backward)
         given = in_dtype(given, side.get("dtype") if is_cast else None)
+        given = on_a_grid(given, *variant.bits) if variant.bits else given
         run = partial(self._run, position, children, side, backward)
         if variant.noise is None:
             return run(given)

@@ -5,21 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from divergence.diagnosis.align.by_value import MOST_CUTS, LineUp, Match, first_holder, paired_outputs
+from divergence.diagnosis.align.by_value import (
+    LineUp,
+    Match,
+    as_its_partner,
+    first_holder,
+    in_the_shape_of,
+    paired_outputs,
+)
+from divergence.diagnosis.align.cut_search import MOST_CUTS, CutSearch
 from divergence.diagnosis.checks import coverage, float64, results
 from divergence.diagnosis.checks.results import ResultCheck
 from divergence.diagnosis.checks.tolerance import hold_to_tolerance
 from divergence.diagnosis.checks.two_models import quantised
+from divergence.diagnosis.checks.two_models.findings import Findings
 from divergence.diagnosis.checks.two_models.gradients import GradientPairs
 from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck, differs_beyond_a_cast
-from divergence.diagnosis.explain import ranking, rounding
+from divergence.diagnosis.explain import exclusion, ranking, rounding
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
-from divergence.numerics.formats import Array, coarsest
+from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import output_limit
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
@@ -46,10 +55,12 @@ class TwoModels:
     ) -> None:
         self._summary, self._passes, self._store, self._progress = summary, passes, store, progress
         self._a, self._b = passes[0].recording, passes[1].recording
-        self._line_up = LineUp(passes, store, progress)
+        self._line_up = LineUp(passes, store)
+        self._cuts = TensorPairCheck(self._line_up, passes, store)
+        self._is_dump = traits.is_dump(passes[1].info)
 
     def judge(self, asked: tuple[str, ...]) -> list[Finding]:
-        line_up, summary = self._line_up, self._summary
+        line_up, cuts = self._line_up, self._cuts
         self._progress("Lining the models up")
         batches = ([entry.tensor.checksum for entry in side.role("batch")] for side in (self._a, self._b))
         if not line_up.is_guided and sorted(next(batches)) != sorted(next(batches)):
@@ -62,14 +73,19 @@ class TwoModels:
         if line_up.is_guided:
             forced = {**self._by_name(reweighted), **forced}
             match = line_up.run(forced) if forced != match.forced else match
-        if not quantised.hides_its_layers(self._b, line_up.is_guided) and (
-            line_up.is_guided or not reweighted
-        ):
-            match = line_up.with_cuts(match)
-        cuts = TensorPairCheck(line_up, self._passes, self._store, reweighted)
+        if line_up.is_guided or not (reweighted or any(call.quantisation for call in self._b.calls)):
+            match = CutSearch(line_up, self._progress).run(match)
+        if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
+            self._summary.skip("the later layers", Gap.SEARCH_ENDED, count=MOST_CUTS)
         match = cuts.without_false_pairs(match)
         if line_up.is_guided and (faults := [cut for cut in cuts.judge(match) if not cut.is_rounding]):
             match = line_up.run({**match.forced, **{cut.entry.slot: cut.place for cut in faults}}, keeps=True)
+        return self.judge_pairs(match, asked, reweighted)
+
+    def judge_pairs(
+        self, match: Match, asked: tuple[str, ...], reweighted: dict[str, list[Entry]]
+    ) -> list[Finding]:
+        line_up, cuts, summary = self._line_up, self._cuts, self._summary
         pair, ledger = self._ledger(match)
         judged = cuts.judge(match)
         _enter(ledger, judged)
@@ -80,15 +96,17 @@ class TwoModels:
                 [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
             )
         )
+        guided = match.recording if line_up.is_guided and not self._is_dump else None
         ranked = ranking.ranking(
-            self._passes[0], match.recording if line_up.is_guided else None, judged, self._progress
+            self._passes[0], guided, judged, bool(reweighted), self._store, self._progress
         )
-        findings, summary.result.ranking = cuts.findings(judged, ranked), ranked
-        ledger.add(findings)
+        summary.result.ranking = ranked
+        ledger.add(Findings(line_up, self._passes, match, self._store, reweighted).of(judged, ranked))
         ledger.add(self._other_dropout(pair))
-        quantised.add_finding(ledger, self._passes, judged, ranked, pair, bool(line_up.open_ends(match)))
-        if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
-            ledger.skip("the later layers", Gap.SEARCH_ENDED, count=MOST_CUTS)
+        excluded = exclusion.measured(self._passes, match, judged, ranked)
+        quantised.add_finding(
+            ledger, self._passes, judged, ranked, pair, bool(line_up.open_ends(match)), excluded
+        )
         if not line_up.is_guided:
             ledger.note(_UNGUIDED)
         self._settle(pair, ledger, match)
@@ -131,31 +149,33 @@ class TwoModels:
     def _ledger(self, match: Match) -> tuple[Pair, Ledger]:
         """Both free passes under the first model's names, with only the tensors that have a partner."""
         free, shipped = self._b.slots(), self._b.as_shipped().slots()
-        partners = {
-            place: free[entry.slot] for place, entry in reversed(list(match.pairs())) if entry.slot in free
-        }
+        partners = {place: entry for place, entry in reversed(list(match.pairs())) if entry.slot in free}
         by_slot = {a.slot: b for a, b in paired_outputs(self._a, self._b)}
         for entry in (entry for entry in self._a.role("output") if entry.slot.is_written_state):
             other = free.get(entry.slot._replace(layer=self._line_up.names.get(entry.layer, "")))
             by_slot.update({entry.slot: other} if other and other.tensor.shape == entry.tensor.shape else {})
         entries = []
         for place, entry in enumerate(self._a.entries):
-            other = by_slot.get(entry.slot) or (
-                partners.get(first_holder(self._a, place)) if is_boundary(entry) else None
-            )
-            if other and (other.tensor.shape == entry.tensor.shape or entry.slot in by_slot):
-                tensor = self._shaped_like(entry, other.tensor)
+            partner = partners.get(first_holder(self._a, place)) if is_boundary(entry) else None
+            if other := by_slot.get(entry.slot):
+                tensor = self._as_output(match, entry, other.slot, other.tensor)
                 entries.append((entry, replace(entry, tensor=tensor, control=other.control)))
+            elif partner:
+                tensor = as_its_partner(partner, entry, free[partner.slot].tensor, self._store)
+                if tensor.shape == entry.tensor.shape:
+                    entries.append((entry, replace(entry, tensor=tensor, control=free[partner.slot].control)))
         mine, theirs = (
             [replace(both[side], alias_of=None if both[0].alias_of is None else 0) for both in entries]
             for side in (0, 1)
         )
-        for own, other in self._real_outputs(shipped):
+        for own, other in self._real_outputs(match, shipped):
             mine.append(own)
             theirs.append(other)
         first = replace(self._a, entries=mine, backward=False, used_indices=[])
         calls = [replace(c, inner=coarsest([c.inner or c.dtype, self._line_up.dtype])) for c in first.calls]
-        second = replace(self._b, calls=calls, entries=theirs, backward=False, used_indices=[])
+        second = replace(
+            self._b, calls=calls, entries=theirs, backward=False, used_indices=[], padding=first.padding
+        )
         pair = Pair(first, second, self._store, tolerance=self._summary.tolerance)
         compared = {entry.slot.call_key for entry in mine if entry.role == "output"}
         compared |= {self._a.calls[entry.owner].key for entry in mine if entry.is_own_work}
@@ -166,7 +186,7 @@ class TwoModels:
         self._enter_lone_outputs(ledger)
         return pair, ledger
 
-    def _real_outputs(self, shipped: dict[Slot, Entry]) -> Iterator[tuple[Entry, Entry]]:
+    def _real_outputs(self, match: Match, shipped: dict[Slot, Entry]) -> Iterator[tuple[Entry, Entry]]:
         """Each pair of outputs as the models give them with nothing attached, with gradients and without."""
         own = self._a.as_shipped().slots()
         for a, b in paired_outputs(self._a, self._b):
@@ -180,21 +200,25 @@ class TwoModels:
             for role, (mine, theirs) in both.items():
                 if mine and theirs:
                     slot = a.slot.with_role(role)
-                    yield Entry(*slot, mine.tensor), Entry(*slot, self._shaped_like(a, theirs.tensor))
+                    yield (
+                        Entry(*slot, mine.tensor),
+                        Entry(*slot, self._as_output(match, a, b.slot, theirs.tensor)),
+                    )
 
     def _enter_lone_outputs(self, ledger: Ledger) -> None:
         pairs = paired_outputs(self._a, self._b)
         for side, recording in enumerate((self._a, self._b)):
             lone = [entry for entry in recording.outputs() if all(both[side] is not entry for both in pairs)]
             for entry in lone:
-                ledger.skip(f"side {side}'s output {entry.path}", self._gap_of_a_lone_output(entry))
+                what = f"side {side}'s output {entry.path}".strip()
+                ledger.skip(what, self._gap_of_a_lone_output(entry), shape=list(entry.tensor.shape))
 
     def _gap_of_a_lone_output(self, entry: Entry) -> Gap:
         if entry.slot.is_carried:
             return Gap.LONE_CACHE
         if entry.path.startswith(ADDED_LOSS) and not self._summary.result.header.train:
             return Gap.LONE_ADDED_LOSS
-        return Gap.LONE_OUTPUT
+        return Gap.NOT_DUMPED if self._is_dump else Gap.LONE_OUTPUT
 
     def _other_dropout(self, pair: Pair) -> list[Finding]:
         """Dropout is set to zero for both models, so only its rates show whether they would drop alike."""
@@ -219,16 +243,17 @@ class TwoModels:
         detail = f"the dropout rate is {a:g} on side 0 and {b:g} on side 1"
         return [pair.finding(call, "setup", "code", detail=detail, confirmed=len(mine) == len(theirs))]
 
-    def _shaped_like(self, entry: Entry, other: Stored) -> Stored:
-        """The same elements in the same order are the same output, as when an export adds an axis of one."""
-        if other.shape == entry.tensor.shape or other.size != entry.tensor.size or not other.ref:
-            return other
-        values = self._store.get(other)
-        return self._store.put(Array(values.dtype, values.data.reshape(entry.tensor.shape)), entry.role)
+    def _as_output(self, match: Match, first: Entry, slot: Slot, tensor: Stored) -> Stored:
+        """One of the second model's outputs in the layout of the first's."""
+        holder = match.holder_of(slot)
+        if holder and holder.partner == self._line_up.place(first.slot):
+            return as_its_partner(holder, first, tensor, self._store)
+        return in_the_shape_of(first.tensor, tensor, self._store)
 
     def _settle(self, pair: Pair, ledger: Ledger, match: Match) -> None:
-        coverage.require_numbers(pair, ledger)
-        if not pair.sides[1].recording.outputs():
+        if pair.sides[1].recording.outputs():
+            coverage.require_numbers(pair, ledger)
+        elif not (self._is_dump and self._a.outputs()):
             ledger.skip("the outputs", Gap.NO_OUTPUT)
         if ledger.lines_with(Gap.UNSHARED_DRAWS):
             return  # the results differ, and nothing can tell why

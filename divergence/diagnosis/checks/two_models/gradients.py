@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from divergence.diagnosis.align.by_value import Match
+from divergence.diagnosis.align.by_value import Match, as_its_partner, in_the_shape_of
 from divergence.diagnosis.checks.coverage import BACKWARD
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import Index, listed
@@ -68,7 +68,7 @@ def _same_upstream(pair: Pair) -> bool:
     )
 
     def is_alike(a: Entry, b: Entry) -> bool:
-        difference = pair.between(a.tensor, b.tensor)
+        difference = pair.between(a.tensor, in_the_shape_of(a.tensor, b.tensor, pair.store))
         rounding = Limit.nominal(coarsest([a.tensor.dtype, b.tensor.dtype]))
         is_same_place = a.path == b.path or not (a.slot.is_effect or b.slot.is_effect)
         return is_same_place and difference is not None and difference.gap <= 2 * rounding.rel
@@ -110,7 +110,9 @@ class GradientPairs:
         ]
         for place, entry in match.pairs():
             mine, theirs = _total(self._a, a.entries[place]), _total(self._b, entry)
-            if mine and theirs and mine.tensor.shape == theirs.tensor.shape:
+            if mine and theirs and (mine.tensor.shape == theirs.tensor.shape or theirs.tensor.ref):
+                tensor = as_its_partner(entry, mine, theirs.tensor, store)
+                theirs = replace(theirs, tensor=tensor)
                 (self.ends if a.entries[place].owner < 0 else self._between).append((mine, theirs))
         self.ends = self.ends or self._between[:1]
 

@@ -11,19 +11,18 @@ from divergence.diagnosis.pair import Pair
 from divergence.numerics import thresholds
 from divergence.sides.base import Pass
 from divergence.terms import CallKey
-from divergence.trace import traits
-from divergence.trace.result import Finding, Ranked
-from divergence.trace.schema import ON_QUANTISED_TENSORS, Recording
-
-
-def hides_its_layers(recording: Recording, is_guided: bool) -> bool:
-    """Whether it is quantised, and what each layer adds cannot be told from what it inherits."""
-    quantised = [call for call in recording.calls if call.quantisation]
-    return any(map(traits.is_quantised_export, quantised)) or (bool(quantised) and not is_guided)
+from divergence.trace.result import Excluded, Finding, Ranked
+from divergence.trace.schema import ON_QUANTISED_TENSORS
 
 
 def add_finding(
-    ledger: Ledger, passes: list[Pass], cuts: list[Cut], ranked: list[Ranked], pair: Pair, is_open: bool
+    ledger: Ledger,
+    passes: list[Pass],
+    cuts: list[Cut],
+    ranked: list[Ranked],
+    pair: Pair,
+    is_open: bool,
+    excluded: Excluded | None,
 ) -> None:
     """It stands at the first such layer, and lists them with the costliest first."""
     calls = [c for c in passes[1].recording.calls if c.quantisation not in (None, ON_QUANTISED_TENSORS)]
@@ -38,6 +37,7 @@ def add_finding(
             within[0].call, "forward", "quantised", side=1, detail=detail, format=bits.scheme
         )
         found.quantised = {call.type: call.quantisation.format for call in calls if call.quantisation}
+        found.excluded = excluded
         found.confirmed = all(cut.limit.rel < math.inf for cut in within)
         found.layers, found.difference, found.tensor = layers, within[0].error, "its output"
         _add(ledger, found, pair)

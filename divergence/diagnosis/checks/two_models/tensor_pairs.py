@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from divergence.diagnosis.align.by_value import LineUp, Match
+from divergence.diagnosis.align.stretches import stretches
 from divergence.diagnosis.checks.noise_floor import NoiseFloor
-from divergence.diagnosis.explain.lookalike import describe_weights
-from divergence.diagnosis.index import Index, listed
 from divergence.diagnosis.pair import Pair, same
 from divergence.errors import ReplayError
 from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import IDENTICAL, Difference, measure
-from divergence.numerics.pattern import pattern
 from divergence.sides.base import Pass
 from divergence.sides.matching import is_boundary
 from divergence.spec import Variant
 from divergence.terms import CallKey
 from divergence.trace import traits
-from divergence.trace.result import Cost, Finding, Ranked
 from divergence.trace.schema import ON_QUANTISED_TENSORS, Call, Entry, Quantisation, Store, Stored
 
 _MOST_DOUBTS = 8  # each takes a pass of the second model
@@ -41,6 +38,10 @@ class Cut:
     is_rounding: bool
     is_drawn: bool = False  # it differs behind random draws, which the two models may use in other ways
     dtype: str | None = None  # whose rounding it may show
+    before: list[str] = field(
+        default_factory=list
+    )  # the first model's layers with no partner that lead to it
+    is_extra: bool = False  # the second model had come to that tensor already, and has changed it since
 
     @property
     def is_quantised(self) -> bool:
@@ -51,6 +52,10 @@ class Cut:
         """Code that is only handed quantised tensors shows the rounding of the layer before it."""
         is_handed = self.other.quantisation == ON_QUANTISED_TENSORS and self.is_within_its_bits
         return not (self.is_rounding or self.is_drawn or is_handed)
+
+    @property
+    def is_fault(self) -> bool:
+        return not (self.is_rounding or self.is_quantised)
 
     @property
     def is_static(self) -> bool:
@@ -79,25 +84,23 @@ def differs_beyond_a_cast(pair: Pair, a: Stored, b: Stored) -> bool:
 
 
 class TensorPairCheck:
-    def __init__(
-        self, line_up: LineUp, passes: list[Pass], store: Store, reweighted: dict[str, list[Entry]]
-    ) -> None:
-        self._line_up, self._passes, self._store, self._reweighted = line_up, passes, store, reweighted
+    def __init__(self, line_up: LineUp, passes: list[Pass], store: Store) -> None:
+        self._line_up, self._passes, self._store = line_up, passes, store
         self._leader = line_up.leader
         self._pair = Pair(self._leader, passes[1].recording, store)
         self._limits: dict[int, Limit] = {}
-        self._match: Match | None = None
+        self._stretches: dict[int, list[int]] = {}
         self.not_replayed: set[int] = set()  # the places whose limit is only the control's
 
     def without_false_pairs(self, match: Match) -> Match:
         """A tensor may be near another by chance, as before a slight adapter. Such a pair does harm."""
         for _ in range(_MOST_DOUBTS if self._line_up.is_guided else 0):
-            faults = [cut for cut in self.judge(match) if not (cut.is_rounding or cut.is_quantised)]
+            faults = [cut for cut in self.judge(match) if cut.is_fault]
             if not (doubted := [cut for cut in faults if cut.entry.slot not in match.forced]):
                 break
             trial = self._line_up.run({**match.forced, doubted[0].entry.slot: None})
             judged = self.judge(trial)
-            left = [cut for cut in judged if not (cut.is_rounding or cut.is_quantised)]
+            left = [cut for cut in judged if cut.is_fault]
             is_better = len(left) < len(faults) and not self._line_up.open_ends(trial)
             is_better &= not _only_hidden(doubted[0], judged)
             match = (
@@ -108,21 +111,36 @@ class TensorPairCheck:
         return match
 
     def judge(self, match: Match) -> list[Cut]:
-        self._match = match
-        return [self._cut(match, place, entry) for place, entry in match.pairs() if entry.owner >= 0]
+        self._stretches = stretches(self._pair.sides[0], {place for place, _ in match.pairs()})
+        cuts, since = [], []  # the second model's calls since its last pair
+        for entry in match.recording.entries:
+            if entry.is_own_work:
+                since.append(match.recording.calls[entry.owner])
+            if entry.partner is not None and entry.owner >= 0:
+                cuts.append(
+                    self._cut(match, entry.partner, entry, since or [match.recording.calls[entry.owner]])
+                )
+                since = []
+        return cuts
 
-    def _cut(self, match: Match, place: int, entry: Entry) -> Cut:
+    def _cut(self, match: Match, place: int, entry: Entry, since: list[Call]) -> Cut:
         theirs, error = self._leader.entries[place], entry.own_error or IDENTICAL
         call, other = self._leader.calls[max(theirs.owner, 0)], match.recording.calls[entry.owner]
-        if entry.role == "input" and any(p == place and e is not entry for p, e in match.pairs()):
-            call = self._leader.calls[max(call.parent, 0)]  # the second model does more between two layers
+        if entry.slot in match.forced and not other.quantisation:  # it may follow a quantised node
+            other = next(filter(traits.is_quantised_export, reversed(since)), other)
         if other.quantisation and not call.quantisation and not error.identical:
             # A fused layer makes the last one's result, and has the first one's name.
-            if name := self._line_up.own_names.get(other.layer):
-                call = self._pair.sides[0].calls.get(CallKey(name, other.call), call)
+            node = (other.quantisation.layer or "").lstrip("/")
+            names = (
+                CallKey(name, other.call) for name in (node, self._line_up.own_names.get(other.layer)) if name
+            )
+            call = next(filter(None, map(self._pair.sides[0].calls.get, names)), call)
             return Cut(place, entry, call, other, error, self._bit_width(place, other.quantisation), False)
+        is_extra = entry.slot in match.forced and any(p == place and e is not entry for p, e in match.pairs())
+        if is_extra:
+            call = self._leader.calls[max(call.parent, 0)]
         dtypes = [
-            *self._dtypes_since_last_pair(match, place, entry),
+            *self._dtypes_since_last_pair(place, since),
             call.inner,
             other.inner,
             entry.tensor.dtype,
@@ -141,31 +159,17 @@ class TensorPairCheck:
                 math.inf,
             )
         is_rounding = limit.admits(error)
-        is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(place), place)
-        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn, dtype)
+        start = min(self._stretches[place], default=self._leader.calls[max(theirs.owner, 0)].start)
+        is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(start), place)
+        before = [entry.layer for entry in self._unpaired_before(place)] if not is_extra else []
+        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn, dtype, before, is_extra)
 
-    def _dtypes_since_last_pair(self, match: Match, place: int, entry: Entry) -> list[str | None]:
-        """Each side's arithmetic in the calls that made this pair from the one before."""
-        if not any(done.info.has_tf32 for done in self._passes):
-            return [done.info.dtype for done in self._passes]
-        entries = match.recording.entries
-        own = next(n for n, each in enumerate(entries) if each is entry)
-        start = next(
-            (
-                n + 1
-                for n in reversed(range(own))
-                if entries[n].partner is not None and entries[n].is_own_work
-            ),
-            0,
-        )
-        stretches = (
-            (self._leader, self._leader.entries[self._after_last_pair(place) : place + 1]),
-            (match.recording, entries[start : own + 1]),
-        )
-        return [
-            traits.noise_dtype(done.info, (recording.calls[e.owner] for e in made if e.is_own_work))
-            for done, (recording, made) in zip(self._passes, stretches)
-        ]
+    def _dtypes_since_last_pair(self, place: int, since: list[Call]) -> list[str | None]:
+        """Each side's arithmetic in the calls since the pairs before. A dump has its own for each tensor."""
+        leader = self._leader
+        mine = [leader.calls[leader.entries[n].owner] for n in (*self._stretches[place], place)]
+        both = zip(self._passes, (mine, since))
+        return [traits.noise_dtype(done.info, calls) for done, calls in both if not traits.is_dump(done.info)]
 
     def _whole(self, call: Call) -> Pass:
         """The first side, with a call's descendants counting as its own code."""
@@ -196,17 +200,19 @@ class TensorPairCheck:
         stored = entry.check.limit if entry.check else entry.control or Limit()
         known = self._limits.get(place, stored)
         # Layers before it that have no counterpart add their own rounding, which only the control has seen.
-        return known | entry.control * 0.25 if entry.control and self._unpaired_before(place) else known
+        if not (entry.control and self._unpaired_before(place)):
+            return known
+        finer = min(Limit.nominal(dtype).rel / Limit.nominal(self._line_up.dtype).rel, 1.0)
+        return known | entry.control * (0.25 * finer)
 
     def _after_last_pair(self, place: int) -> int:
-        assert self._match is not None
-        return max((other for other, _ in self._match.pairs() if other < place), default=-1) + 1
+        return max((other for other in self._stretches if other < place), default=-1) + 1
 
     def _unpaired_before(self, place: int) -> list[Entry]:
-        """What the first model's other layers have made since the last pair."""
-        entries, start = self._leader.entries, self._after_last_pair(place)
-        between = (e for e in entries[start:place] if is_boundary(e) and e.is_own_work and e.role == "output")
-        return [entry for entry in between if entry.owner != entries[place].owner]
+        """What the first model's other layers have made on the way from the earlier pairs."""
+        entries = self._leader.entries
+        between = (entries[n] for n in self._stretches[place] if is_boundary(entries[n]))
+        return [e for e in between if e.role == "output" and e.owner != entries[place].owner]
 
     def _bit_width(self, place: int, bits: Quantisation) -> Limit:
         """A few times what rounding the first model's layers since the last pair to that many bits does."""
@@ -242,117 +248,3 @@ class TensorPairCheck:
         return (
             measure(self._store.get(entry.tensor), rounded[entry.slot]).gap if entry.slot in rounded else 0.0
         )
-
-    def findings(self, cuts: list[Cut], ranked: list[Ranked]) -> list[Finding]:
-        found: dict[CallKey, Finding] = {}
-        is_clipped = False  # a static scale that is too small spoils what the next layer is handed, too
-        for cut in cuts:
-            inherits = is_clipped and cut.is_static
-            is_clipped = cut.is_static and not cut.is_within_its_bits
-            is_explained = cut.is_rounding or cut.is_drawn or cut.is_within_its_bits or inherits
-            if not (is_explained or cut.call.key in found or self._reads_other_weights(cut)):
-                found[cut.call.key] = self._finding(cut)
-        effects = {each.layer: each.effect for each in ranked}
-        return [*self._weight_findings(effects), *found.values()]
-
-    def _reads_other_weights(self, cut: Cut) -> bool:
-        names = {f"{e.layer}.{e.path}".lstrip(".") for entries in self._reweighted.values() for e in entries}
-        return bool(names.intersection(cut.call.uses))
-
-    def _weight_findings(self, effects: dict[str, float | None]) -> list[Finding]:
-        found, theirs = [], self._pair.sides[1].entries
-        for layer, entries in self._reweighted.items():
-            a, b = entries[0], theirs[entries[0].slot]
-            difference = self._pair.between(a.tensor, b.tensor) or Difference()
-            drawn = (self._pair.sketch(a.tensor).projections, self._pair.sketch(b.tensor).projections)
-            detail = describe_weights(
-                a.tensor, b.tensor, drawn if a.tensor.shape == b.tensor.shape else None, difference, False
-            )
-            call = self._pair.sides[0].calls.get(
-                CallKey(layer, 0), Call(layer, 0, "", start=len(self._leader.entries))
-            )
-            finding = self._pair.finding(
-                call, "setup", "other_checkpoint", detail=detail, confirmed=True, difference=difference
-            )
-            finding.tensor, effect = listed([entry.path for entry in entries], 4), effects.get(layer)
-            found.append(replace(finding, cost=None if effect is None else Cost("alone", effect, 0.0)))
-        return found
-
-    def _finding(self, cut: Cut) -> Finding:
-        theirs, index = self._leader.entries[cut.place], self._pair.sides[0]
-        finding = Pair(self._leader, self._leader, self._store).finding(
-            cut.call,
-            "forward",
-            "other_function",
-            theirs.slot,
-            difference=cut.error,
-            limit=cut.limit,
-            order=cut.place,
-        )
-        finding.counterpart, finding.confirmed = _described(cut.other), self._line_up.is_guided
-        if theirs.tensor.ref and cut.entry.tensor.ref and theirs.tensor.shape == cut.entry.tensor.shape:
-            a, b = self._store.get(theirs.tensor), self._store.get(cut.entry.tensor)
-            finding.difference = measure(a, b, ulp=True)
-            finding.pattern = None if cut.is_quantised else pattern(a, b, finding.difference, cut.limit)
-        if (bits := cut.other.quantisation) and cut.is_quantised:
-            detail = f"its error is more than {bits.format} explains; look at its scales and calibration"
-            return replace(finding, reason="wrong_scales", side=1, detail=detail, confirmed=False)
-        given = "on the same inputs" if self._has_paired_inputs(cut) else "though what came before agrees"
-        finding.detail = f"side 1's {finding.counterpart} gives other values {given}"
-        if before := [entry.layer for entry in self._unpaired_before(cut.place)]:
-            finding.detail += (
-                f"; the fault may lie before, in {listed(before)}, for which side 1 has no counterpart"
-            )
-        return self._with_reason(finding, cut, index)
-
-    def _has_paired_inputs(self, cut: Cut) -> bool:
-        assert self._match is not None
-        inputs = [e for e in self._match.recording.role("input") if e.slot.call_key == cut.other.key]
-        return self._line_up.is_guided and all(self._match.partner_of(e.slot) is not None for e in inputs)
-
-    def _with_reason(self, finding: Finding, cut: Cut, index: Index) -> Finding:
-        if traits.is_export(self._passes[1].info) and not traits.is_export(self._passes[0].info):
-            return self._from_an_export(finding, cut)
-        if cut.call.quantisation and cut.other.quantisation:
-            return replace(
-                finding, reason="other_weights", detail=f"{finding.detail}: both are quantised, but not alike"
-            )
-        if cut.call.type != cut.other.type:
-            return finding
-        mine, theirs = cut.call.arguments, cut.other.arguments
-        if changes := [
-            f"{n} is {mine[n]} on side 0 and {theirs[n]} on side 1"
-            for n in mine
-            if theirs.get(n, mine[n]) != mine[n]
-        ]:
-            return replace(finding, detail=f"{finding.detail}: {'; '.join(changes[:3])}")
-        state = index.state_of(cut.call), self._pair.sides[1].state_of(cut.other)
-        if len(state[0]) == len(state[1]) and (
-            other := [a.path for a, b in zip(*state) if differs_beyond_a_cast(self._pair, a.tensor, b.tensor)]
-        ):
-            return replace(
-                finding, reason="other_weights", detail=f"{finding.detail}: its {listed(other)} differs"
-            )
-        return finding
-
-    def _from_an_export(self, finding: Finding, cut: Cut) -> Finding:
-        """Its nodes ran one by one, unoptimised. The format's own reference says whether they ran right."""
-        done, finding = self._passes[1], replace(finding, side=1)
-        made, truth = self._pair.sides[1].entries.get(cut.entry.slot), None
-        if done.runner and made and made.tensor.ref:
-            with suppress(ReplayError):
-                truth = NoiseFloor(done, cut.other.key, False).truth.get(cut.entry.slot)
-        if truth and made and measure(truth, self._store.get(made.tensor)).gap > cut.error.gap / 4:
-            detail = f"{finding.detail}, and others than {traits.EXPORT_REFERENCE} of that node"
-            return replace(finding, reason="kernel", stage=traits.EXPORT_KERNEL, detail=detail)
-        blame = "the export is at fault" if truth else f"the export, or {traits.EXPORT_KERNEL}, is at fault"
-        return replace(
-            finding,
-            reason="export",
-            stage="the export",
-            detail=f"{finding.detail}, with no optimisation: {blame}",
-        )
-
-
-def _described(call: Call) -> str:
-    return f"{call.layer or 'own code'} ({call.type})"
