@@ -8,8 +8,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from divergence.diagnosis.align import by_name, compiled_parts, loss_scale
-from divergence.diagnosis.checks import coverage, loss_ops, one_sided, optimizer, results, setup
+from divergence.diagnosis.align import by_name, compiled_parts, last_position, loss_scale
+from divergence.diagnosis.checks import (
+    configuration,
+    coverage,
+    loss_ops,
+    one_sided,
+    optimizer,
+    other_form,
+    results,
+    setup,
+)
 from divergence.diagnosis.checks.float64 import Float64Check, optimisation_faults
 from divergence.diagnosis.checks.growth import GrowthCheck
 from divergence.diagnosis.checks.replay import ReplayCheck
@@ -24,6 +33,7 @@ from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.diagnosis.verdict import Summary
+from divergence.errors import DivergenceError
 from divergence.numerics.formats import coarsest
 from divergence.sides.base import Judged, Pass
 from divergence.terms import LAYER_PHASES, CallKey, Slot
@@ -42,6 +52,8 @@ class Step:
     unread: Collection[CallKey] = ()  # the traces lack some tensors of these calls, so they are not blamed
     only: Collection[CallKey] | None = None  # the calls that can be compared, if not all
     guided: Recording | None = None  # the guided pass, once there is one
+    can_guide: bool = True  # not once a recording has been cut to the other's shapes
+    is_paired_by_value: bool = False  # names do not pair its tensors, so nothing can be tried by name
 
 
 class Comparison:
@@ -69,6 +81,8 @@ class Comparison:
         self._results = ResultCheck()
         self._blamed: set[tuple[tuple[str, str], CallKey, str]] = set()  # by model: calls, and their passes
         self._is_first = True
+        self._versions = configuration.other_versions(self._infos)
+        self._paired_by_value: set[tuple[str, str]] = set()  # the models that have been
 
     def aligned(self, a: Recording, b: Recording) -> Recording:
         """`a` under `b`'s names."""
@@ -101,6 +115,13 @@ class Comparison:
         passes, ledger = step.passes, step.ledger
         for done, other in (passes, passes[::-1]):
             done.recording = compiled_parts.completed(done.recording, other.recording, self._store)
+            cut = (
+                last_position.cut_like(done.recording, other.recording, self._store)
+                if self._versions
+                else None
+            )
+            if cut and cut is not done.recording:
+                done.recording, step.can_guide = cut, False
         if self._scripts and not self._joined:
             passes[0].recording, passes[1].recording = loss_scale.on_one_scale(
                 passes[0].recording, passes[1].recording, self._store
@@ -114,18 +135,53 @@ class Comparison:
         drifted = has_other_state and bool(step.number or step.part)
         if drifted and self._is_first and self._scripts:
             ledger.skip(f"the steps before {step.number}", Gap.WEIGHTS_ALREADY_DIFFER)
-        leader, follower = passes[self._lead], passes[1 - self._lead]
-        same_weights = not drifted or leader.runner is not None  # a running leader hands its weights over
-        if not (follower.runner and leader.can_lead and same_weights):
-            self._without_guide(step, free, loaded, drifted)
-        elif free.first_difference or free.structure.extra or one_sided.has_tensors(free):
-            self._guide(step, free, loaded)
+        self._judge_by_name(step, free, loaded, drifted)
+        if step.only is None and not step.unread and other_form.needs_a_second_look(free, ledger):
+            ledger = step.ledger = self._in_other_forms(step, free, drifted) or ledger
         ledger.add(optimisation_faults([done.recording for done in passes]))
         ledger.add(loss_ops.of_both_sides(free))
         if self._scripts and not self._has_a_fault(ledger):
             has_outputs = free.shared[0].key not in step.unread
             in_tf32 = bool(ledger.findings or self._earlier_findings)
             ledger.add(self._scripts.run(free, drifted, has_outputs, in_tf32))
+
+    def _judge_by_name(self, step: Step, free: Pair, loaded: set[Slot], drifted: bool) -> None:
+        leader, follower = step.passes[self._lead], step.passes[1 - self._lead]
+        same_weights = not drifted or leader.runner is not None  # a running leader hands its weights over
+        if follower.runner and leader.can_lead and same_weights and step.can_guide:
+            if not (free.first_difference or free.structure.extra or one_sided.has_tensors(free)):
+                return
+            try:
+                return self._guide(step, free, loaded)
+            except DivergenceError:  # one version's layer may not take what the other's was given
+                if not self._versions or step.guided:
+                    raise
+        self._without_guide(step, free, loaded, drifted)
+
+    def _in_other_forms(self, step: Step, free: Pair, drifted: bool) -> Ledger | None:
+        """A ledger in place of the one by name. None if the sides have one form, so that that one stands."""
+        by_name, lead = step.ledger, self._lead
+        is_certain = bool(self._versions) or other_form.has_calls_in_another_order(free)
+        if not (is_certain or other_form.has_other_calls_to_no_effect(free)):
+            return None
+        leader, follower = step.passes[lead], step.passes[1 - lead]
+        follower = follower if step.can_guide else replace(follower, runner=None)
+        is_guided, cuts = follower.runner is not None and leader.can_lead, []
+        has_other_batch = any(found.cause == "inputs" for found in by_name.findings)
+        is_new = is_guided or free.called not in self._paired_by_value
+        if is_new and not (drifted or has_other_batch or self._has_a_fault(Ledger())):
+            self._progress("Pairing the tensors by their values")
+            noisiest = coarsest(done.noise_dtype for done in step.passes)
+            self._sides[lead].add_control(free.step, leader.as_noisy_as(noisiest), everywhere=True)
+            cuts = other_form.cuts_by_value(free, [leader, follower], self._progress)
+        if not is_certain and any(cut.is_fault for cut in cuts):
+            return None
+        ledger = other_form.ledger_of(free, by_name, cuts, lead, is_guided)
+        if cuts and not self._paired_by_value:
+            ledger.note(other_form.note(free, by_name, self._versions))
+        self._paired_by_value.add(free.called)
+        step.is_paired_by_value = True
+        return ledger
 
     def _loaded_state(self, pair: Pair, passes: list[Pass]) -> set[Slot]:
         """The state that must be equal. Weights that part in a training are an effect, never a cause."""
@@ -202,7 +258,8 @@ class Comparison:
         if not (self._header.backward and (validates or (step.part and not self._scripts))):
             coverage.require_backward(pair, ledger, self._header.backward)
         self._settle_results(step, pair)
-        if step.guided and not self._header.training:  # there, the optimizer has moved the weights by now
+        # In a training, the optimizer has moved the weights by now.
+        if step.guided and not (self._header.training or step.is_paired_by_value):
             add_fixes(ledger.findings, pair, step.passes, self._progress)
         self._is_first = False
         if self._scripts:

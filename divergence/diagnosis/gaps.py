@@ -59,14 +59,14 @@ class Gap(Enum):
     FLIPPED_WHOLE_NUMBERS = "they are whole numbers, which rounding can flip; the model's other outputs agree"
     MISSING_OUTPUT = "the sides return different structures"
     LONE_OUTPUT = "the other model has none like it"
-    LONE_CACHE = "the other model returns no cache"
+    OTHER_CACHE = "the other side returns no cache, or one of another form"
     LONE_ADDED_LOSS = "the other model adds no such loss, which matters only in train mode"
     MISSING_GRADIENT = "only one side has them"
     ONE_SIDED_DETAIL = "only one side has them; they were compared by their effect"
     FORMAT_1 = "a trace in format 1 holds no written state, and no result that is not a tensor"
     OTHER_WEIGHTS = "the other model trains no equal weights"
     ONLY_BY_NORM = (
-        "the other model holds those weights in another arrangement, so only norms and sums were compared"
+        "the other model holds those weights in another arrangement, so only their norms were compared"
     )
     REARRANGED_GRADIENTS = (
         "the other model holds those weights in another arrangement, and their norm or sum differs"

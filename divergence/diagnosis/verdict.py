@@ -30,7 +30,7 @@ HARMLESS = frozenset(
         # Rounding was seen to part them that far.
         Gap.ROUNDING_AS_LARGE, Gap.DRIFTED, Gap.FLIPPED_WHOLE_NUMBERS, Gap.MAY_BE_COMPUTED,
         # The sides have no such thing in common.
-        Gap.PADDING, Gap.LONE_CACHE, Gap.LONE_ADDED_LOSS, Gap.OTHER_WEIGHTS, Gap.ONLY_BY_NORM,
+        Gap.PADDING, Gap.OTHER_CACHE, Gap.LONE_ADDED_LOSS, Gap.OTHER_WEIGHTS, Gap.ONLY_BY_NORM,
         Gap.OF_THE_WHOLE_BATCH, Gap.EMPTY_LATER,
         Gap.OTHER_BATCHING, Gap.UNREAD_VALIDATION,
         Gap.OWN_ROWS, Gap.AFTER_THE_PARTING, Gap.BEYOND_ONE_TRACE,

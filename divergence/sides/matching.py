@@ -43,6 +43,7 @@ class Pairing:
     keeps: bool = False  # whether the values that are replaced by force are stored
     expected: Mapping[Slot, int] = field(default_factory=dict)  # for tensors whose values tell nothing
     padding: Padding | None = None
+    step: int = 0
 
 
 def is_boundary(entry: Entry) -> bool:

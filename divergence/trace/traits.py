@@ -31,6 +31,21 @@ _BIAS_AXIS = {"Linear": -1} | {
     f"Conv{kind}{rank}d": -1 - rank for kind in ("", "Transpose") for rank in (1, 2, 3)
 }
 
+_AROUND_THE_MODEL = frozenset(
+    {
+        "hardware",
+        "processor",
+        "system",
+        "python",
+        "numpy",
+        "divergence",
+        "torch",
+        "capability",
+        "cuda",
+        "cudnn",
+    }
+)
+
 # Of a call's ops
 
 
@@ -161,6 +176,17 @@ def adapts_its_steps(optimizer: Mapping[str, str]) -> bool:
     return optimizer.get("type", "SGD") != "SGD"
 
 
+def model_libraries(side: SideInfo) -> dict[str, str]:
+    """The versions of the packages that define a torch model's layers, but for torch itself."""
+    if side.backend:
+        return {}
+    return {
+        name: version
+        for name, version in side.environment.items()
+        if name not in _AROUND_THE_MODEL and not name.isupper()
+    }
+
+
 def is_export(side: SideInfo) -> bool:
     return side.backend == "onnxruntime"
 
@@ -177,3 +203,18 @@ def compiler_backend(side: SideInfo) -> tuple[str, str]:
     """That of a compiled side, and its last stage in words."""
     name = side.settings.get("compile", "inductor")
     return name, "Inductor" if name == "inductor" else f"the back end {name}"
+
+
+# Of a model's inputs
+
+
+def is_assumed_input(path: str, size: int, norm: float) -> bool:
+    """Whether it holds what a model assumes without it. Only some versions' tokenizers return such."""
+    if path == "token_type_ids":
+        return norm == 0
+    return path.endswith("attention_mask") and round(norm**2) == size
+
+
+def is_bookkeeping(path: str) -> bool:
+    """Whether a library's own loop may pass it, in one version and not in the next."""
+    return path in ("cache_position", "position_ids")

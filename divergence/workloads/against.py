@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from divergence.diagnosis import table
-from divergence.diagnosis.checks import setup
+from divergence.diagnosis.checks import configuration, inputs
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
@@ -114,8 +114,11 @@ def against(
     if not own_batch:
         summary.skip("preprocessing", Gap.PREPROCESSING)
     elif source is not None:
-        ledger = Ledger()
-        ledger.add(setup.inputs(Pair(theirs, theirs, context.writer, first), (source, runner.batch(0))))
+        ledger, pair = Ledger(), Pair(theirs, theirs, context.writer, first)
+        versions_differ = bool(configuration.other_versions(header.sides))
+        found = inputs.check(pair, (source, runner.batch(0)), versions_differ=versions_differ)
+        ledger.add(found.findings)
+        ledger.note(*found.notes)
         summary.enter(ledger)
     if is_script := trace.header.command == "run":
         _list_what_a_script_lacks(summary, stored, theirs)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from divergence.diagnosis.align.by_value import in_the_shape_of, paired_outputs
 from divergence.diagnosis.pair import Pair, same
 from divergence.errors import DivergenceError
@@ -14,6 +16,7 @@ from divergence.numerics.limits import output_limit
 from divergence.sides.base import Pass, Side
 from divergence.sides.live import LiveSide
 from divergence.sides.matching import Pairing, candidates
+from divergence.trace import traits
 from divergence.trace.schema import Entry, Recording, Store, flat_structure
 from divergence.workloads import batch_layouts
 
@@ -107,8 +110,8 @@ def _forms(first: Pass, dtype: str | None, store: Store) -> Iterator[Recording]:
 
 def _says_nothing(entry: Entry, names: list[str], store: Store) -> bool:
     """Whether it is one of a tokenizer's extra tensors, and holds what a model assumes without it."""
-    default = {"attention_mask": 1, "token_type_ids": 0}.get(names[int(entry.path)])
-    return default is not None and bool((store.get(entry.tensor).values() == default).all())
+    norm = float(np.linalg.norm(store.get(entry.tensor).wide()))
+    return traits.is_assumed_input(names[int(entry.path)], entry.tensor.size, norm)
 
 
 def _cast(entry: Entry, dtype: str, store: Store) -> Entry:

@@ -89,6 +89,10 @@ def paired_outputs(a: Recording, b: Recording) -> list[tuple[Entry, Entry]]:
     """By name where both have it. The rest go in order, among those of one size."""
     mine, theirs = ({entry.path: entry for entry in side.outputs()} for side in (a, b))
     pairs = [(mine.pop(path), theirs.pop(path)) for path in list(mine) if path in theirs]
+    if pairs:  # a cache of another class holds other things
+        mine, theirs = (
+            {path: e for path, e in side.items() if not e.slot.is_carried} for side in (mine, theirs)
+        )
     for name, entry in list(mine.items()):
         fitting = (path for path, other in theirs.items() if other.tensor.size == entry.tensor.size)
         if (path := next(fitting, None)) is not None:
@@ -129,8 +133,8 @@ class Match:
 class LineUp:
     """The second side `is_guided` if it can follow the first. Otherwise only one cut shows."""
 
-    def __init__(self, passes: list[Pass], store: Store) -> None:
-        self._passes, self._store = passes, store
+    def __init__(self, passes: list[Pass], store: Store, step: int = 0) -> None:
+        self._passes, self._store, self._step = passes, store, step
         self.leader, self._other = passes[0].recording, passes[1].recording
         can_follow = passes[1].runner is not None or traits.is_dump(passes[1].info)
         self.is_guided = can_follow and passes[0].can_lead
@@ -167,7 +171,14 @@ class LineUp:
         runner = self._passes[1].runner
         assert runner is not None
         pairing = Pairing(
-            self.leader.entries, self.candidates, self.reach, forced, keeps, self._expected, self._padding
+            self.leader.entries,
+            self.candidates,
+            self.reach,
+            forced,
+            keeps,
+            self._expected,
+            self._padding,
+            self._step,
         )
         return Match(runner.match(source_of(self._other), pairing), forced)
 
@@ -189,7 +200,9 @@ class LineUp:
             if entry.partner is not None:
                 theirs = self.leader.entries[entry.partner].tensor
                 entry.own_error = (
-                    self._pair.between(theirs, entry.tensor) if theirs.shape == entry.tensor.shape else None
+                    self._pair.between(theirs, entry.tensor, padding=self._padding)
+                    if theirs.shape == entry.tensor.shape
+                    else None
                 )
         return Match(replace(self._other, entries=entries), forced)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from divergence.reasons import Reason
 from divergence.terms import LABEL_IDS, LABEL_MAP, OF_A_CALL, OF_A_MODEL, SEEN_IN_USE, SOUND_LENGTH
+from divergence.trace import traits
 from divergence.trace.result import ChangedSetting, Finding
 from divergence.trace.schema import SideInfo
 
@@ -21,15 +22,27 @@ _AFTER_THE_MODEL = {"problem_type": "'single_label_classification'", "truncate_d
 _RATES = (48_000, 44_100, 32_000, 24_000, 22_050, 16_000, 11_025, 8_000)
 
 
+def other_versions(sides: Sequence[SideInfo]) -> list[str]:
+    """Of the libraries that define the model's layers, in words."""
+    a, b = (traits.model_libraries(side) for side in (sides[0], sides[-1]))
+    return [
+        f"{name} {a[name]} on side 0 and {b[name]} on side 1" for name in b if a.get(name, b[name]) != b[name]
+    ]
+
+
 def changes(sides: Sequence[SideInfo]) -> list[ChangedSetting]:
     """Those around the model come first. A key that one side lacks comes from its library's version."""
     a, b = sides[0].configuration, sides[-1].configuration
     found: dict[tuple[str, str, str], ChangedSetting] = {}
+    has_other_defaults = bool(other_versions(sides))  # one version writes down what the other leaves unset
     for holder in sorted((name for name in b if name in a), key=lambda name: name.startswith(OF_A_MODEL)):
         were_seen = SEEN_IN_USE in a[holder] and SEEN_IN_USE in b[holder]
-        for key in {**a[holder], **b[holder]}:
+        first, second = _with_moved_keys(a[holder], b[holder]), _with_moved_keys(b[holder], a[holder])
+        for key in {**first, **second}:
             absent = _NOT_GIVEN if were_seen and key.startswith(OF_A_CALL) else None
-            mine, theirs = a[holder].get(key, absent), b[holder].get(key, absent)
+            mine, theirs = first.get(key, absent), second.get(key, absent)
+            if has_other_defaults and "None" in (mine, theirs):
+                continue
             if mine and theirs and mine != theirs and key not in (LABEL_MAP, LABEL_IDS):
                 rates = (
                     _rates(mine, theirs, b[holder].get("sampling_rate", "")) if key == SOUND_LENGTH else None
@@ -38,6 +51,12 @@ def changes(sides: Sequence[SideInfo]) -> list[ChangedSetting]:
                 # A configuration may be held again inside another.
                 found.setdefault((key.rpartition(".")[2], mine, theirs), change)
     return list(found.values())
+
+
+def _with_moved_keys(own: dict[str, str], other: dict[str, str]) -> dict[str, str]:
+    """A version may move a key into a group. Its value then counts under the key's short name too."""
+    moved = {key.rpartition(".")[2]: value for key, value in own.items() if "_config." not in key}
+    return own | {key: value for key, value in moved.items() if key in other and key not in own}
 
 
 def _rates(length: str, other_length: str, wanted: str) -> tuple[int, int] | None:

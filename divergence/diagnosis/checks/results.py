@@ -35,6 +35,8 @@ def open_lines(pair: Pair, ledger: Ledger) -> list[Slot]:
             continue  # a script's trace, or an older one, has no such pass
         if slot.role == "state" and state_name(slot.layer, slot.path) not in read:
             continue  # it was judged where it was loaded or written
+        if _is_another_name(pair.real, slot):
+            continue
         named = slot._replace(layer=pair.named(slot.layer)) if slot.role in _NAMED_BY_LAYER else slot
         ledger.open(slot, result_name(named))
         if slot in a.entries and slot in b.entries and same(a.entries[slot].tensor, b.entries[slot].tensor):
@@ -42,6 +44,30 @@ def open_lines(pair: Pair, ledger: Ledger) -> list[Slot]:
         else:
             unsettled.append(slot)
     return unsettled
+
+
+def _is_another_name(pair: Pair, slot: Slot) -> bool:
+    """Whether only one side has this name for a shared weight that both have under another."""
+    holders = [side for side in pair.sides if slot in side.entries]
+    if len(holders) != 1 or slot.role not in _NAMED_BY_LAYER:
+        return False
+    own = holders[0].entries
+    twins = (b.slot for _, b in pair.matched(slot.role) if own[b.slot].point == own[slot].point)
+    return any(same(own[twin].tensor, own[slot].tensor) for twin in twins)
+
+
+def _are_rearranged(pair: Pair, slots: list[Slot]) -> bool:
+    """Whether the sides hold these weights in other arrangements, and their norms agree all together."""
+    read = [{name for call in side.recording.calls for name in call.uses} for side in pair.sides]
+    norms = []
+    for side, other in zip(pair.sides, read[::-1]):
+        own = [side.entries[slot] for slot in slots if slot in side.entries]
+        if not own or any(
+            state_name(e.layer, e.path) in other or not (e.tensor.ref or e.tensor.sketch) for e in own
+        ):
+            return False
+        norms.append(math.hypot(*(pair.sketch(entry.tensor).norm for entry in own)))
+    return math.isclose(*norms, rel_tol=output_limit(pair.coarsest_precision))
 
 
 def _kind(slot: Slot) -> Kind:
@@ -77,11 +103,16 @@ class ResultCheck:
         self.drift.can_jump |= pair.can_jump
         step = _Step(pair, ledger, self.drift, list(controls), outputs_may_drift)
         by_kind: dict[Kind, list[Slot]] = {kind: [] for kind in KINDS}
+        missing: dict[tuple[Gap, str], list[Slot]] = {}
         for slot in slots:
             if pair.real.difference(slot) is None:
-                ledger.unknown(slot, _why_missing(pair, slot))
+                missing.setdefault((_why_missing(pair, slot), slot.role), []).append(slot)
             else:
                 by_kind[_kind(slot)].append(slot)
+        for (gap, _), lone in missing.items():
+            is_rearranged = gap is Gap.MISSING_GRADIENT and _are_rearranged(pair.real, lone)
+            for slot in lone:
+                ledger.unknown(slot, Gap.ONLY_BY_NORM if is_rearranged else gap)
         self.drift.note_kind("inputs", pair.together([b.slot for _, b in pair.matched("batch")]).gap)
         for kind, differing in by_kind.items():
             if differing:
@@ -260,6 +291,8 @@ def _why_missing(pair: Pair, slot: Slot) -> Gap:
     holder = b if slot in pair.sides[1].entries else a
     if holder.holds_state and not (a.holds_state and b.holds_state) and slot.role in ("output", "state"):
         return Gap.FORMAT_1
+    if slot.is_carried:
+        return Gap.OTHER_CACHE
     if slot.role in ("output", "inference_output") and not slot.is_effect:
         return Gap.MISSING_OUTPUT
     is_trained = slot.role == "param_grad" or (

@@ -7,20 +7,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from divergence.diagnosis.align.by_name import Structure
-from divergence.diagnosis.checks import one_sided
+from divergence.diagnosis.checks import configuration, inputs, one_sided
+from divergence.diagnosis.checks.inputs import is_cast
 from divergence.diagnosis.checks.setup_findings import SetUp
-from divergence.diagnosis.explain.lookalike import describe_batch, describe_targets, describe_weights
+from divergence.diagnosis.explain.lookalike import describe_weights
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics import thresholds
-from divergence.numerics.formats import coarsest, format_of
+from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference
 from divergence.reasons import Reason
-from divergence.terms import LATER_LOSS, LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
+from divergence.terms import LAYER_PHASES, WRITTEN_BUFFER, CallKey, Slot
 from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Entry, Recording, SideInfo, Stored, state_name
+from divergence.trace.schema import Call, Entry, SideInfo, state_name
 
 
 def check(
@@ -32,7 +33,7 @@ def check(
     carried: float = 0.0,
 ) -> SetUp:
     """`loaded` is the state that must be equal. Earlier calls may have `carried` the batch apart."""
-    found = SetUp(inputs(pair, carried=carried))
+    found = inputs.check(pair, carried=carried, versions_differ=bool(configuration.other_versions(infos)))
     _overflowed_batch(pair, found)
     _weights(pair, structure, found, casts(infos), loaded)
     _modes(pair, structure, found)
@@ -50,80 +51,6 @@ def casts(sides: Sequence[SideInfo]) -> tuple[str | None, str | None]:
     """The dtype that each side asked for, if any."""
     a, b = (coarsest([side.settings.get("dtype")]) for side in sides)
     return a, b
-
-
-def _is_cast(a: Stored, b: Stored, difference: Difference | None) -> bool:
-    f = format_of(coarsest([a.dtype, b.dtype]))
-    return a.dtype != b.dtype and difference is not None and difference.rel <= (2 * f.unit if f else 0)
-
-
-def _plain_values(structure: object) -> list[str]:
-    if isinstance(structure, dict | list):
-        items = structure.values() if isinstance(structure, dict) else structure
-        return sorted(word for item in items for word in _plain_values(item))
-    return [] if structure is None else [repr(structure)]
-
-
-def _comparable_inputs(
-    recordings: tuple[Recording, Recording], is_own_batch: bool, is_later: bool
-) -> list[list[Entry]]:
-    """Each side's batch and targets, in the same order where they have the same names."""
-    a, b = (r.role("batch", "target") for r in recordings)
-    if is_own_batch or not all(
-        r.holds_state for r in recordings
-    ):  # only a script's trace has its losses' targets
-        a, b = ([entry for entry in entries if entry.role == "batch" or not entry.path] for entries in (a, b))
-    if is_later and not is_own_batch:
-        a, b = ([entry for entry in entries if not entry.slot.is_carried] for entries in (a, b))
-    shared = {e.slot for e in a} & {e.slot for e in b}
-    a, b = (
-        [e for e in entries if e.slot in shared or not e.path.startswith(LATER_LOSS)] for entries in (a, b)
-    )
-    if {e.slot for e in a} == {e.slot for e in b}:
-        b = sorted(b, key=lambda e: [x.slot for x in a].index(e.slot))
-    return [a, b]
-
-
-def _how_inputs_differ(pair: Pair, a: Entry, b: Entry, difference: Difference | None) -> str:
-    if difference and format_of(a.tensor.dtype) and Limit.nominal(a.tensor.dtype).admits(difference):
-        return "the values differ only in their last bits, as if preprocessed with other kernels"
-    if not (a.tensor.ref and b.tensor.ref):
-        return "the values differ"
-    # A model that computes its own loss is given the targets as an input.
-    is_target = a.role == "target" or "label" in a.path or "target" in a.path
-    describe = describe_targets if is_target else describe_batch
-    return (
-        describe(pair.store.get(a.tensor).values(), pair.store.get(b.tensor).values()) or "the values differ"
-    )
-
-
-def inputs(
-    pair: Pair, batches: tuple[Recording, Recording] | None = None, carried: float = 0.0
-) -> list[Finding]:
-    """A finding if the batches or targets differ. By default, those that the pair ran on."""
-    recordings = batches or (pair.sides[0].recording, pair.sides[1].recording)
-    a, b = _comparable_inputs(recordings, batches is not None, bool(pair.step or pair.part))
-    found, root = SetUp(), pair.sides[1].recording.calls[0]
-    plain = [_plain_values(r.structure) for r in recordings if batches and r.structure is not None]
-    if len(plain) == 2 and plain[0] != plain[1]:
-        found.add(pair, root, "inputs", "the arguments that are not tensors differ")
-    elif len(a) != len(b):
-        found.add(
-            pair, root, "inputs", f"side 0 has {len(a)} input and target tensors and side 1 has {len(b)}"
-        )
-    for x, y in zip(a, b) if len(a) == len(b) else ():
-        difference = pair.between(x.tensor, y.tensor, ulp=True)
-        if same(x.tensor, y.tensor) or _is_cast(x.tensor, y.tensor, difference):
-            continue
-        if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
-            continue
-        detail = _how_inputs_differ(pair, x, y, difference)
-        call, what = (pair.whole_model, "the targets") if x.role == "target" else (root, f"input {x.path}")
-        if x.path.startswith(LATER_LOSS):
-            what += " of a later loss"
-        found.add(pair, call, "inputs", detail, tensor=what, difference=difference)
-        break
-    return found.findings
 
 
 def _overflowed_batch(pair: Pair, found: SetUp) -> None:
@@ -164,7 +91,7 @@ def _weights(
                 differing.setdefault(key[0], []).append((entry, f"only side {int(a is None)} has it", None))
             continue
         difference = pair.between(a.tensor, b.tensor)
-        if same(a.tensor, b.tensor) or (any(asked_for) and _is_cast(a.tensor, b.tensor, difference)):
+        if same(a.tensor, b.tensor) or (any(asked_for) and is_cast(a.tensor, b.tensor, difference)):
             continue
         if (
             difference
@@ -184,7 +111,7 @@ def _weights(
 
 
 def _how_weights_differ(pair: Pair, a: Entry, b: Entry, difference: Difference | None) -> str:
-    if _is_cast(a.tensor, b.tensor, difference):
+    if is_cast(a.tensor, b.tensor, difference):
         return f"side 0 holds them as {a.tensor.dtype} and side 1 as {b.tensor.dtype}"
     drawn = all(e.tensor.sketch for e in (a, b)) and a.tensor.shape == b.tensor.shape
     sketches = (pair.sketch(a.tensor).projections, pair.sketch(b.tensor).projections) if drawn else None
@@ -317,7 +244,7 @@ def _draws(pair: Pair, found: SetUp, shared: bool) -> None:
         if len(a) != len(b):
             detail = f"side 0 shows {len(a)} random draws here and side 1 shows {len(b)}"
         elif not shared and any(
-            x.shape == y.shape and not same(x, y) and not _is_cast(x, y, pair.between(x, y))
+            x.shape == y.shape and not same(x, y) and not is_cast(x, y, pair.between(x, y))
             for x, y in zip(a, b)
         ):
             detail = "the sides drew different random numbers"

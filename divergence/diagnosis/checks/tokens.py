@@ -24,12 +24,13 @@ from divergence.trace.result import Finding
 from divergence.trace.schema import Call
 
 MOST_JUDGED = 8
+# What an option means where it is unset. One version of a library writes these down, and another does not.
 _NEUTRAL = {
-    "repetition_penalty": "1",
-    "encoder_repetition_penalty": "1",
-    "no_repeat_ngram_size": "0",
-    "min_length": "0",
-}
+    "repetition_penalty": "1", "encoder_repetition_penalty": "1", "no_repeat_ngram_size": "0",
+    "encoder_no_repeat_ngram_size": "0", "min_length": "0", "num_beams": "1", "length_penalty": "1",
+    "early_stopping": "False", "num_beam_groups": "1", "diversity_penalty": "0", "num_return_sequences": "1",
+    "do_sample": "False", "temperature": "1", "top_k": "50", "top_p": "1", "typical_p": "1",
+}  # fmt: skip
 
 
 def _difference(a: Choice, b: Choice) -> Difference:

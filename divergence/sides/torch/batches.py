@@ -74,6 +74,8 @@ def from_recording(
 
     def fill(path: str, _: object, role: Role = "batch") -> torch.Tensor:
         entry = source.entries.get(Slot("", 0, role, path))
+        if entry is None and is_generated:  # its library passes this in one version only
+            return dict(own)[path].clone()
         if entry is None:
             raise DivergenceError(
                 f"The trace does not hold the batch's tensor {path}. Record it again in full."

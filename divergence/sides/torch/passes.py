@@ -49,7 +49,7 @@ from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.subject import Placement, Subject, for_pass, install
 from divergence.sides.torch.training import make_loss
 from divergence.spec import Job, SideSpec
-from divergence.terms import EFFECT
+from divergence.terms import EFFECT, Slot
 from divergence.trace.generation import Generation
 from divergence.trace.schema import Diagnosis, Store
 
@@ -349,6 +349,8 @@ def _free(nodes: list[Any]) -> None:
 
 def _from_upstream(source: Guide, outcome: Outcome, leaves: list[torch.Tensor], losses: trees.Leaves) -> None:
     capture, ends = outcome.capture, _ends(outcome) + losses
+    if not source.recording.role("upstream", "output_grad"):  # a cache's form changes with its library
+        ends = [(path, t) for path, t in ends if not Slot("", 0, "output", path).is_carried] or ends
     # A pass that is guided, or that checks one, takes its gradients from the source as they are.
     padding = capture.recording.padding if capture and not source.recording.role("upstream") else None
     with internals.unwatched():

@@ -267,7 +267,8 @@ class TorchRunner(SingleCalls):
 
     def match(self, source: Recording, pairing: Pairing) -> Recording:
         guide = Guide(source, self._store)
-        capture = self._passes.run(0, Matcher(guide, pairing), guide, self._leaves(), backward=False).capture
+        sink = Matcher(guide, pairing)
+        capture = self._passes.run(pairing.step, sink, guide, self._leaves(), backward=False).capture
         assert capture is not None
         return capture.recording
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from typing import Literal, NamedTuple
 
+from divergence.diagnosis.checks.inputs import is_the_same_data
 from divergence.diagnosis.checks.summaries.series import Series, apart, paired
 from divergence.diagnosis.gaps import Gap
 from divergence.numerics import thresholds
@@ -57,7 +58,8 @@ class DataCheck:
         for path, x, y in () if self.has_parted else paired(a, b):
             difference, name = apart(x, y), (use.name, role, path)
             is_cast = x.dtype != y.dtype and difference.gap <= Limit.nominal(coarsest([x.dtype, y.dtype])).rel
-            origin = "same" if is_cast else self._origin(use, name, difference, y, path in fed_back)
+            is_same = is_cast or (not use.outputs_gap and is_the_same_data(difference, y))
+            origin = "same" if is_same else self._origin(use, name, difference, y, path in fed_back)
             if origin in ("other data", "other tokens"):
                 series.note_unlike(name, use.was_judged)
             if origin == "same" or not series.is_comparable(name):

@@ -17,6 +17,7 @@ from divergence.numerics.measure import IDENTICAL, Difference
 from divergence.numerics.sketch import Sketch
 from divergence.reasons import Reason
 from divergence.terms import Phase
+from divergence.trace import traits
 from divergence.trace.result import Finding
 from divergence.trace.schema import Stored
 
@@ -26,10 +27,14 @@ def numbers(tensor: Stored) -> Sketch:
 
 
 def paired(a: dict[str, Stored], b: dict[str, Stored]) -> list[tuple[str, Stored, Stored]]:
-    """By name if both sides have the same ones, else in order."""
-    if a.keys() == b.keys():
-        return [(path, a[path], tensor) for path, tensor in b.items()]
-    return [(path, mine, tensor) for mine, (path, tensor) in zip(a.values(), b.items())]
+    """By name where both sides have it. If each has as many others, those go in order."""
+    mine, theirs = (
+        [path for path in own if path not in other and not traits.is_bookkeeping(path)]
+        for own, other in ((a, b), (b, a))
+    )
+    has_one_name = len(mine) < len(a)
+    names = dict(zip(theirs, mine)) if len(mine) == len(theirs) or not has_one_name else {}
+    return [(path, a[own], b[path]) for path in b if (own := names.get(path, path)) in a]
 
 
 def apart(a: Stored, b: Stored) -> Difference:

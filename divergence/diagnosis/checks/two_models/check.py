@@ -13,13 +13,14 @@ from divergence.diagnosis.align.by_value import (
     in_the_shape_of,
     paired_outputs,
 )
-from divergence.diagnosis.align.cut_search import MOST_CUTS, CutSearch
-from divergence.diagnosis.checks import coverage, float64, results
+from divergence.diagnosis.align.cut_search import MOST_CUTS
+from divergence.diagnosis.checks import coverage, float64, inputs, results
 from divergence.diagnosis.checks.results import ResultCheck
 from divergence.diagnosis.checks.tolerance import hold_to_tolerance
 from divergence.diagnosis.checks.two_models import quantised
 from divergence.diagnosis.checks.two_models.findings import Findings
 from divergence.diagnosis.checks.two_models.gradients import GradientPairs
+from divergence.diagnosis.checks.two_models.search import searched
 from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck, differs_beyond_a_cast
 from divergence.diagnosis.explain import exclusion, ranking, rounding
 from divergence.diagnosis.gaps import Gap
@@ -60,10 +61,9 @@ class TwoModels:
         self._is_dump = traits.is_dump(passes[1].info)
 
     def judge(self, asked: tuple[str, ...]) -> list[Finding]:
-        line_up, cuts = self._line_up, self._cuts
+        line_up = self._line_up
         self._progress("Lining the models up")
-        batches = ([entry.tensor.checksum for entry in side.role("batch")] for side in (self._a, self._b))
-        if not line_up.is_guided and sorted(next(batches)) != sorted(next(batches)):
+        if not (line_up.is_guided or self._have_one_batch()):
             raise DivergenceError(
                 "The traces are of two models and two batches. Record both with the same --input."
             )
@@ -74,12 +74,9 @@ class TwoModels:
             forced = {**self._by_name(reweighted), **forced}
             match = line_up.run(forced) if forced != match.forced else match
         if line_up.is_guided or not (reweighted or any(call.quantisation for call in self._b.calls)):
-            match = CutSearch(line_up, self._progress).run(match)
+            match = searched(line_up, self._cuts, match, self._progress)
         if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
             self._summary.skip("the later layers", Gap.SEARCH_ENDED, count=MOST_CUTS)
-        match = cuts.without_false_pairs(match)
-        if line_up.is_guided and (faults := [cut for cut in cuts.judge(match) if not cut.is_rounding]):
-            match = line_up.run({**match.forced, **{cut.entry.slot: cut.place for cut in faults}}, keeps=True)
         return self.judge_pairs(match, asked, reweighted)
 
     def judge_pairs(
@@ -112,6 +109,18 @@ class TwoModels:
         self._settle(pair, ledger, match)
         summary.result.pairing = self._pairing(match, asked)
         return summary.add(pair, ledger)
+
+    def _have_one_batch(self) -> bool:
+        mine, theirs = (side.role("batch") for side in (self._a, self._b))
+        pair = Pair(self._a, self._b, self._store)
+        return len(mine) == len(theirs) and all(
+            any(
+                inputs.is_the_same_data(pair.between(a.tensor, b.tensor), a.tensor)
+                or a.tensor.checksum == b.tensor.checksum
+                for b in theirs
+            )
+            for a in mine
+        )
 
     def _with_other_weights(self) -> dict[str, list[Entry]]:
         """For two checkpoints of one model: the state that differs, by layer."""
@@ -215,7 +224,7 @@ class TwoModels:
 
     def _gap_of_a_lone_output(self, entry: Entry) -> Gap:
         if entry.slot.is_carried:
-            return Gap.LONE_CACHE
+            return Gap.OTHER_CACHE
         if entry.path.startswith(ADDED_LOSS) and not self._summary.result.header.train:
             return Gap.LONE_ADDED_LOSS
         return Gap.NOT_DUMPED if self._is_dump else Gap.LONE_OUTPUT
