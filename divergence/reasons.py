@@ -16,9 +16,9 @@ Reason = Literal[
     "tf32", "narrow_format", "cast", "quantised", "lost_updates", "inexact_algorithm", "own_kernel_precision",
     "autocast", "overlap", "changed_weights", "ignored_mask", "output_settings",
     "seed", "draws_in_eval", "sampling", "token_tie", "generation_options",
-    "backend", "rows", "padding", "cache", "unsaved_weights", "weights_vary", "label_map",
+    "backend", "rows", "batch_statistics", "padding", "cache", "unsaved_weights", "weights_vary", "label_map",
     "script_code", "script_inputs", "script_weights", "script_step", "stale_gradients", "optimizer_state",
-    "optimizer_options", "update_kernel", "update_overflow",
+    "accumulation", "optimizer_options", "update_kernel", "update_overflow",
     "other_checkpoint", "other_function", "other_weights", "wrong_scales", "export", "lone_layer", "dump",
     "ranks_unreduced", "ranks_unreduced_gradient", "ranks_scaled", "ranks_scaled_gradient", "ranks_gradient",
     "ranks_narrow", "ranks_replicas", "ranks_replica_weights", "ranks_statistics", "ranks_loss",
@@ -167,6 +167,12 @@ MEANINGS: dict[Reason, Meaning] = {
         keras_advice="Make this layer treat each row by itself. If it is a batch norm, pass training=False.",
         export_advice="Export a layer that treats each row by itself, as a batch norm does in eval mode.",
     ),
+    "batch_statistics": Meaning(
+        "code",
+        "Use one batch size on both sides, or keep the batch norms in eval mode. Accumulation cannot make up "
+        "for their statistics.",
+        "batch_statistics",
+    ),
     "padding": Meaning(
         "code", "Give this layer the mask, or positions that count from each row's first token."
     ),
@@ -204,6 +210,12 @@ MEANINGS: dict[Reason, Meaning] = {
     "script_inputs": Meaning("inputs", _SCRIPT, "script"),
     "script_weights": Meaning("weights", _SCRIPT, "script"),
     "script_step": Meaning("code", _SAME_OPTIMIZER, "script"),
+    "accumulation": Meaning(
+        "code",
+        "Weight each batch's loss by its share of the step's rows or tokens, and call zero_grad() only once "
+        "for each step.",
+        "script",
+    ),
     "stale_gradients": Meaning("code", "Call optimizer.zero_grad() once for each step.", "script"),
     "optimizer_state": Meaning(
         "code", "Keep one optimizer for the whole training, or carry its state_dict over.", "script"
@@ -311,6 +323,7 @@ OF_A_SCRIPT = frozenset(reason for reason, meaning in MEANINGS.items() if meanin
 OF_RANKS = frozenset(reason for reason in MEANINGS if reason.startswith("ranks_"))
 DEPENDS_ON: dict[Reason, str] = {
     "rows": "rows",
+    "batch_statistics": "rows",
     "padding": "padding",
     "ignored_mask": "padding",
     "cache": "cache",

@@ -125,6 +125,12 @@ class Gap(Enum):
         "side {side} resumes from weights that the other trace lacks; record side {other} with {option}"
     )
     SUMMARY_JUMP = "they are suddenly {error:.1e} apart, far more than at the steps before"
+    JOINED_JUMP = (
+        "they are {error:.1e} apart on the same rows in other batches; to find the layer, use one batch size "
+        "on both sides, or `compare` with batch=N"
+    )
+    NOT_JOINED = "the sides batch the rows differently, and these do not add up over rows"
+    OTHER_BATCH_SIZE = "the sides batch the rows differently, so these were compared by the results"
     OTHER_FORM = "the sides hold them in other forms, so they were compared by their effect"
     MAY_BE_COMPUTED = "they differ, and the script may have computed them from outputs that had drifted apart"
     NO_FRESH_PROCESS = "a live model cannot be loaded again; pass a reference"

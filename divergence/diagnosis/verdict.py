@@ -32,7 +32,7 @@ HARMLESS = frozenset(
         # The sides have no such thing in common.
         Gap.PADDING, Gap.OTHER_CACHE, Gap.LONE_ADDED_LOSS, Gap.OTHER_WEIGHTS, Gap.ONLY_BY_NORM,
         Gap.OF_THE_WHOLE_BATCH, Gap.EMPTY_LATER,
-        Gap.OTHER_BATCHING, Gap.UNREAD_VALIDATION,
+        Gap.OTHER_BATCHING, Gap.NOT_JOINED, Gap.OTHER_BATCH_SIZE, Gap.UNREAD_VALIDATION,
         Gap.OWN_ROWS, Gap.AFTER_THE_PARTING, Gap.BEYOND_ONE_TRACE,
         # The command did not ask for it.
         Gap.BACKWARD_NOT_RUN, Gap.OPTION_OFF, Gap.MORE_TOKENS_ASKED_FOR, Gap.PREPROCESSING, Gap.LATER_CALLS,
@@ -60,6 +60,7 @@ class Summary:
         self.gaps: set[Gap] = set()
         self.dtype: str | None = None  # the coarsest that any call computed in, TF32 included
         self.can_jump = False  # a model picks indices or has thresholds
+        self.has_a_kink = False  # or its gradients can jump, as behind a ReLU
         self._compared = self._calls = self._calls_in_step = 0
         self._script_line: str | None = None  # that of the first call
         self._shown: tuple[bool, bool] | None = None
@@ -131,6 +132,7 @@ class Summary:
         )
         self.dtype = coarsest([self.dtype, pair.coarsest_precision, *noises])
         self.can_jump |= pair.can_jump
+        self.has_a_kink |= pair.can_jump or traits.has_a_kink(*pair.shared)
         if not rank and (
             pair.step not in self.curves.steps or (pair.part and pair.sides[1].recording.ends_in_loss)
         ):

@@ -10,6 +10,7 @@ import base64
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from divergence.numerics.sketch import LEFT, RIGHT, Sketch
 _PERIOD = 65_521  # a prime, after which the signs repeat
 LONGEST = 1 << 20  # a tensor with a longer dimension is flattened and cut into rows of `WIDTH`
 WIDTH = 4096
+_ROW_STRIDE = 4099
 
 
 @cache
@@ -45,16 +47,46 @@ def signs(shape: tuple[int, ...], axes: Iterable[shards.Axis] = ()) -> tuple[np.
     ]
 
 
-def of_array(array: Array) -> Sketch:
-    """It leaves out, and counts, inf, NaN and masks."""
+class Rows(NamedTuple):
+    """Where a call's rows stand among all that its model is given."""
+
+    first: int
+    size: int
+    real: np.ndarray | None = None  # for each row and position, whether it is no padding
+
+
+class RowSigns(NamedTuple):
+    """`left @ tensor.reshape(-1, len(right))[picked] @ right` adds up over rows, however they are batched."""
+
+    picked: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+
+
+def row_signs(shape: tuple[int, ...], rows: Rows, may_be_padded: bool) -> RowSigns | None:
+    """None if the tensor is not by row. Padded positions are left out, and the others counted from 0."""
+    if shape[:1] != (rows.size,) or not math.prod(shape) or math.prod(shape[2:]) > LONGEST:
+        return None
+    if rows.real is not None and shape[:2] == rows.real.shape and (may_be_padded or len(shape) > 2):
+        real = rows.real
+    else:
+        real = np.ones((rows.size, shape[1] if len(shape) > 2 else 1), bool)
+    places = (rows.first + np.arange(rows.size))[:, None] * _ROW_STRIDE + real.cumsum(1) - 1
+    columns = np.arange(math.prod(shape) // real.size)
+    left, right = _table("rows", LEFT)[places[real] % _PERIOD].T, _table("columns", RIGHT)[columns % _PERIOD]
+    return RowSigns(np.flatnonzero(real), np.ascontiguousarray(left), right)
+
+
+def of_array(array: Array, by_row: RowSigns | None = None) -> Sketch:
+    """It leaves out, and counts, inf, NaN and masks. With `by_row`, the array holds the picked rows."""
     values = array.values()
     values = np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
     values = values.astype(np.float64 if array.dtype == "float64" else np.float32, copy=False)
     usable = np.isfinite(values) & (values > -MASK)
     values = np.where(usable, values, 0)
-    if max(values.shape, default=0) > LONGEST:
+    if by_row is None and max(values.shape, default=0) > LONGEST:
         values = np.pad(values.reshape(-1), (0, -values.size % WIDTH)).reshape(-1, WIDTH)
-    left, right = signs(values.shape)
+    left, right = (by_row.left, by_row.right) if by_row else signs(values.shape)
     projections = left @ values.reshape(left.shape[1], right.shape[0]) @ right
     norm = math.sqrt(np.square(values, dtype=np.float64).sum())
     return Sketch(projections.reshape(-1).astype(np.float64), norm, int(usable.size - usable.sum()))

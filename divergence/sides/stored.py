@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from divergence.errors import DivergenceError
 from divergence.sides.base import Pass
@@ -45,6 +47,16 @@ class StoredSide:
         """Number the steps from a later start."""
         self._shift += steps
         self.calls = {(step + steps, part): key for (step, part), key in self.calls.items()}
+
+    def without(self, places: Collection[tuple[int, int] | None]) -> StoredSide:
+        """The other calls of a step move up."""
+        side, kept = copy.copy(self), sorted(self.calls.keys() - set(places))
+        if places:
+            steps = groupby(kept, key=lambda place: place[0])
+            side.calls = {
+                (step, part): self.calls[place] for step, own in steps for part, place in enumerate(own)
+            }
+        return side
 
     def saved_weights(self, step: int) -> list[str]:
         """The checksums of what a checkpoint would hold as a step begins."""

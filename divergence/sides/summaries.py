@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from divergence.numerics.sketch import Sketch
 from divergence.sides.numbering import Numbering
 from divergence.terms import Slot
 from divergence.trace.schema import Grid, Stored
-from divergence.trace.summaries import Repeats, StepSummary
+from divergence.trace.summaries import CallSummary, Repeats, StepSummary
 
 T = TypeVar("T")
 MOST_NAMED = 6  # tensors of one call's inputs, or of its outputs. The others are summarised together
@@ -23,6 +24,8 @@ class Steps:
     def __init__(self, numbering: Numbering, send: Callable[[StepSummary], None]) -> None:
         self._numbering, self._send, self._repeats = numbering, send, Repeats()
         self._current: StepSummary | None = None
+        self._rows: Counter[tuple[str, str, bool]] = Counter()
+        self._rows_step: int | None = None
         self.grid: Grid | None = None
 
     @property
@@ -32,6 +35,15 @@ class Steps:
             self.flush()
         self._current = self._current or StepSummary(numbering.step, numbering.trains, self.grid)
         return self._current
+
+    def next_rows(self, call: CallSummary, real: np.ndarray | None = None) -> summary.Rows:
+        """Rows count from the latest optimizer step, for each kind of call."""
+        if (step := self._numbering.step if self._numbering.trains else None) != self._rows_step:
+            self._rows_step, self._rows = step, Counter()
+        shapes = [tensor.shape for tensor in call.inputs.values() if tensor.shape]
+        call.rows, kind = shapes[0][0] if shapes else 0, (call.model, call.prefix, call.with_gradients)
+        self._rows[kind] += call.rows
+        return summary.Rows(self._rows[kind] - call.rows, call.rows, real)
 
     def flush(self) -> None:
         step, self._current = self._current, None
@@ -73,3 +85,12 @@ def of_arrays(arrays: Sequence[Array]) -> Stored:
 
 def of_named_arrays(arrays: dict[str, Array]) -> dict[str, Stored]:
     return by_name(list(arrays.items()), lambda array: format_of(array.dtype) is not None, of_arrays)
+
+
+def of_arrays_by_row(arrays: dict[str, Array], rows: summary.Rows) -> dict[str, Stored]:
+    found = {}
+    for path, array in list(arrays.items())[:MOST_NAMED]:
+        if "complex" not in array.dtype and (signs := summary.row_signs(array.shape, rows, False)):
+            numbers = summary.of_array(array, signs)
+            found[path] = stored(array.dtype, (array.data.size,), summary.word_sum(array), numbers)
+    return found

@@ -36,6 +36,10 @@ class CallSummary:
     fed_back: tuple[str, ...] = ()  # the inputs that are one of this side's latest outputs, or its argmax
     script_line: str | None = None  # the user's own line that made it. In a file, None is "as before"
     weights_moved: float = 0.0  # since the call or optimizer step before, as a share of their norm
+    rows: int = 0  # the first axis of its first input
+    # The tensors with that many rows again, flat and without padding, in sketches that add up over calls.
+    inputs_by_row: dict[str, Stored] = field(default_factory=dict)
+    outputs_by_row: dict[str, Stored] = field(default_factory=dict)
 
 
 @dataclass
@@ -133,12 +137,14 @@ def validate(step: StepSummary) -> None:
     """Raises ValueError for anything that later code could not read."""
     tensors = [t for call in step.calls for t in (*call.inputs.values(), *call.outputs.values())]
     tensors += [t for call in step.calls for t in call.gradients.values()]
+    tensors += [t for c in step.calls for t in (*c.inputs_by_row.values(), *c.outputs_by_row.values())]
     tensors += [t for loss in step.losses for t in loss.targets.values()]
     for update in step.updates:
         tensors += filter(None, [update.gradients, update.weights_before, update.weights, update.buffers])
         if len(summary.unpack_norms(update.norms)) != len(update.names or ()):
             raise ValueError("a summary has other norms than names")
     for tensor in tensors:
+        int(tensor.checksum or "0", 16)
         if (
             tensor.dtype not in DTYPES
             or len(sketch.unpack(tensor.dtype, tensor.sketch or "").projections) != sketch.SIZE

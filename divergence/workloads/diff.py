@@ -21,7 +21,7 @@ from divergence.trace.files import launch_name
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
 from divergence.trace.schema import Header
-from divergence.workloads import generate, joined_ranks, to_the_end, two_models
+from divergence.workloads import batchings, generate, joined_ranks, to_the_end, two_models
 from divergence.workloads.context import Context
 from divergence.workloads.steps import compare_steps
 
@@ -91,8 +91,15 @@ def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, 
     if scripts and not _line_up(summary, a, b):
         return
     texts = generate.OfTraces(summary, a, b)
-    calls = [call for call in sorted(a.calls.keys() & b.calls.keys()) if texts.is_alike_at(call)]
-    compare_steps(context, summary, [a, b], calls, 0, scripts, rank)
+    sides = (
+        batchings.without_joined_calls(context, summary, a, b, rank)
+        if to_the_end.have_summaries(a, b)
+        else (a, b)
+    )
+    calls = [
+        call for call in sorted(sides[0].calls.keys() & sides[1].calls.keys()) if texts.is_alike_at(call)
+    ]
+    compare_steps(context, summary, sides, calls, 0, scripts, rank)
     texts.settle(calls)
     if to_the_end.have_summaries(a, b):
         to_the_end.follow(summary, ([a], [b]), rank=rank, until=texts.last_step)

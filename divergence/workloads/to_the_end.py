@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from divergence.diagnosis.align import steps
+from divergence.diagnosis.align.batches import Aligned, Batches
 from divergence.diagnosis.checks.summaries.check import SummaryCheck
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.verdict import Summary
@@ -35,12 +36,13 @@ def follow(
     stride = math.ceil(sides[1][0].trace.header.summaries / MOST_POINTS)
     check, count, by_layer = SummaryCheck(summary, forms_differ, rank, stride), 0, 0
     lone: tuple[list[int], list[int]] = [], []
-    for mine, theirs in steps.by_step(a, b):
+    for aligned in (Aligned(*both) for both in steps.by_step(a, b)) if has_ranks else Batches().aligned(a, b):
+        mine, theirs = aligned.a, aligned.b
         step = theirs or mine
         if step is None or (until is not None and step.step > until):
             break
         if mine and theirs:
-            check.run(mine, theirs)
+            check.run(aligned)
             count, by_layer = count + 1, by_layer + any(call.by_layer for call in theirs.calls)
         else:
             lone[step is theirs].append(step.step)

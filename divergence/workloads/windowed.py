@@ -114,7 +114,7 @@ class Windowed:
             return replace(found, reason="ignored_mask" if has_mask else reason, detail=_DEPENDS[reason])
 
         ledger = Ledger(reword)
-        compared = _calls_with_values(leader.recording, whole.recording, ledger)
+        compared = calls_with_values(leader.recording, whole.recording, ledger)
         judged = Step(step, number, [leader, part] if self._small else [part, leader], ledger, only=compared)
         self._comparison.judge_layers(judged)
         self._carried = judged.guided or part.recording
@@ -140,7 +140,7 @@ def _carry_cache(before: Recording, leader: Recording) -> None:
             entry.tensor = tensor
 
 
-def _calls_with_values(cut: Recording, whole: Recording, ledger: Ledger) -> set[CallKey]:
+def calls_with_values(cut: Recording, whole: Recording, ledger: Ledger) -> set[CallKey]:
     """The other entries are the follower's own, so their equal bits are no evidence. The ledger is told."""
     compared = {e.slot.call_key for e in cut.role("output") if e.tensor.ref}
     compared |= {cut.calls[e.owner].key for e in cut.entries if e.is_own_work and e.tensor.ref}

@@ -41,3 +41,13 @@ def test_each_mistake_gets_its_cause_and_no_mistake_is_quiet(tmp_path, script):
         (finding,) = against(mistake).findings
         assert (finding.layer, finding.phase, finding.cause, finding.step) == (layer, phase, cause, 0)
         assert words in finding.detail
+
+
+def test_accumulation_under_trainer_is_the_same_data(tmp_path):
+    pytest.importorskip("accelerate")
+    whole, parts, undivided = (
+        run(tmp_path, "with_trainer.py", f"batches of {size}") for size in ("8", "2", "2 undivided")
+    )
+    assert divergence.diff(whole, parts).exit_status == 0
+    (finding,) = divergence.diff(whole, undivided).findings
+    assert "side 1's loss is 4 times too large" in finding.detail

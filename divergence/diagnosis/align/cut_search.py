@@ -141,8 +141,13 @@ class CutSearch:
             )
         reached = {self._leader.entries[place].tensor.checksum for place, _ in match.pairs()}
         lone = [p for p in line_up.candidates if self._leader.entries[p].tensor.checksum not in reached]
-        # With no trial to tell, only what follows the last pair is taken to have parted.
-        lone = lone if line_up.is_guided else [place for place in lone if place > last]
+        if not line_up.is_guided:  # with no trial to tell, what follows the last sound weights has parted
+            made = ((place, self._leader.entries[place]) for place, _ in match.pairs())
+            weighted = (
+                p for p, e in made if e.role == "output" and e.owner > 0 and self._leader.calls[e.owner].uses
+            )
+            last = max(weighted, default=-1)
+            lone = [place for place in lone if place > last]
         next_ones = [place for place in lone if place > last >= 0][:2]
         named, free = self._by_name(match), [e for e in _first_holders(entries) if e.partner is None]
         for place in lone:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from divergence.diagnosis import curves
+from divergence.diagnosis.align.batches import Aligned
 from divergence.diagnosis.align.steps import by_kind, grouped
+from divergence.diagnosis.checks.summaries import accumulation
 from divergence.diagnosis.checks.summaries.calls import CallCheck
 from divergence.diagnosis.checks.summaries.series import Series
 from divergence.diagnosis.checks.summaries.updates import UpdateCheck
 from divergence.diagnosis.checks.tokens import option_changes
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.verdict import Summary
-from divergence.trace.summaries import BACKWARD, CallSummary, StepSummary
+from divergence.trace.summaries import CallSummary, StepSummary
 
 
 class SummaryCheck:
@@ -27,21 +29,22 @@ class SummaryCheck:
         self._is_out_of_step = False  # the sides' steps no longer hold the same calls
         self._calls, self._updates = CallCheck(self.series), UpdateCheck(self.series)
 
-    def run(self, a: StepSummary, b: StepSummary) -> None:
-        summary, series = self._summary, self.series
+    def run(self, aligned: Aligned) -> None:
+        summary, series, a, b = self._summary, self.series, aligned.a, aligned.b
+        assert a is not None and b is not None
         if self._is_out_of_step:
             return
         series.start(b.step)
+        series.is_joined = bool(aligned.groups)
         self._calls.start(b.trains)
         self._compare_generations(a, b)
         by_layer = self._compare_calls(a, b)
-        # A loss that one side computes more often, as for a log, is no result of the model.
-        mine, theirs = (
-            grouped(side.losses, lambda loss: (loss.name, loss.with_gradients)) for side in (a, b)
-        )
-        for kind in (kind for kind in theirs if len(mine.get(kind, ())) == len(theirs[kind])):
-            for number, losses in enumerate(zip(mine[kind], theirs[kind])):
-                self._calls.loss(*losses, number)
+        joined = {call.with_gradients for call in aligned.joined}
+        self._compare_losses(a, b, joined)
+        if joined:
+            accumulation.enter_gaps(series, aligned)
+        if True in joined:
+            accumulation.check(series, a, b)
         self._compare_call_counts(a, b)
         for number, updates in enumerate(zip(a.updates, b.updates)):
             self._updates.run(*updates, (updates[1].model, number), by_layer)
@@ -56,7 +59,20 @@ class SummaryCheck:
             and b.step % self._stride == 0
             and b.step > max(summary.curves.steps[-1:], default=-1)
         ):
-            curves.add_step(summary.curves, b.step, _loss(a), _loss(b), series.drift.widest("weights"))
+            losses = (_loss(side, is_joined=True in joined) for side in (a, b))
+            curves.add_step(
+                summary.curves, b.step, next(losses), next(losses), series.drift.widest("weights")
+            )
+
+    def _compare_losses(self, a: StepSummary, b: StepSummary, joined: set[bool]) -> None:
+        """One that a side computes more often, as for a log, is no result. Nor is one of other rows."""
+        mine, theirs = (
+            grouped(side.losses, lambda loss: (loss.name, loss.with_gradients)) for side in (a, b)
+        )
+        for kind, losses in theirs.items():
+            if len(mine.get(kind, ())) == len(losses) and kind[1] not in joined:
+                for number, both in enumerate(zip(mine[kind], losses)):
+                    self._calls.loss(*both, number)
 
     def _compare_generations(self, a: StepSummary, b: StepSummary) -> None:
         """Their options are exact facts. Their tokens are judged as the inputs of their calls."""
@@ -100,5 +116,8 @@ class SummaryCheck:
         return Gap.OTHER_BATCHING if self.series.forms_differ else Gap.ONE_TRACE
 
 
-def _loss(step: StepSummary) -> float | None:
-    return next((loss.value for loss in reversed(step.losses) if loss.name == BACKWARD), None)
+def _loss(step: StepSummary, is_joined: bool) -> float | None:
+    values = accumulation.losses_of(step)
+    if not values:
+        return None
+    return sum(values) if is_joined else values[-1]

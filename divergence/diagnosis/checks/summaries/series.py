@@ -68,6 +68,8 @@ class Series:
         self.held_until: dict[str, int] = {}  # the kinds that have drifted too far, and their last good step
         self.step, self.ledger = 0, Ledger()
         self.script_line: str | None = None  # that of the latest call
+        self.largest_loss = 0.0  # late in a training a loss can be all noise, so this is its scale
+        self.is_joined = False  # the sides batch the rows of the step at hand differently
         self._unlike: set[Hashable] = set()
         self._has_jumped = False
 
@@ -111,8 +113,9 @@ class Series:
     def enter_jump(self, what: str, difference: Difference) -> None:
         """For one whose cause only the layers of this step could show."""
         self._has_jumped = True
-        self.ledger.skip(f"{what} at step {self.step}", Gap.SUMMARY_JUMP, error=difference.gap)
-        if not self.summary.is_blocked:
+        gap = Gap.JOINED_JUMP if self.is_joined else Gap.SUMMARY_JUMP
+        self.ledger.skip(f"{what} at step {self.step}", gap, error=difference.gap)
+        if not (self.summary.is_blocked or self.is_joined):
             self.summary.unsettled = self.step, 0
             self.summary.light.add((self.step, 0))
 

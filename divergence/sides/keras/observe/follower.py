@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from divergence.numerics.formats import DTYPES, Array, format_of
+from divergence.numerics.summary import Rows
 from divergence.sides.keras import values
 from divergence.sides.keras.keras3 import Keras3
 from divergence.sides.keras.training import options_of
-from divergence.sides.summaries import Steps, of_arrays, of_named_arrays
+from divergence.sides.summaries import Steps, of_arrays, of_arrays_by_row, of_named_arrays
 from divergence.trace.schema import Stored
 from divergence.trace.summaries import CallSummary, LossSummary, UpdateSummary
 
@@ -19,6 +20,7 @@ from divergence.trace.summaries import CallSummary, LossSummary, UpdateSummary
 class Follower:
     def __init__(self, api: Keras3, steps: Steps) -> None:
         self._api, self._steps = api, steps
+        self._rows = Rows(0, 0)  # of the latest call
         self._has_stepped: set[tuple[int, ...]] = set()  # the ids of the variables of each optimizer that has
 
     def _arrays(self, structure: Any) -> dict[str, Array]:
@@ -41,16 +43,12 @@ class Follower:
         self, model: Any, x: Any, training: bool, by_layer: bool, targets: Any = None
     ) -> CallSummary:
         """Only a step of `fit` has `targets` while in training. A script's own gradients are not seen."""
-        with_gradients = training and targets is not None
+        with_gradients, arrays = training and targets is not None, self._arrays(x)
         call = CallSummary(
-            type(model).__name__,
-            "",
-            with_gradients,
-            by_layer,
-            training,
-            {},
-            inputs=of_named_arrays(self._arrays(x)),
+            type(model).__name__, "", with_gradients, by_layer, training, {}, inputs=of_named_arrays(arrays)
         )
+        self._rows = self._steps.next_rows(call)
+        call.inputs_by_row = of_arrays_by_row(arrays, self._rows)
         self._steps.current.calls.append(call)
         if given := self._arrays(targets):
             self._steps.current.losses.append(
@@ -59,7 +57,8 @@ class Follower:
         return call
 
     def after_call(self, call: CallSummary, result: Any) -> None:
-        call.outputs = of_named_arrays(self._arrays(result))
+        arrays = self._arrays(result)
+        call.outputs, call.outputs_by_row = of_named_arrays(arrays), of_arrays_by_row(arrays, self._rows)
 
     def before_step(self, name: str, optimizer: Any, trained: Sequence[Any]) -> UpdateSummary:
         update = UpdateSummary(name, options_of(optimizer))

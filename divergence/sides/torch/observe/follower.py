@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from divergence.numerics import summary, thresholds
+from divergence.numerics import sketch, summary, thresholds
 from divergence.sides import summaries
 from divergence.sides.summaries import Steps
 from divergence.sides.torch import tensors, trees, updates
-from divergence.sides.torch.capture import sources, values
+from divergence.sides.torch.capture import attention_masks, sources, values
 from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import number
 from divergence.sides.torch.observe.models import Found
 from divergence.sides.torch.observe.optimizers import parameters_of
 from divergence.sides.torch.observe.self_checks import LatestOutputs, Probe, WeightSample, state_norms
-from divergence.sides.torch.observe.tensor_summaries import summarise
+from divergence.sides.torch.observe.tensor_summaries import summarise, summarise_by_row
 from divergence.trace.generation import Generation
 from divergence.trace.schema import Clipping, Stored
 from divergence.trace.summaries import BACKWARD, CallSummary, LossSummary, UpdateSummary
@@ -41,6 +41,22 @@ def _of_tensors(leaves: trees.Leaves) -> dict[str, Stored]:
     return summaries.by_name(readable, tensors.is_float, lambda each: summarise(each, as_whole=False).whole)
 
 
+def _by_row(
+    leaves: trees.Leaves, whole: dict[str, Stored], rows: summary.Rows, are_inputs: bool
+) -> dict[str, Stored]:
+    found = {}
+    for path, tensor in leaves:
+        known, may_be_padded = whole.get(path), are_inputs or not tensors.is_float(tensor)
+        if (
+            known
+            and known.shape == tensor.shape
+            and (signs := summary.row_signs(known.shape, rows, may_be_padded))
+        ):
+            has_masks = sketch.unpack(known.dtype, known.sketch or "").skipped > 0
+            found[path] = summarise_by_row(tensor, signs, has_masks)
+    return found
+
+
 def _mode_matters(layer: nn.Module) -> bool:
     if isinstance(layer, nn.RNNBase):
         return layer.dropout > 0 and layer.num_layers > 1
@@ -57,6 +73,7 @@ class Follower:
         self._samples: dict[int, WeightSample] = {}  # likewise
         self._outputs = LatestOutputs()
         self._latest: CallSummary | None = None
+        self._rows = summary.Rows(0, 0)  # of the latest call
         self._differentiable: list[weakref.ref[torch.Tensor]] = []  # the inputs of the latest call that are
         self._tokens: torch.Tensor | None = None  # those of the latest call, on the host
         self._by_layer = False  # the latest call has a recording too
@@ -83,6 +100,8 @@ class Follower:
             self._continues(leaves),
             _of_tensors(leaves),
         )
+        self._rows = self._steps.next_rows(call, attention_masks.real_positions(found.module, given))
+        call.inputs_by_row = _by_row(leaves, call.inputs, self._rows, are_inputs=True)
         call.fed_back, call.script_line = self._outputs.among(call.inputs), sources.own_line()
         call.weights_moved = max((sample.moved() for sample in self._samples.values()), default=0.0)
         self._latest = call
@@ -92,7 +111,9 @@ class Follower:
 
     def after_call(self, call: CallSummary, result: Any) -> None:
         call.outputs = _of_a_structure(result)
-        self._outputs.note(call.outputs, trees.split(result)[1])
+        leaves = trees.split(result)[1]
+        call.outputs_by_row = _by_row(leaves, call.outputs, self._rows, are_inputs=False)
+        self._outputs.note(call.outputs, leaves)
 
     def generated(self, generation: Generation) -> None:
         self._steps.current.generations.append(generation)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,6 +20,9 @@ from divergence.trace.schema import Stored
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK = 1 << 22  # elements, which bounds the memory that a cast takes
+
+
+Block = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # some rows of a tensor, between their signs
 
 
 class Summarised(NamedTuple):
@@ -43,11 +46,13 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
 
 
-def _blocks(
-    piece: torch.Tensor, shard: Shard | None
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Some rows at a time, between their signs. CUDA gets float64, since float32 there may mean TF32."""
-    work = torch.float64 if piece.is_cuda or piece.dtype == torch.float64 else torch.float32
+def _work_dtype(piece: torch.Tensor) -> torch.dtype:
+    """CUDA gets float64, since float32 there may mean TF32."""
+    return torch.float64 if piece.is_cuda or piece.dtype == torch.float64 else torch.float32
+
+
+def _blocks(piece: torch.Tensor, shard: Shard | None) -> Iterator[Block]:
+    work = _work_dtype(piece)
     if shard is None and max(piece.shape, default=0) > summary.LONGEST:
         piece = torch.nn.functional.pad(piece.reshape(-1), (0, -piece.numel() % summary.WIDTH)).view(
             -1, summary.WIDTH
@@ -58,17 +63,17 @@ def _blocks(
         yield left[:, start : start + rows], matrix[start : start + rows].to(work), right
 
 
-def _figures(piece: torch.Tensor, shard: Shard | None, without_masks: bool) -> torch.Tensor:
+def _figures(blocks: Iterable[Block], device: torch.device, without_masks: bool) -> torch.Tensor:
     """The projections, the sum of the squares, and how many elements were left out."""
     found = []
-    for left, block, right in _blocks(piece, shard):
+    for left, block, right in blocks:
         skipped = block.new_zeros(1)
         if without_masks:
             usable = block.isfinite() & (block > -MASK)
             block, skipped = torch.where(usable, block, 0), skipped + (~usable).sum()
         flat = block.reshape(-1)
         found.append(torch.cat([(left @ block @ right).view(-1), flat.dot(flat).view(1), skipped]))
-    return torch.stack(found).sum(0) if found else torch.zeros(SIZE + 2, device=piece.device)
+    return torch.stack(found).sum(0) if found else torch.zeros(SIZE + 2, device=device)
 
 
 def _word_sum(piece: torch.Tensor) -> torch.Tensor:
@@ -97,11 +102,13 @@ def summarise(
         distributed.shard_of(value) if as_whole and not value.is_complex() else None for value in values
     ]
     with torch.no_grad(), torch.autocast(pieces[0].device.type, enabled=False):
-        figures = _on_the_host([_figures(*both, without_masks=False) for both in zip(pieces, shards)]).astype(
-            np.float64
-        )
+        sums = [
+            _figures(_blocks(x, shard), x.device, without_masks=False) for x, shard in zip(pieces, shards)
+        ]
+        figures = _on_the_host(sums).astype(np.float64)
         for number in np.flatnonzero(~(figures[:, SIZE] < MASK**2)):  # only these can hold a mask, inf or NaN
-            figures[number] = _figures(pieces[number], shards[number], without_masks=True).cpu().numpy()
+            blocks = _blocks(pieces[number], shards[number])
+            figures[number] = _figures(blocks, pieces[number].device, without_masks=True).cpu().numpy()
         word_sum = (
             sum(_on_the_host([_word_sum(piece) for piece in pieces]).tolist()) if with_checksum else None
         )
@@ -113,3 +120,27 @@ def summarise(
     names = [tensors.dtype_name(piece.dtype) for piece in pieces]
     whole = summaries.stored(coarsest(names) or names[0], shape, word_sum, numbers)
     return Summarised(whole, np.sqrt(figures[:, SIZE]).tolist())
+
+
+def summarise_by_row(value: torch.Tensor, signs: summary.RowSigns, has_masks: bool) -> Stored:
+    matrix, word_sums = _plain(value).reshape(-1, len(signs.right)), []
+    work, device = _work_dtype(matrix), matrix.device
+    left, right = (torch.from_numpy(each).to(device, work) for each in (signs.left, signs.right))
+
+    def blocks() -> Iterator[Block]:
+        step = max(_BLOCK // matrix.shape[1], 1)
+        for start in range(0, len(signs.picked), step):
+            if len(signs.picked) == len(matrix):
+                block = matrix[start : start + step]
+            else:
+                block = matrix[torch.from_numpy(signs.picked[start : start + step]).to(device)]
+            word_sums.append(_word_sum(block))
+            yield left[:, start : start + step], block.to(work), right
+
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        total = _figures(blocks(), device, has_masks).cpu().numpy().astype(np.float64)
+    numbers = Sketch(total[:SIZE], math.sqrt(total[SIZE]), int(total[SIZE + 1]))
+    word_sum = sum(map(int, word_sums))
+    return summaries.stored(
+        tensors.dtype_name(matrix.dtype), (len(signs.picked) * matrix.shape[1],), word_sum, numbers
+    )
