@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from divergence.trace import traits
 from divergence.trace.result import ChangedSetting, Result
 from divergence.trace.schema import SideInfo
 
@@ -94,6 +95,8 @@ def _value(side: SideInfo, name: str, of_two_frameworks: bool) -> str:
 def unstated_differences(result: Result) -> list[Setting]:
     """What differs beyond what the sides' own names say. The raw TF32 flags are summed up by `tf32`."""
     stated = {word.partition("=")[0] for side in distinct(result) for word in side.spec.split("+")[1:]}
+    if any(map(traits.is_dump, distinct(result))):  # nothing is known of where that was made
+        return []
     return [
         setting
         for setting in table(result)

@@ -154,9 +154,10 @@ class Matcher:
             for place, layout in ways:
                 gap = measure(self._values(place, mine, layout), mine, screen=math.inf).gap
                 if gap <= max(self._reach(place, mine), self._quantised_reach(place, mine, maker)):
-                    found.append(((gap, bool(self._taken[place]), place), layout))
+                    other_rank = len(self._leader[place].tensor.shape) != len(mine.shape)
+                    found.append(((gap, other_rank, bool(self._taken[place]), place), layout))
             if found:
-                (_, _, place), layout = min(found, key=lambda each: each[0])
+                (*_, place), layout = min(found, key=lambda each: each[0])
                 return place, layout
         return None, None
 

@@ -31,6 +31,7 @@ def diff(context: Context, paths: tuple[Path, Path]) -> Result:
         a, b = (open_launch(stack, path, context.writer) for path in paths)
         _require_whole_runs(a, b)
         _require_the_same_losses(a.first, b.first)
+        _require_the_same_upstream(a.first, b.first)
         header = _joint_header(context, a.first.trace.header, b.first.trace.header)
         header.sides = [replace(side, trace=path.name) for side, path in zip(header.sides, paths)]
         summary = Summary(replace(header, world_size=max(a.size, b.size)), context.allow, context.tolerance)
@@ -77,6 +78,20 @@ def _require_the_same_losses(a: StoredSide, b: StoredSide) -> None:
                 f"{path} is from a release that did not record added losses, and {new.trace.path} has "
                 f"their gradients. Record it again, or use: divergence compare MODEL --against {path}"
             )
+
+
+def _require_the_same_upstream(a: StoredSide, b: StoredSide) -> None:
+    """Some traces' gradients began at the model's cache too. Beside a trace without those, all differ."""
+    if any(side.trace.header.command != "record" for side in (a, b)):
+        return
+    starts = [side.recording(*min(side.calls)).role("upstream") for side in (a, b)]
+    has_cache = [any(entry.slot.is_carried for entry in entries) for entries in starts]
+    if all(starts) and has_cache[0] != has_cache[1]:
+        path = (a, b)[has_cache.index(True)].trace.path
+        raise DivergenceError(
+            f"{path} is from a release that also started gradients at the model's cache. "
+            f"Record it again, or use: divergence compare MODEL --against {path}"
+        )
 
 
 def _one_rank(context: Context, summary: Summary, a: StoredSide, b: StoredSide, rank: int) -> None:

@@ -164,6 +164,7 @@ def _list_what_is_unpaired(
         return
     if later and not match.recording.outputs():
         summary.skip(f"the layers after {model.entries[last].layer}", Gap.DUMP_ENDS, next=listed(later, 4))
-    others = {name: store.get(tensor) for name, tensor in dump.items() if name not in paired and tensor.size}
+    known = {dump[name].checksum for name in paired if name in dump}  # a block's output is its last layer's
+    others = {name: store.get(t) for name, t in dump.items() if t.checksum not in known and t.size}
     if lone := [name for name, values in others.items() if layouts.moments(values)[0] not in given]:
         summary.skip(f"the dump's {listed(lone)}", Gap.UNPAIRED_DUMP)

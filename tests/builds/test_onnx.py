@@ -46,7 +46,7 @@ def test_an_option_that_the_exporter_drops_is_its_fault(dynamo, export):
     model = zoo.chain(conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), pool=pool, head=nn.Conv2d(4, 2, 1))
     x = torch.randn(2, 3, 10, 10)
     (finding,) = divergence.compare(model, x, other=export(model, x, dynamo=dynamo)).findings
-    assert (finding.layer, finding.stage) == ("pool", "the export") and "AveragePool" in finding.counterpart
+    assert (finding.layer, finding.stage) == ("pool", "the export") and "(AveragePool)" in finding.detail
 
 
 @EXPORTERS
@@ -147,10 +147,78 @@ def test_bad_files_and_sides_are_refused(export, here, refused):
         divergence.compare("custom.onnx", devices="cpu,cpu")
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1, 0), (20, 2)])
-def test_a_quantised_file_can_be_allowed_unless_it_is_far_off(factor, status, export):
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (20, 1)])
+def test_a_quantised_file_can_be_allowed_unless_a_layer_is_far_off(factor, status, export):
     from onnxruntime.quantization import quantize_dynamic
 
     model, x = builds.encoder()
     quantize_dynamic(export(builds.changed(model, blocks__1__up=factor), x), "int8.onnx")
     assert divergence.compare(model, x, other="int8.onnx", allow="precision").exit_status == status
+
+
+def test_a_file_that_resizes_to_a_size_runs(export):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Upsample(size=(16, 16), mode="bilinear"), nn.Conv2d(4, 2, 1))
+    x = torch.randn(2, 3, 8, 8)
+    for dynamo in (True, False):
+        assert divergence.compare(model, x, other=export(model, x, dynamo=dynamo)).exit_status == 0
+
+
+@pytest.fixture
+def with_an_outlier(export):
+    """A float file whose middle layer has one large weight on an input that is always zero."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
+    with torch.no_grad():
+        model[0].weight[0], model[1].weight[0, 0] = 0, 3
+    x = torch.randn(16, 32)
+    np.save("x.npy", x.numpy())
+    return export(model, x, "float.onnx")
+
+
+def output_error(file):
+    import onnxruntime
+
+    sessions = [onnxruntime.InferenceSession(name) for name in ("float.onnx", file)]
+    a, b = (each.run(None, {each.get_inputs()[0].name: np.load("x.npy")})[0] for each in sessions)
+    return np.linalg.norm(a - b) / np.linalg.norm(a)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_quantised_file_is_ranked_and_the_nodes_to_exclude_help(with_an_outlier, is_static):
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        def __init__(self):
+            self.batches = iter([{onnx.load("float.onnx").graph.input[0].name: np.load("x.npy")}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    def quantise(**options):
+        if is_static:
+            quantization.quantize_static("float.onnx", "int8.onnx", Calibration(), **options)
+        else:
+            quantization.quantize_dynamic("float.onnx", "int8.onnx", **options)
+
+    quantise()
+    result = divergence.compare("float.onnx", "x.npy", other="int8.onnx")
+    (found,) = result.findings
+    assert found.cause == "precision" and "1/MatMul" in result.ranking[0].layer
+    before = output_error("int8.onnx")
+    quantise(nodes_to_exclude=found.excluded.layers)
+    assert output_error("int8.onnx") < before / 2
+
+
+def test_a_node_that_is_wrong_beyond_its_bit_width_is_a_finding_of_its_own(with_an_outlier):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic("float.onnx", "int8.onnx")
+    quantised = onnx.load("int8.onnx")
+    scale = [tensor for tensor in quantised.graph.initializer if tensor.name.endswith("_scale")][-1]
+    scale.CopyFrom(
+        onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(1.2), scale.name)
+    )
+    onnx.save(quantised, "int8.onnx")
+    findings = divergence.compare("float.onnx", "x.npy", other="int8.onnx").findings
+    assert ["2/MatMul" in found.layer for found in findings if found.reason == "wrong_scales"] == [True]

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 import divergence
+from divergence import cli
+from divergence.errors import DivergenceError
+from divergence.terms import Slot
 
 
 class Attend(nn.Module):
@@ -170,3 +173,17 @@ def test_an_input_of_one_side_is_a_finding_only_if_it_has_an_effect(here):
 def test_a_batch_that_differs_in_its_last_bits_is_the_same_data(here, change, causes):
     result = diffed(Tables((0.5, 2.0)), Tables((0.5, 2.0)), change)
     assert [found.cause for found in result.findings] == causes and result.exit_status == len(causes)
+
+
+def test_a_trace_whose_gradients_began_at_the_cache_too_is_refused_by_diff_and_still_guides(
+    here, monkeypatch
+):
+    model = Model(2)
+    (here / "model.py").write_text(f"from {__name__} import IDS, Model\ndef build(): return Model(2), IDS")
+    with monkeypatch.context() as patch:
+        patch.setattr(Slot, "is_carried", False)
+        assert cli.run(["record", "model.py:build", "-o", "old.h5"]) == 0
+    assert cli.run(["record", "model.py:build", "-o", "new.h5"]) == 0
+    with pytest.raises(DivergenceError, match="Record it again"):
+        divergence.diff("old.h5", "new.h5")
+    assert divergence.compare(model, against="old.h5").verdict == "identical"

@@ -10,7 +10,7 @@ from divergence.sides.onnx import graph
 from divergence.sides.onnx.graph import Node
 from divergence.trace.schema import ON_QUANTISED_TENSORS, Quantisation
 
-_QUANTISED = re.compile("Quantize|Integer|QLinear|QGemm|QAttention|NBits|Bnb4")
+_QUANTISED = re.compile("[Qq]uantize|Integer|QLinear|QGemm|QAttention|NBits|Bnb4")
 _ON_A_GRID = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")  # these compute no layer
 
 

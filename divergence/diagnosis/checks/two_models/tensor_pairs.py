@@ -136,7 +136,8 @@ class TensorPairCheck:
             )
             call = next(filter(None, map(self._pair.sides[0].calls.get, names)), call)
             return Cut(place, entry, call, other, error, self._bit_width(place, other.quantisation), False)
-        is_extra = entry.slot in match.forced and any(p == place and e is not entry for p, e in match.pairs())
+        twins = (e for p, e in match.pairs() if p == place and e is not entry)
+        is_extra = entry.slot in match.forced and any(e.tensor.shape == entry.tensor.shape for e in twins)
         if is_extra:
             call = self._leader.calls[max(call.parent, 0)]
         dtypes = [
