@@ -19,16 +19,29 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.parametrize(("page", "framework"), [("transfer.md", "torch"), ("keras.md", "tensorflow")])
-def test_the_story_collapses_and_is_diagnosed(here, page, framework):
-    needs(framework)
-    shutil.copytree(DOCS / "examples", here, dirs_exist_ok=True)
+def run_blocks(page, folder):
+    """The page's commands, in a copy of the examples."""
+    shutil.copytree(DOCS / "examples", folder, dirs_exist_ok=True)
     programs = 'python() { "$PYTHON" "$@"; }; divergence() { "$PYTHON" -m divergence "$@"; }\n'
     variables = {**os.environ, "PYTHON": sys.executable, "KERAS_BACKEND": "tensorflow"}
-    runs = [
+    return [
         subprocess.run(["bash", "-ec", programs + block], capture_output=True, text=True, env=variables)
         for block in blocks(page, "sh")
     ]
+
+
+def test_the_story_of_the_flax_port_is_true(here):
+    needs("flax")
+    runs = run_blocks("dumps.md", here)
+    assert [run.returncode for run in runs] == [1, 0], runs[0].stderr
+    for run, shown in zip(runs, blocks("dumps.md", "text")[1:]):
+        assert set(shown.splitlines()) <= set(run.stdout.splitlines())
+
+
+@pytest.mark.parametrize(("page", "framework"), [("transfer.md", "torch"), ("keras.md", "tensorflow")])
+def test_the_story_collapses_and_is_diagnosed(here, page, framework):
+    needs(framework)
+    runs = run_blocks(page, here)
     assert [run.returncode for run in runs] == [0, 0, 1], runs[-1].stderr
     cloud, laptop = (int(re.search(r"accuracy (\d+)%", run.stdout)[1]) for run in runs[:2])
     assert cloud >= 95 and laptop <= 80
