@@ -153,15 +153,18 @@ class Comparison:
                 return
             try:
                 return self._guide(step, free, loaded)
-            except DivergenceError:  # one version's layer may not take what the other's was given
-                if not self._versions or step.guided:
+            except DivergenceError:  # one form's layer may not take what the other's was given
+                if step.guided or not self._has_two_forms(free):
                     raise
         self._without_guide(step, free, loaded, drifted)
+
+    def _has_two_forms(self, free: Pair) -> bool:
+        return bool(self._versions) or other_form.has_calls_in_another_order(free)
 
     def _in_other_forms(self, step: Step, free: Pair, drifted: bool) -> Ledger | None:
         """A ledger in place of the one by name. None if the sides have one form, so that that one stands."""
         by_name, lead = step.ledger, self._lead
-        is_certain = bool(self._versions) or other_form.has_calls_in_another_order(free)
+        is_certain = self._has_two_forms(free)
         if not (is_certain or other_form.has_other_calls_to_no_effect(free)):
             return None
         leader, follower = step.passes[lead], step.passes[1 - lead]

@@ -1,4 +1,4 @@
-"""Measures a quantised ONNX file with its costliest nodes in floating point."""
+"""Measures a quantised export with its costliest nodes in floating point."""
 
 from __future__ import annotations
 

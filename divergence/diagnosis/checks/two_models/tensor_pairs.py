@@ -154,7 +154,7 @@ class TensorPairCheck:
         if not (self._line_up.is_guided or entry.slot in match.forced):
             # The error has built up, and the tensors were paired only if it is within the control's reach.
             limit = Limit(
-                max(limit.rel, thresholds.SKETCH_ERROR * self._line_up.reach[place]),
+                max(limit.rel, thresholds.SKETCH_ERROR * self._line_up.reach.get(place, 0.0)),
                 math.inf,
                 math.inf,
                 math.inf,
