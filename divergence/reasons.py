@@ -239,7 +239,8 @@ MEANINGS: dict[Reason, Meaning] = {
     "dump": Meaning(
         "code",
         "Compare the other runtime's formula, options and weights for this layer with the model's. If it "
-        "computes in a narrower dtype than it saved, save the dump in that dtype.",
+        "computes in a narrower dtype than it saved, as under autocast, give the model that too, as with "
+        "--device cpu+autocast=bfloat16.",
     ),
     # Ranks
     "ranks_unreduced": Meaning(

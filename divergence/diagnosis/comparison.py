@@ -143,7 +143,8 @@ class Comparison:
         if self._scripts and not self._has_a_fault(ledger):
             has_outputs = free.shared[0].key not in step.unread
             in_tf32 = bool(ledger.findings or self._earlier_findings)
-            ledger.add(self._scripts.run(free, drifted, has_outputs, in_tf32))
+            # A layer that was not judged by name may have changed the gradient of an output that it uses.
+            ledger.add(self._scripts.run(free, drifted or step.is_paired_by_value, has_outputs, in_tf32))
 
     def _judge_by_name(self, step: Step, free: Pair, loaded: set[Slot], drifted: bool) -> None:
         leader, follower = step.passes[self._lead], step.passes[1 - self._lead]
@@ -171,7 +172,7 @@ class Comparison:
         follower = follower if step.can_guide else replace(follower, runner=None)
         is_guided, cuts = follower.runner is not None and leader.can_lead, []
         has_other_batch = any(found.cause == "inputs" for found in by_name.findings)
-        is_new = is_guided or free.called not in self._paired_by_value
+        is_new = is_guided or free.called not in self._paired_by_value or not other_form.outputs_agree(free)
         if is_new and not (drifted or has_other_batch or self._has_a_fault(Ledger())):
             self._progress("Pairing the tensors by their values")
             noisiest = coarsest(done.noise_dtype for done in step.passes)
@@ -290,12 +291,11 @@ class Comparison:
                 if step.passes[side].runner
             ]
             self._results.run(pair, ledger, unsettled, controls, outputs_may_drift=not is_first_answer)
-            casts = setup.casts(self._infos)
-            found = (
-                rounding.of_the_outputs(pair, ledger, bool(step.guided), casts[0] != casts[1])
-                if is_first_answer
-                else None
-            )
+            casts, found = setup.casts(self._infos), None
+            if step.is_paired_by_value:
+                found = other_form.where_gradients_part(pair, ledger)
+            elif is_first_answer:
+                found = rounding.of_the_outputs(pair, ledger, bool(step.guided), casts[0] != casts[1])
             if found is None:
                 return
             ledger.add([found])

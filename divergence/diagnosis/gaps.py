@@ -96,6 +96,10 @@ class Gap(Enum):
         "same batch, and dump the output of {first}"
     )
     DUMP_ENDS = "no dumped tensor has their values; dump the output of {next} next"
+    DUMP_GOES_ON = (
+        "it is named as the output and has other values, while {partner} has the model's; the port seems to "
+        "take a step more at its end. If that is meant, leave this tensor out"
+    )
     UNPAIRED_DUMP = "no layer of the model gives their values"
 
     # Generation

@@ -103,6 +103,8 @@ TOKEN_FLIP_GAIN: Most = 1000
 MOVED_BETWEEN_STEPS: Most = 0.01
 # An input that was equal in so many calls, while the outputs were not, may only differ about as they do.
 INDEPENDENT_CALLS: Most = 3
+# Gradients that have fallen to this share of their largest norm may be scaled as a whole by rounding.
+VANISHED_GRADIENT: Most = 0.01
 # Two machines' summaries of the same tensor are no further apart than this.
 SUMMARY_RESOLUTION: Most = 2e-5
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 from divergence.fixes import Fix, excluding_lines, python_lines, unquantised_lines
@@ -20,6 +21,7 @@ _UNCONFIRMED = (
 )
 # The most of the results' error that a fix may leave, and the same if it was seen to cure the layer itself.
 _BETTER, _BETTER_WITH_A_CURE = 0.5, 0.9
+_OTHER_ROWS = re.compile(r"the shapes differ, \(\d+(.*)\) against \(\d+\1\)")
 _TF32 = "If TF32's error is acceptable, pass --allow precision."
 
 
@@ -50,6 +52,11 @@ def _for_other_inputs(result: Result, finding: Finding) -> str | None:
     if around := [change for change in around if change.key != SOUND_LENGTH]:
         holders = listed(list(dict.fromkeys(change.holder for change in around)))
         return f"Give the {holders} the same settings on both sides, and check that they read the same data."
+    if _OTHER_ROWS.fullmatch(finding.detail):
+        return (
+            "The batches have other numbers of rows, and could not be joined into the same data. Check the "
+            "data and its order, or record both sides with one batch size."
+        )
     if finding.agreed_until is not None:
         return "Compare what the scripts compute and read between the two calls. The model is not at fault."
     return None

@@ -45,16 +45,16 @@ def without_joined_calls(
     context: Context, summary: Summary, a: StoredSide, b: StoredSide, rank: int
 ) -> tuple[StoredSide, StoredSide]:
     """Judges the first rows that the sides batch differently. Gives the sides with their other calls."""
-    places, kinds = (_Places(a), _Places(b)), set[tuple[str, bool]]()
+    places, kinds = (_Places(a), _Places(b)), set[tuple[str, str, bool]]()
     joined: tuple[set[Place | None], set[Place | None]] = set(), set()
     for aligned in Batches().aligned(places[0].summaries(), places[1].summaries()):
         for group in aligned.groups:
             firsts = [own.of(calls[0]) for own, calls in zip(places, group)]
-            if (kind := (group[1][0].prefix, group[1][0].with_gradients)) not in kinds:
+            if (kind := (group[1][0].model, group[1][0].prefix, group[1][0].with_gradients)) not in kinds:
                 kinds.add(kind)
                 summary.note(_note(group))
                 has_loaded_weights = aligned.b and (not aligned.b.trains or aligned.b.step == b.steps[0])
-                if firsts[0] and firsts[1] and has_loaded_weights:
+                if firsts[0] and firsts[1] and has_loaded_weights and not summary.findings:
                     _judge_first_rows(context, summary, (a, b), (firsts[0], firsts[1]), group, rank)
             for own, known, calls in zip(joined, places, group):
                 own.update(map(known.of, calls))

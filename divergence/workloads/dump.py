@@ -33,6 +33,7 @@ _ARGUMENTS = (
     "attention_mask", "token_type_ids", "position_ids", "decoder_input_ids", "decoder_attention_mask",
 )  # fmt: skip
 _LIKE_AN_INPUT = re.compile(r"(?i)inp|batch|token|ids|image|pixel|\bx\b|\bin\b")
+_LIKE_AN_OUTPUT = ("output", "outputs", "out", "logits", "result", "final", "y")
 _MOST_INPUTS = 24  # of the dump's tensors that are tried as the batch
 
 
@@ -166,5 +167,13 @@ def _list_what_is_unpaired(
         summary.skip(f"the layers after {model.entries[last].layer}", Gap.DUMP_ENDS, next=listed(later, 4))
     known = {dump[name].checksum for name in paired if name in dump}  # a block's output is its last layer's
     others = {name: store.get(t) for name, t in dump.items() if t.checksum not in known and t.size}
-    if lone := [name for name, values in others.items() if layouts.moments(values)[0] not in given]:
+    lone = [name for name, values in others.items() if layouts.moments(values)[0] not in given]
+    for output in match.recording.outputs():
+        names = (output.path.lower(), *_LIKE_AN_OUTPUT)
+        named = [name for name in dump if name.lower() in names and dump[name].size == output.tensor.size]
+        if named and set(named) <= set(lone):
+            summary.skip(
+                f"the dump's {named[0]}", Gap.DUMP_GOES_ON, partner=match.recording.first_of(output).layer
+            )
+    if lone:
         summary.skip(f"the dump's {listed(lone)}", Gap.UNPAIRED_DUMP)

@@ -178,3 +178,22 @@ def test_no_code_from_a_dump_runs(here):
         with pytest.raises(DivergenceError):
             divergence.compare(*blocks(), against=name)
     assert not (here / "ran").exists()
+
+
+def test_a_port_that_takes_a_step_more_at_its_end_is_no_agreement(here):
+    tensors = dumped()
+    assert against(tensors | {"output": tensors["t88"].softmax(-1)}).verdict == "inconclusive"
+    assert against(tensors | {"probabilities": tensors["t88"].softmax(-1)}).exit_status == 0
+
+
+def test_a_port_that_turns_to_nan_is_placed_in_a_stretch(here):
+    (found,) = against(dumped(change=lambda port: port[1][1].bias.fill_(torch.nan))).findings
+    assert "NaN" in found.detail and found.stretch[0] == "1.1"
+
+
+def test_a_port_under_autocast_agrees_with_the_model_under_autocast(here):
+    with torch.autocast("cpu", torch.bfloat16):
+        output = dumped()["t88"]
+    tensors = {"output": output.float() + 1e-4 * torch.rand(output.shape)}
+    assert against(tensors).exit_status == 1
+    assert against(tensors, device="cpu+autocast=bfloat16").exit_status == 0

@@ -187,3 +187,16 @@ def test_a_trace_whose_gradients_began_at_the_cache_too_is_refused_by_diff_and_s
     with pytest.raises(DivergenceError, match="Record it again"):
         divergence.diff("old.h5", "new.h5")
     assert divergence.compare(model, against="old.h5").verdict == "identical"
+
+
+def test_a_training_in_two_versions_agrees_though_one_has_a_buffer_more(upgraded):
+    for version in (1, 2):
+        sys.modules["library"].__version__, model = f"{version}.0", Model(version)
+        model.register_buffer("spare", torch.ones(4 * version), persistent=False)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with divergence.record(f"{version}.h5"):
+            for _ in range(8):
+                optimizer.zero_grad()
+                (model(input_ids=IDS)["logits"] ** 2).mean().backward()
+                optimizer.step()
+    assert divergence.diff("1.h5", "2.h5").exit_status == 0

@@ -148,3 +148,14 @@ def padded(size, side, leaks=False):
 def test_each_batch_may_be_padded_to_its_own_longest_row(diffed, side):
     assert diffed(padded, {"size": 8}, {"size": 2}, side=side).exit_status == 0
     assert diffed(padded, {"size": 8}, {"size": 2}, side=side, leaks=True).findings[0].cause == "code"
+
+
+@torch.no_grad()
+def two_models(size):
+    encoder, head = stack(), nn.Linear(3, 2)
+    for batch in torch.randn(40, 6).split(size):
+        head(encoder(batch).softmax(-1))
+
+
+def test_the_rows_of_each_model_are_joined(diffed):
+    assert diffed(two_models, {"size": 8}, {"size": 3}).exit_status == 0

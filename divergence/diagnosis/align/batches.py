@@ -10,9 +10,7 @@ from itertools import chain
 import numpy as np
 
 from divergence.diagnosis.align.steps import by_step, grouped
-from divergence.numerics import sketch
-from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import output_limit
+from divergence.numerics import sketch, thresholds
 from divergence.trace.schema import Stored
 from divergence.trace.summaries import CallSummary, StepSummary
 
@@ -30,7 +28,7 @@ class Aligned:
 
 
 def _kind(call: CallSummary) -> Hashable:
-    return call.prefix, call.with_gradients
+    return call.model, call.prefix, call.with_gradients
 
 
 def _rows(calls: Sequence[CallSummary]) -> int:
@@ -54,14 +52,13 @@ def _added(tensors: Sequence[dict[str, Stored]]) -> dict[str, Stored]:
 
 
 def has_the_same_data(group: Group) -> bool:
-    """By the first input. A script may have computed that, so it may differ by rounding."""
+    """By the first input, and for the most part. What differs of it is found once the rows are joined."""
     a, b = (next(iter(_added([call.inputs_by_row for call in calls]).values()), None) for calls in group)
     if a is None or b is None or a.size != b.size:
         return False
-    if not (format_of(a.dtype) and format_of(b.dtype)):
-        return a.checksum == b.checksum
+
     difference = sketch.estimate(*(sketch.unpack(tensor.dtype, tensor.sketch or "") for tensor in (a, b)))
-    return difference.gap <= output_limit(coarsest([a.dtype, b.dtype]))
+    return difference.gap <= thresholds.GROSS
 
 
 def _joined(group: Group) -> tuple[CallSummary, CallSummary]:

@@ -7,7 +7,7 @@ only if, given it, the model stays at least as near to the rest of the dump. Oth
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -22,12 +22,14 @@ from divergence.errors import DivergenceError
 from divergence.numerics import layouts, sketch, thresholds
 from divergence.numerics.formats import Array, coarsest, format_of
 from divergence.numerics.layouts import Layout
+from divergence.numerics.measure import has_nan
 from divergence.sides.base import Pass
 from divergence.sides.matching import can_be_told_by_values, is_boundary
 from divergence.trace.schema import Call, Entry, Recording, Store, Stored
 
 # Each trial is a pass: of a tensor that is like one of the model's, and of one that only has its size.
 MOST_TRIALS, _MOST_BLIND_TRIALS, _BLIND_AT_A_TIME = 256, 128, 32
+_MOST_PLACES = 16  # at which the likeliest tensor is tried first
 _NO_FURTHER = 1.05  # a sketch's estimate may grow by this factor as an independent error is taken out
 
 
@@ -108,7 +110,7 @@ class DumpLineUp:
                 guided = better
             elif len(self._tried) == tried:
                 break
-        return self._as_match(self._with_the_outputs(guided), dtypes)
+        return self._as_match(self._with_the_outputs(self._with_an_output_of_nan(guided)), dtypes)
 
     # Passes
 
@@ -204,33 +206,49 @@ class DumpLineUp:
     def _next_fault(self, guided: _Guided) -> _Guided | None:
         """The first in the model's order. A gross one before it would be taken for that one's."""
         alike = [item for item in self._alike(guided).items() if (item[0], item[1].place) not in self._tried]
-        for name, nearest in islice(
-            self._by_size_alone(guided, alike[0][1].place if alike else None), _BLIND_AT_A_TIME
-        ):
+        if blind := self._blind_trial(guided, alike[0][1].place if alike else None):
+            return blind
+        if not alike:
+            return None
+        name, nearest = alike[0]
+        trial = self._trial(guided, name, nearest)
+        if trial and self._new_pairs(guided, trial, name):
+            return trial
+        if nearest.gap > thresholds.GROSS and (blind := self._blind_trial(guided, None)):
+            return blind  # so far off, it may be like that tensor by chance
+        return trial if trial and self._is_no_further(guided, trial, name) else None
+
+    def _blind_trial(self, guided: _Guided, end: int | None) -> _Guided | None:
+        """With the first pair by size alone that brings another tensor into line."""
+        untried = (pair for pair in self._by_size_alone(guided, end) if pair not in self._tried)
+        for name, place in islice(untried, min(_BLIND_AT_A_TIME, _MOST_BLIND_TRIALS - self._blind_trials)):
             self._blind_trials += 1
-            if (trial := self._trial(guided, name, nearest)) and self._new_pairs(guided, trial, name):
-                return trial
-        for name, nearest in alike[:1]:
-            trial = self._trial(guided, name, nearest)
-            if trial and (self._new_pairs(guided, trial, name) or self._is_no_further(guided, trial, name)):
+            trial = self._trial(guided, name, self._as_placed(name, place))
+            if trial and self._new_pairs(guided, trial, name):
                 return trial
         return None
 
-    def _by_size_alone(self, guided: _Guided, end: int | None) -> Iterator[tuple[str, _Nearest]]:
-        """Dumped tensors that are like nothing, at the model's unpaired tensors on the way to `end`."""
+    def _by_size_alone(self, guided: _Guided, end: int | None) -> list[tuple[str, int]]:
+        """Dumped tensors that are near to nothing, at the model's unpaired tensors on the way to `end`."""
         taken = {each.place for each in guided.pairs.values()}
         ends = self._open_ends(guided) if end is None else {end}
         sources = stretches(self._index, taken | ends)
         places = sorted({source for place in ends for source in sources[place]}.intersection(self._places))
-        strangers = [name for name, each in guided.nearest.items() if each.gap >= ALIKE]
-        for place in places:
-            fitting = [n for n in strangers if self._dump[n].size == self._entries[place].tensor.size]
-            for name in (name for name in fitting if (name, place) not in self._tried):
-                if (
-                    self._blind_trials < _MOST_BLIND_TRIALS
-                    and self._dump[name].size >= thresholds.FEW_ELEMENTS
-                ):
-                    yield name, self._as_placed(name, place)
+        least = thresholds.GROSS if end is None else ALIKE
+        strangers = [name for name, each in guided.nearest.items() if each.gap >= least]
+        pairs = [
+            (name, place)
+            for place in places
+            for name in strangers
+            if thresholds.FEW_ELEMENTS <= self._dump[name].size == self._entries[place].tensor.size
+        ]
+        # If the names go in the model's order, the next of them is the likeliest.
+        names = list(self._dump)
+        known = [names.index(name) for name in sorted(guided.pairs, key=lambda n: guided.pairs[n].place)]
+        following = [name for name in strangers if known and names.index(name) > known[-1]][:1]
+        if known != sorted(known):
+            return pairs
+        return [pair for pair in pairs if pair[0] in following][:_MOST_PLACES] + pairs
 
     def _as_placed(self, name: str, place: int) -> _Nearest:
         mine, theirs = self._store.get(self._entries[place].tensor), self._store.get(self._dump[name])
@@ -272,6 +290,17 @@ class DumpLineUp:
             for other, each in later[:2]
             if other in trial.nearest
         )
+
+    def _with_an_output_of_nan(self, guided: _Guided) -> _Guided:
+        """Its values tell nothing, so it can only be taken for an output of its size."""
+        taken, ends = {each.place for each in guided.pairs.values()}, self._open_ends(guided)
+        spoiled = [n for n in self._dump if n not in guided.pairs and has_nan(self._store.get(self._dump[n]))]
+        sizes = {self._dump[name].size: name for name in reversed(spoiled)}
+        for place in (place for place in sorted(ends) if self._entries[place].tensor.size in sizes):
+            if taken and not has_nan(self._store.get(self._entries[place].tensor)):
+                name = sizes[self._entries[place].tensor.size]
+                return replace(guided, pairs={**guided.pairs, name: _Nearest(math.inf, place, None)})
+        return guided
 
     def _with_the_outputs(self, guided: _Guided) -> _Guided:
         """Where the dump is the model's up to some layer, one stranger of an output's size is that output."""

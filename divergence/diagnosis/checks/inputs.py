@@ -51,7 +51,7 @@ def check(
         if (
             same(x.tensor, y.tensor)
             or is_cast(x.tensor, y.tensor, difference)
-            or _numbers_pads_otherwise(pair, x, y)
+            or _numbers_pads_otherwise(pair, x, y, versions_differ)
         ):
             continue
         if difference and format_of(x.tensor.dtype) and difference.gap <= carried:
@@ -116,15 +116,11 @@ def _needless(
     return [e for e in own if e.role == "batch" and e.slot not in theirs and is_needless(e)]
 
 
-def _numbers_pads_otherwise(pair: Pair, a: Entry, b: Entry) -> bool:
-    if not (
-        traits.is_bookkeeping(a.path)
-        and pair.padding
-        and pair.padding.spans
-        and a.tensor.ref
-        and b.tensor.ref
-    ):
+def _numbers_pads_otherwise(pair: Pair, a: Entry, b: Entry, versions_differ: bool) -> bool:
+    if not (traits.is_bookkeeping(a.path) and pair.padding and pair.padding.spans):
         return False
+    if not (a.tensor.ref and b.tensor.ref):
+        return versions_differ
     real, mine, theirs = pair.padding.real(), *(pair.store.get(entry.tensor).values() for entry in (a, b))
     return mine.shape == theirs.shape == real.shape and bool((mine == theirs)[real].all())
 

@@ -6,21 +6,26 @@ lead to a doubt, the aligner of two models decides by the values.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import takewhile
 
 from divergence.diagnosis.align.by_value import LineUp
+from divergence.diagnosis.checks import one_sided
+from divergence.diagnosis.checks.setup_findings import SetUp
 from divergence.diagnosis.checks.two_models.search import searched
 from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair
-from divergence.numerics.limits import output_limit
+from divergence.numerics import thresholds
+from divergence.numerics.limits import Limit, output_limit
 from divergence.sides.base import Pass
-from divergence.terms import CallKey
+from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Entry, is_result
+from divergence.trace.schema import Call, Entry, is_result, state_name
 
 
 def has_calls_in_another_order(pair: Pair) -> bool:
@@ -51,9 +56,13 @@ def has_other_calls_to_no_effect(pair: Pair) -> bool:
     return all(difference and difference.gap <= output_limit("float32") for difference in results)
 
 
-def _outputs_agree(pair: Pair) -> bool:
-    answers = [entry.slot for entry in pair.sides[1].recording.outputs() if not entry.slot.is_carried]
-    return pair.together(answers).gap <= output_limit(pair.coarsest_precision)
+def _outputs_gap(pair: Pair) -> float:
+    answers = (pair.difference(e.slot) for e in pair.sides[1].recording.outputs() if not e.slot.is_carried)
+    return max((difference.gap for difference in answers if difference), default=0.0)
+
+
+def outputs_agree(pair: Pair) -> bool:
+    return _outputs_gap(pair) <= output_limit(pair.coarsest_precision)
 
 
 def needs_a_second_look(pair: Pair, by_name: Ledger) -> bool:
@@ -71,7 +80,7 @@ def _stands_in_any_form(pair: Pair, found: Finding) -> bool:
     if found.cause == "weights":
         return difference is not None and not (difference.mismatched or found.unsaved)
     if found.reason == "seed":  # one form may draw numbers that it does not use
-        return not _outputs_agree(pair)
+        return not outputs_agree(pair)
     if found.cause not in ("code", "kernel", "amplified", "tie") or (found.op and found.op.error):
         return True
     calls = [side.calls.get(CallKey(found.layer, found.call)) for side in pair.sides]
@@ -96,11 +105,37 @@ def _is_wrong_backward(pair: Pair, by_name: Ledger, found: Finding) -> bool:
     return pair.pooled("param_grad") > output_limit(pair.coarsest_precision)
 
 
+def _first_that_persists(pair: Pair, by_name: Ledger, faults: Collection[CallKey]) -> Finding | None:
+    """Two traces pair by value only loosely. Names are closer, for an error that reaches the outputs.
+
+    It must be in a call's first output, and be either moderate or inside a call where the values part.
+    """
+    if _outputs_gap(pair) <= Limit.nominal(pair.coarsest_precision).rel:
+        return None
+    for found in (each for each in by_name.findings if each.phase == "forward"):
+        outputs = (b for _, b in pair.matched("output") if b.slot.call_key == (found.layer, found.call))
+        if (first := next(outputs, None)) is None or (difference := pair.difference(first.slot)) is None:
+            continue
+        if difference.mismatched or difference.gap <= Limit.nominal(first.tensor.dtype).rel:
+            continue
+        is_inside = any(found.layer.startswith(f"{key.layer}.") for key in faults)
+        if difference.gap <= thresholds.GROSS or is_inside:
+            return found
+    return None
+
+
 def _findings(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> list[Finding]:
     found = [each for each in by_name.findings if _stands_in_any_form(pair, each)]
     faults = {cut.call.key: cut for cut in reversed(cuts) if cut.is_fault and not cut.is_drawn}
+    is_unexplained = not is_guided and not any(each.phase == "setup" for each in found)
+    if is_unexplained and (persisting := _first_that_persists(pair, by_name, faults.keys())):
+        return found if persisting in found else [*found, persisting]
     if not faults:
-        backward = (each for each in by_name.findings if each not in found)
+        one_sided.cut_gradients(
+            pair, cut_off := SetUp()
+        )  # by name, that is left out beside any other finding
+        new_ones = [each for each in cut_off.findings if each not in by_name.findings]
+        backward = [each for each in by_name.findings + new_ones if each not in found]
         return found + [each for each in backward if _is_wrong_backward(pair, by_name, each)]
     # State that no checkpoint holds may be in another form too, unless the layer that reads it has parted.
     sound = {cut.call.layer for cut in cuts if cut.is_rounding}
@@ -152,6 +187,26 @@ def _finding(pair: Pair, by_name: Ledger, cut: Cut, lead: int, is_guided: bool) 
         stretch=list(dict.fromkeys(cut.before)),
         confirmed=is_guided and not cut.before,
     )
+
+
+def where_gradients_part(pair: Pair, ledger: Ledger) -> Finding | None:
+    """Once the results are in the ledger: behind the last weights whose gradients still agree, going back."""
+    far = set(ledger.lines_with(Gap.BEYOND_CONTROL, Gap.NO_CONTROL, Gap.MULTIPLE))
+    wrong = {state_name(s.layer, s.path): s for s in far if isinstance(s, Slot) and s.role == "param_grad"}
+    readers = Counter(name for call in pair.shared for name in call.uses)  # a shared weight has no one place
+    calls = sorted(pair.shared, key=lambda call: call.stop)
+    places = [
+        n for n, call in enumerate(calls) if any(readers[name] == 1 for name in wrong.keys() & call.uses)
+    ]
+    if not places or not outputs_agree(pair):
+        return None
+    call, later = calls[places[-1]], calls[places[-1] + 1 :]
+    slot = wrong[next(name for name in call.uses if name in wrong)]
+    between = [each.layer for each in takewhile(lambda each: not each.uses, later)]
+    detail = "the forward passes agree, and going back, its weights are the first whose gradients differ"
+    detail += f"; the fault may lie behind it, as in {listed(between)}" if between else ""
+    found = pair.finding(call, "backward", "code", slot, detail=detail, difference=pair.difference(slot))
+    return replace(found, stretch=between)
 
 
 def note(pair: Pair, by_name: Ledger, versions: list[str]) -> str:

@@ -52,19 +52,22 @@ def _is_another_name(pair: Pair, slot: Slot) -> bool:
     if len(holders) != 1 or slot.role not in _NAMED_BY_LAYER:
         return False
     own = holders[0].entries
+    if slot.role == "param_grad" and own[slot].point is None:  # two weights may have equal gradients
+        return False
     twins = (b.slot for _, b in pair.matched(slot.role) if own[b.slot].point == own[slot].point)
     return any(same(own[twin].tensor, own[slot].tensor) for twin in twins)
 
 
 def _are_rearranged(pair: Pair, slots: list[Slot]) -> bool:
     """Whether the sides hold these weights in other arrangements, and their norms agree all together."""
-    read = [{name for call in side.recording.calls for name in call.uses} for side in pair.sides]
     norms = []
-    for side, other in zip(pair.sides, read[::-1]):
+    for side, other in (pair.sides, pair.sides[::-1]):
         own = [side.entries[slot] for slot in slots if slot in side.entries]
-        if not own or any(
-            state_name(e.layer, e.path) in other or not (e.tensor.ref or e.tensor.sketch) for e in own
-        ):
+        read = {name for call in other.recording.calls for name in call.uses}
+        untrained = (e for e in own if e.slot.with_role("param_grad") not in other.entries)
+        if any(state_name(entry.layer, entry.path) in read for entry in untrained):
+            return False
+        if not own or not all(entry.tensor.ref or entry.tensor.sketch for entry in own):
             return False
         norms.append(math.hypot(*(pair.sketch(entry.tensor).norm for entry in own)))
     return math.isclose(*norms, rel_tol=output_limit(pair.coarsest_precision))

@@ -13,7 +13,7 @@ def test_another_batch_is_named():
     assert (finding.cause, finding.detail) == ("inputs", "inputs are scaled by 255")
 
 
-@pytest.mark.parametrize(("gap", "expected"), [(3e-7, []), (4e-6, [("a", "setup", "weights")])])
+@pytest.mark.parametrize(("gap", "expected"), [(3e-7, []), (4e-6, [("a", "setup", "changed_weights")])])
 def test_weights_may_differ_only_in_their_last_bits(gap, expected):
     assert found(compared(tuple(recording(weights={"w": each}) for each in (W, moved(W, gap))))) == expected
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from divergence.diagnosis.align import steps
+from divergence.diagnosis.align.batches import Aligned
 from divergence.diagnosis.checks.summaries.check import SummaryCheck
 from divergence.diagnosis.verdict import Summary
 from divergence.numerics import summary
@@ -64,7 +65,7 @@ def followed(a, b, dtype="float32", forms_differ=False):
     result = Summary(Header("diff", "Net", sides=[SideInfo("cpu", dtype=dtype)] * 2))
     check = SummaryCheck(result, forms_differ)
     for both in zip(a, b):
-        check.run(*both)
+        check.run(Aligned(*both))
     return result.result
 
 
@@ -231,3 +232,15 @@ def test_gradients_that_no_optimizer_takes_are_compared(factor, is_blocked):
         [call_of(normal(), normal(), gradients={"inputs' gradients": of(normal() * f)})] for f in (1, factor)
     )
     assert bool(blocked_by(with_calls(a, b))) == is_blocked
+
+
+@pytest.mark.parametrize(("size", "is_blocked"), [(1.0, True), (0.05, True), (0.001, False)])
+def test_gradients_that_are_all_a_little_larger_are_a_jump_unless_they_have_vanished(size, is_blocked):
+    a, b = (
+        [
+            step_of(n, noise, gradient=lambda g, n=n, f=factor: g * size * f if n == 9 else g)
+            for n in range(STEPS)
+        ]
+        for noise, factor in ((0.0, 1.0), (1e-6, 1.05))
+    )
+    assert ("the gradients' size at step 9" in blocked_by(followed(a, b))) == is_blocked

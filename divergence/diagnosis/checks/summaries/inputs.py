@@ -16,6 +16,7 @@ from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
 from divergence.numerics.limits import Limit, inherited_limit
 from divergence.numerics.measure import Difference
+from divergence.trace import traits
 from divergence.trace.schema import Stored
 
 Origin = Literal["same", "computed", "may be computed", "other tokens", "other data"]
@@ -56,6 +57,8 @@ class DataCheck:
             rows = max((tensor.shape[0] for tensor in b.values() if tensor.shape), default=1)
             self._flip_chance += thresholds.TOKEN_FLIP_GAIN * rows * use.outputs_gap
         for path, x, y in () if self.has_parted else paired(a, b):
+            if series.versions_differ and traits.is_bookkeeping(path):
+                continue  # versions number pads in other ways, and any other change shows in the outputs
             difference, name = apart(x, y), (use.name, role, path)
             is_cast = x.dtype != y.dtype and difference.gap <= Limit.nominal(coarsest([x.dtype, y.dtype])).rel
             is_same = is_cast or (not use.outputs_gap and is_the_same_data(difference, y))

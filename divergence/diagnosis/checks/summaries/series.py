@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from divergence.diagnosis.checks import configuration
 from divergence.diagnosis.checks.drift import Drift, Kind
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
@@ -65,6 +66,7 @@ class Series:
         self.summary, self.forms_differ, self.drift = summary, forms_differ, Drift()
         self.drift.can_jump = summary.can_jump
         self.dtype = coarsest([summary.dtype, *(side.dtype for side in summary.result.header.sides)])
+        self.versions_differ = bool(configuration.other_versions(summary.result.header.sides))
         self.held_until: dict[str, int] = {}  # the kinds that have drifted too far, and their last good step
         self.step, self.ledger = 0, Ledger()
         self.script_line: str | None = None  # that of the latest call

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from divergence.diagnosis.checks.optimizer import other_clipping, other_loss_scale, other_options
 from divergence.diagnosis.checks.summaries.series import Series, apart, numbers
 from divergence.diagnosis.checks.weight_moves import LOOK_AT_THE_STEP
+from divergence.diagnosis.gaps import Gap
 from divergence.numerics import summary, thresholds
 from divergence.numerics.formats import FORMATS, coarsest, format_of
-from divergence.numerics.limits import Limit
+from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import IDENTICAL, Difference
 from divergence.reasons import Reason
+from divergence.trace.schema import Stored
 from divergence.trace.summaries import UpdateSummary
 
 
@@ -79,6 +81,8 @@ class UpdateCheck:
     def __init__(self, series: Series) -> None:
         self._series = series
         self._moves: dict[Hashable, Moves] = {}
+        self._largest: dict[Hashable, float] = {}  # the norm of the gradients so far
+        self._is_rearranged = False  # the versions of a library hold the weights of this step in other forms
 
     def run(self, a: UpdateSummary, b: UpdateSummary, name: Hashable, by_layer: bool) -> None:
         series = self._series
@@ -86,11 +90,16 @@ class UpdateCheck:
             series.find(b.model, "optimizer", reason, detail, confirmed=True, order=-1)
         # A recording has each call's gradients. Only the summary has those that the step used.
         was_judged = by_layer and series.forms_differ
+        self._is_rearranged = series.versions_differ and set(a.names or ()) != set(b.names or ())
         self._gradients(a, b, name, by_layer, was_judged)
-        if a.weights and b.weights:
+        if self._is_rearranged:
+            series.ledger.skip("the weights' moves", Gap.OTHER_FORM)
+        elif a.weights and b.weights:
             series.summary.differs |= not apart(a.weights, b.weights).identical
             self._weights(a, b, name, was_judged)
-        if a.buffers and b.buffers:
+        if a.buffers and b.buffers and series.versions_differ and a.buffers.size != b.buffers.size:
+            series.ledger.skip("the buffers", Gap.OTHER_FORM)
+        elif a.buffers and b.buffers:
             difference = apart(a.buffers, b.buffers)
             if series.jumps("weights", (name, "buffers"), "the buffers", difference, by_layer):
                 series.enter_jump("the buffers", difference)
@@ -105,16 +114,38 @@ class UpdateCheck:
             )
             return
         difference = apart(a.gradients, b.gradients)
+        if self._is_rearranged:
+            difference = replace(difference, distance=abs(difference.scale - difference.other_scale))
         of_one_weight = self._other_norm(a, b, name)
         if detail := _scale_that_stays(a, b, difference):
             series.find(b.model, "optimizer", "optimizer_options", detail, confirmed=True, order=-1)
         if series.jumps("gradients", (name, "gradients"), "the gradients", difference, was_judged):
             series.enter_jump("the gradients", difference)
+        elif self._is_rescaled(a.gradients, b.gradients, name) and not (was_judged or series.is_explained):
+            series.enter_jump("the gradients' size", difference)
         # Where an index flips, an expert may get no gradient at all.
         elif of_one_weight and not (by_layer or drift.can_jump or series.is_explained):
             series.enter_jump(*of_one_weight)
         if math.isfinite(difference.gap) and series.is_comparable((name, "gradients")):
             drift.note_kind("gradients", difference.gap)
+
+    def _is_rescaled(self, a: Stored, b: Stored, name: Hashable) -> bool:
+        """A kink moves a gradient far, but not all of it by one factor. A tiny one may be one row's alone."""
+        series, (mine, theirs) = self._series, (numbers(a), numbers(b))
+        largest = self._largest[name] = max(self._largest.get(name, 0.0), min(mine.norm, theirs.norm))
+        if not mine.norm > thresholds.VANISHED_GRADIENT * largest or self._is_rearranged:
+            return False
+        change, rounding = (
+            abs(theirs.norm / mine.norm - 1),
+            series.drift.widest("outputs") * thresholds.GRADIENT_GAIN,
+        )
+        if change <= max(thresholds.CLEARLY * output_limit(series.dtype), rounding):
+            return False
+        left = float(np.linalg.norm(theirs.projections * mine.norm / (theirs.norm or 1.0) - mine.projections))
+        return (
+            series.is_comparable((name, "gradients"))
+            and left * thresholds.EXPLAINED_PARTS < change * mine.norm
+        )
 
     def _other_norm(
         self, a: UpdateSummary, b: UpdateSummary, name: Hashable

@@ -108,8 +108,11 @@ class Findings:
             is_reordered = _is_reordered(a, b, finding.difference.gap)
         if (bits := cut.other.quantisation) and cut.is_quantised:
             detail = f"its error is more than {bits.format} explains; look at its scales and calibration"
+            if cut.before:
+                detail += f", or before it at {listed(cut.before)}, for which side 1 has no counterpart"
             return replace(finding, reason="wrong_scales", side=1, detail=detail, confirmed=False)
         values = _OTHER_ORDER if is_reordered else "other values"
+        values = "inf or NaN" if cut.error.nonfinite else values
         if traits.is_dump(self._passes[1].info):
             return self._of_a_dump(finding, cut, values)
         if lone := self._of_a_lone_layer(finding, cut):

@@ -135,7 +135,9 @@ class TensorPairCheck:
                 CallKey(name, other.call) for name in (node, self._line_up.own_names.get(other.layer)) if name
             )
             call = next(filter(None, map(self._pair.sides[0].calls.get, names)), call)
-            return Cut(place, entry, call, other, error, self._bit_width(place, other.quantisation), False)
+            before = [entry.layer for entry in self._unpaired_before(place) if entry.layer != call.layer]
+            limit = self._bit_width(place, other.quantisation)
+            return Cut(place, entry, call, other, error, limit, False, before=before)
         twins = (e for p, e in match.pairs() if p == place and e is not entry)
         is_extra = entry.slot in match.forced and any(e.tensor.shape == entry.tensor.shape for e in twins)
         if is_extra:
