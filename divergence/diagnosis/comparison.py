@@ -9,18 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from divergence.diagnosis.align import by_name, compiled_parts, last_position, loss_scale
-from divergence.diagnosis.checks import (
-    configuration,
-    coverage,
-    loss_ops,
-    one_sided,
-    optimizer,
-    other_form,
-    results,
-    setup,
-)
+from divergence.diagnosis.checks import coverage, loss_ops, one_sided, optimizer, results, setup
 from divergence.diagnosis.checks.float64 import Float64Check, optimisation_faults
 from divergence.diagnosis.checks.growth import GrowthCheck
+from divergence.diagnosis.checks.other_form.check import OtherFormCheck
+from divergence.diagnosis.checks.other_form.findings import where_gradients_part
 from divergence.diagnosis.checks.replay import ReplayCheck
 from divergence.diagnosis.checks.results import ResultCheck
 from divergence.diagnosis.checks.scripts import ScriptCheck
@@ -81,8 +74,7 @@ class Comparison:
         self._results = ResultCheck()
         self._blamed: set[tuple[tuple[str, str], CallKey, str]] = set()  # by model: calls, and their passes
         self._is_first = True
-        self._versions = configuration.other_versions(self._infos)
-        self._paired_by_value: set[tuple[str, str]] = set()  # the models that have been
+        self._forms = OtherFormCheck(sides, lead, progress)
 
     def aligned(self, a: Recording, b: Recording) -> Recording:
         """`a` under `b`'s names."""
@@ -113,19 +105,7 @@ class Comparison:
     def judge_layers(self, step: Step) -> None:
         """The set-up and each layer's own code. Call it before the optimizers move the weights."""
         passes, ledger = step.passes, step.ledger
-        for done, other in (passes, passes[::-1]):
-            done.recording = compiled_parts.completed(done.recording, other.recording, self._store)
-            cut = (
-                last_position.cut_like(done.recording, other.recording, self._store)
-                if self._versions
-                else None
-            )
-            if cut and cut is not done.recording:
-                done.recording, step.can_guide = cut, False
-        if self._scripts and not self._joined:
-            passes[0].recording, passes[1].recording = loss_scale.on_one_scale(
-                passes[0].recording, passes[1].recording, self._store
-            )
+        self._align(step)
         free = self._pair(step)
         ledger.open_calls(free, bool(self._header.layers), step.only)
         loaded = self._loaded_state(free, passes)
@@ -136,8 +116,9 @@ class Comparison:
         if drifted and self._is_first and self._scripts:
             ledger.skip(f"the steps before {step.number}", Gap.WEIGHTS_ALREADY_DIFFER)
         self._judge_by_name(step, free, loaded, drifted)
-        if step.only is None and not step.unread and other_form.needs_a_second_look(free, ledger):
-            ledger = step.ledger = self._in_other_forms(step, free, drifted) or ledger
+        if step.only is None and not step.unread:
+            self._judge_by_value(step, free, drifted)
+            ledger = step.ledger
         ledger.add(optimisation_faults([done.recording for done in passes]))
         ledger.add(loss_ops.of_both_sides(free))
         if self._scripts and not self._has_a_fault(ledger):
@@ -145,6 +126,16 @@ class Comparison:
             in_tf32 = bool(ledger.findings or self._earlier_findings)
             # A layer that was not judged by name may have changed the gradient of an output that it uses.
             ledger.add(self._scripts.run(free, drifted or step.is_paired_by_value, has_outputs, in_tf32))
+
+    def _align(self, step: Step) -> None:
+        a, b = step.passes
+        for done, other in ((a, b), (b, a)):
+            done.recording = compiled_parts.completed(done.recording, other.recording, self._store)
+            if self._forms.versions:
+                cut = last_position.cut_like(done.recording, other.recording, self._store)
+                done.recording, step.can_guide = cut, step.can_guide and cut is done.recording
+        if self._scripts and not self._joined:
+            a.recording, b.recording = loss_scale.on_one_scale(a.recording, b.recording, self._store)
 
     def _judge_by_name(self, step: Step, free: Pair, loaded: set[Slot], drifted: bool) -> None:
         leader, follower = step.passes[self._lead], step.passes[1 - self._lead]
@@ -155,37 +146,15 @@ class Comparison:
             try:
                 return self._guide(step, free, loaded)
             except DivergenceError:  # one form's layer may not take what the other's was given
-                if step.guided or not self._has_two_forms(free):
+                if step.guided or not self._forms.has_two_forms(free):
                     raise
         self._without_guide(step, free, loaded, drifted)
 
-    def _has_two_forms(self, free: Pair) -> bool:
-        return bool(self._versions) or other_form.has_calls_in_another_order(free)
-
-    def _in_other_forms(self, step: Step, free: Pair, drifted: bool) -> Ledger | None:
-        """A ledger in place of the one by name. None if the sides have one form, so that that one stands."""
-        by_name, lead = step.ledger, self._lead
-        is_certain = self._has_two_forms(free)
-        if not (is_certain or other_form.has_other_calls_to_no_effect(free)):
-            return None
-        leader, follower = step.passes[lead], step.passes[1 - lead]
-        follower = follower if step.can_guide else replace(follower, runner=None)
-        is_guided, cuts = follower.runner is not None and leader.can_lead, []
-        has_other_batch = any(found.cause == "inputs" for found in by_name.findings)
-        is_new = is_guided or free.called not in self._paired_by_value or not other_form.outputs_agree(free)
-        if is_new and not (drifted or has_other_batch or self._has_a_fault(Ledger())):
-            self._progress("Pairing the tensors by their values")
-            noisiest = coarsest(done.noise_dtype for done in step.passes)
-            self._sides[lead].add_control(free.step, leader.as_noisy_as(noisiest), everywhere=True)
-            cuts = other_form.cuts_by_value(free, [leader, follower], self._progress)
-        if not is_certain and any(cut.is_fault for cut in cuts):
-            return None
-        ledger = other_form.ledger_of(free, by_name, cuts, lead, is_guided)
-        if cuts and not self._paired_by_value:
-            ledger.note(other_form.note(free, by_name, self._versions))
-        self._paired_by_value.add(free.called)
-        step.is_paired_by_value = True
-        return ledger
+    def _judge_by_value(self, step: Step, free: Pair, drifted: bool) -> None:
+        passes = step.passes if step.can_guide else [replace(done, runner=None) for done in step.passes]
+        has_same_values = not (drifted or self._has_a_fault(Ledger()))
+        if ledger := self._forms.run(free, passes, step.ledger, has_same_values):
+            step.ledger, step.is_paired_by_value = ledger, True
 
     def _loaded_state(self, pair: Pair, passes: list[Pass]) -> set[Slot]:
         """The state that must be equal. Weights that part in a training are an effect, never a cause."""
@@ -293,7 +262,7 @@ class Comparison:
             self._results.run(pair, ledger, unsettled, controls, outputs_may_drift=not is_first_answer)
             casts, found = setup.casts(self._infos), None
             if step.is_paired_by_value:
-                found = other_form.where_gradients_part(pair, ledger)
+                found = where_gradients_part(pair, ledger)
             elif is_first_answer:
                 found = rounding.of_the_outputs(pair, ledger, bool(step.guided), casts[0] != casts[1])
             if found is None:

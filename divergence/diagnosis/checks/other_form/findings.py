@@ -1,59 +1,24 @@
-"""One model in two forms, as in two versions of its library, or with independent calls in another order.
-
-There, tensors of one name need not be meant as one, so a difference between them proves nothing. Where names
-lead to a doubt, the aligner of two models decides by the values.
-"""
+"""Which findings by name stand when a model has two forms, and the findings that pairs by value give."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
 
-from divergence.diagnosis.align.by_value import LineUp
 from divergence.diagnosis.checks import one_sided
 from divergence.diagnosis.checks.setup_findings import SetUp
-from divergence.diagnosis.checks.two_models.search import searched
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck
+from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.numerics import thresholds
 from divergence.numerics.limits import Limit, output_limit
-from divergence.sides.base import Pass
 from divergence.terms import CallKey, Slot
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Entry, is_result, state_name
-
-
-def has_calls_in_another_order(pair: Pair) -> bool:
-    """Whether the first layer whose output is far apart gives that very output in another of its calls."""
-    limit = output_limit(pair.coarsest_precision)
-
-    def is_alike(a: Entry, b: Entry) -> bool:
-        difference = pair.between(a.tensor, b.tensor)
-        return difference is None or difference.gap <= limit
-
-    repeated = {call.layer for call in pair.shared if call.call}
-    outputs = (both for both in pair.matched("output") if both[1].layer in repeated)
-    if (apart := next((b for a, b in outputs if not is_alike(a, b)), None)) is None:
-        return False
-    theirs = (
-        pair.sides[0].entries.get(apart.slot._replace(call=call.call))
-        for call in pair.shared
-        if call.layer == apart.layer
-    )
-    return any(is_alike(other, apart) for other in theirs if other)
-
-
-def has_other_calls_to_no_effect(pair: Pair) -> bool:
-    """In 16 bits, a real layer's effect can be as small as rounding, so the results must be much closer."""
-    if not (pair.structure.extra or pair.structure.reordered):
-        return False
-    results = (pair.difference(b.slot) for _, b in pair.matched("output") if is_result(b.slot))
-    return all(difference and difference.gap <= output_limit("float32") for difference in results)
+from divergence.trace.schema import Call, state_name
 
 
 def _outputs_gap(pair: Pair) -> float:
@@ -65,16 +30,7 @@ def outputs_agree(pair: Pair) -> bool:
     return _outputs_gap(pair) <= output_limit(pair.coarsest_precision)
 
 
-def needs_a_second_look(pair: Pair, by_name: Ledger) -> bool:
-    has_doubts = any(by_name.status(line) == "unknown" for line in by_name.calls if _is_shared(pair, line[0]))
-    return has_doubts or not all(_stands_in_any_form(pair, found) for found in by_name.findings)
-
-
-def _is_shared(pair: Pair, key: CallKey) -> bool:
-    return all(key in side.calls for side in pair.sides)
-
-
-def _stands_in_any_form(pair: Pair, found: Finding) -> bool:
+def stands_in_any_form(pair: Pair, found: Finding) -> bool:
     """Whether its evidence does not rest on two tensors of one name being meant as one."""
     difference = found.difference
     if found.cause == "weights":
@@ -88,13 +44,6 @@ def _stands_in_any_form(pair: Pair, found: Finding) -> bool:
         return all(call and call.builtin and call.type == found.type for call in calls)
     # Another form moves a tensor far, if at all.
     return difference is not None and difference.gap <= output_limit("float32")
-
-
-def cuts_by_value(pair: Pair, passes: list[Pass], progress: Callable[[str], None]) -> list[Cut]:
-    """The leader comes first, and carries a rounding control."""
-    line_up = LineUp(passes, pair.store, pair.step)
-    check = TensorPairCheck(line_up, passes, pair.store)
-    return check.judge(searched(line_up, check, line_up.run({}), progress))
 
 
 def _is_wrong_backward(pair: Pair, by_name: Ledger, found: Finding) -> bool:
@@ -124,8 +73,8 @@ def _first_that_persists(pair: Pair, by_name: Ledger, faults: Collection[CallKey
     return None
 
 
-def _findings(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> list[Finding]:
-    found = [each for each in by_name.findings if _stands_in_any_form(pair, each)]
+def reviewed(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> list[Finding]:
+    found = [each for each in by_name.findings if stands_in_any_form(pair, each)]
     faults = {cut.call.key: cut for cut in reversed(cuts) if cut.is_fault and not cut.is_drawn}
     is_unexplained = not is_guided and not any(each.phase == "setup" for each in found)
     if is_unexplained and (persisting := _first_that_persists(pair, by_name, faults.keys())):
@@ -146,28 +95,6 @@ def _findings(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided
         return found
     new = (cut for cut in faults.values() if cut.call.layer not in known)
     return found + [_finding(pair, by_name, cut, lead, is_guided) for cut in new]
-
-
-def ledger_of(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> Ledger:
-    """What names showed to agree still does."""
-    ledger = Ledger()
-    ledger.open_calls(pair)
-    ledger.note(*by_name.notes)
-    sound = {cut.call.key: cut for cut in cuts if cut.is_rounding}
-    faults = {cut.call.key for cut in cuts if not cut.is_rounding}
-    for line in (line for line in ledger.calls if line in by_name):
-        if by_name.status(line) == "agreed":
-            error, limit = by_name.figures(line)
-            ledger.agree(line, 0.0, 0.0)
-            ledger.measure(line, error or 0.0, limit)
-        elif line[1] == "forward" and line[0] not in faults and (cut := sound.get(line[0])):
-            ledger.agree(line, cut.limit.load(cut.error), 1.0)
-            ledger.measure(line, cut.error.rel, cut.limit.rel)
-        else:
-            ledger.unknown(line, Gap.OTHER_FORM)
-            ledger.inherit(line)
-    ledger.add(_findings(pair, by_name, cuts, lead, is_guided))
-    return ledger
 
 
 def _finding(pair: Pair, by_name: Ledger, cut: Cut, lead: int, is_guided: bool) -> Finding:
@@ -207,12 +134,3 @@ def where_gradients_part(pair: Pair, ledger: Ledger) -> Finding | None:
     detail += f"; the fault may lie behind it, as in {listed(between)}" if between else ""
     found = pair.finding(call, "backward", "code", slot, detail=detail, difference=pair.difference(slot))
     return replace(found, stretch=between)
-
-
-def note(pair: Pair, by_name: Ledger, versions: list[str]) -> str:
-    """Where the forms differ."""
-    layers = [call.layer for _, call in pair.structure.extra]
-    layers += [found.layer for found in by_name.findings if not _stands_in_any_form(pair, found)]
-    where = f" in {listed([pair.named(layer) for layer in layers])}" if layers else ""
-    why = f" ({'; '.join(versions)})" if versions else ""
-    return f"The sides have other forms{where}{why}, so their tensors were paired by their values."
