@@ -54,6 +54,12 @@ SUGGESTIONS = [
         "Drop --no-backward or --steps",
         f"compare {M}:mlp {SAME}",
     ),
+    (
+        [],
+        f"compare {M}:mlp --steps 2 --optimizer sgd+momentum=a {SAME}",
+        "--optimizer",
+        f"compare {M}:mlp --steps 2 --optimizer sgd+momentum=0.9 {SAME}",
+    ),
     ([], f"compare {M}:mlp --exact --rtol 1 {SAME}", "--exact", f"compare {M}:mlp --exact {SAME}"),
     ([], f"compare {M}:mlp --pair a=first {SAME}", "--pair", f"{{}} {M}:renamed"),
     (

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.verdict import HARMLESS, Summary
 from divergence.terms import CallKey
 from divergence.trace.result import Finding
-from divergence.trace.schema import Header
+from divergence.trace.schema import Header, SideInfo
 from tests.support.handmade import Y, moved, pair, recording
 
 LINE = CallKey("a", 0), "forward"
@@ -23,7 +24,7 @@ def opened():
 
 
 def verdict(both, ledger, allow=()):
-    summary = Summary(Header("diff"), allow)
+    summary = Summary(Header("diff", sides=[SideInfo("cpu")] * 2), allow)
     summary.add(both, ledger)
     return summary.finish()
 
@@ -94,8 +95,6 @@ def test_what_follows_a_fault_of_the_ranks_is_its_effect():
 def test_a_gap_blocks_agreement_unless_it_is_known_to_be_harmless(gap):
     both, ledger = opened()
     ENTRIES["agreed"](ledger)
-    ledger.skip(
-        "it", gap, error=0.5, why="so", count=1, tolerance="--exact", side=0, other=1, option="--step"
-    )
+    ledger.skip("it", gap, **dict.fromkeys(re.findall(r"{(\w+)", gap.value), 0.5))
     result = verdict(both, ledger)
     assert (result.exit_status, len(result.unchecked)) == (0 if gap in HARMLESS else 2, 1)

@@ -38,7 +38,8 @@ def header(command: str = "compare", second: str = "cuda", tf32: str = "on") -> 
 
 
 def fault(layer: str = "block2.conv", **fields) -> Finding:
-    operands = Stored("float32", (4, 8, 16, 16), strides=(2048, 1, 128, 8)), Stored("float32", (8, 8, 3, 3))
+    given = Stored("float32", (4, 8, 16, 16), strides=(2048, 1, 128, 8), ref="input")
+    operands = given, Stored("float32", (8, 8, 3, 3), ref="weight")
     arguments = {"groups": 1, "input": {"tensor": 0}, "weight": {"tensor": 1}, "bias": None}
     worst = (Element((1, 7, 2, 3), (0.5, 0.5625)),)
     pattern = Pattern("only in the last channel", 1024, 8192, worst, ((1e-7, 0.0), (1e-7, 0.1)), ("a", "b"))

@@ -62,7 +62,7 @@ def test_what_the_device_lacks_stops_nothing(monkeypatch):
         {"erf": "lacking", "tanh": "lacking", "relu": "right"},
         0,
     )
-    assert (result.checked[3].lacking, result.checked[3].share) == (["transposed"], 0)
+    assert (result.checked[3].lacking, result.checked[3].share) == (["transposed", "channels last"], 0)
 
 
 def test_a_device_that_runs_nothing_is_not_right(monkeypatch):

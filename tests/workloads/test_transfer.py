@@ -151,7 +151,7 @@ def test_an_output_that_the_trace_lacks_gets_no_gradient(transfer):
     def build(extra):
         def forward(self, x):
             hidden = self.a(x).tanh()
-            return {"scores": self.b(hidden), **({"cache": hidden} if extra else {})}
+            return {"scores": self.b(hidden), **({"hidden": hidden} if extra else {})}
 
         torch.manual_seed(0)
         return zoo.Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), torch.randn(2, 4)

@@ -35,6 +35,9 @@ class _Without(internals.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if facts(func).name == self._name:
             raise _Needed
+        if kernel := getattr(func, "impl_aten", None):  # a primitive may be the op under another name
+            with self:
+                return kernel(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
