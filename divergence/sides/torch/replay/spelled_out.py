@@ -33,11 +33,9 @@ class _Without(internals.Mode):
         self._name = name
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if facts(func).name == self._name:
+        kernel = getattr(getattr(func, "impl_aten", None), "__name__", "")  # what a primitive runs
+        if self._name in (facts(func).name, kernel.removeprefix("special_")):
             raise _Needed
-        if kernel := getattr(func, "impl_aten", None):  # a primitive may be the op under another name
-            with self:
-                return kernel(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
