@@ -141,6 +141,11 @@ def flip_limit(size: int, gap: float) -> float:
     return max(thresholds.GROSS, a_few_flips, thresholds.DRIFT_ROOT_GAIN * math.sqrt(gap))
 
 
+def is_mostly_noise(difference: Difference, noise: float) -> bool:
+    """`noise` is the `gap` by which a control moved the tensors."""
+    return 2 * noise * difference.least_scale >= max(difference.scale, difference.other_scale)
+
+
 def is_multiple(difference: Difference, noise: float = 0.0, least: float = 0.0) -> bool:
     """Whether one tensor is the other with another sign or size. Rounding adds noise, which does neither.
 
@@ -148,7 +153,7 @@ def is_multiple(difference: Difference, noise: float = 0.0, least: float = 0.0) 
     The sizes must differ by the share `least`, if that is more than usual.
     """
     larger = max(difference.scale, difference.other_scale)
-    if not math.isfinite(difference.gap) or 2 * noise * difference.least_scale >= larger:
+    if not math.isfinite(difference.gap) or is_mostly_noise(difference, noise):
         return False
     is_reversed = difference.distance > thresholds.REVERSED * larger
     is_scaled = difference.norm_change > max(thresholds.GROSS, least, difference.gap / 2)

@@ -17,7 +17,14 @@ from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair, same
 from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
-from divergence.numerics.limits import control_margin, control_noise, flip_limit, is_multiple, output_limit
+from divergence.numerics.limits import (
+    control_margin,
+    control_noise,
+    flip_limit,
+    is_mostly_noise,
+    is_multiple,
+    output_limit,
+)
 from divergence.numerics.measure import Difference
 from divergence.terms import Slot
 from divergence.trace.schema import state_name
@@ -228,7 +235,18 @@ class _Step:
         if limit is None or not difference.gap <= limit < math.inf:
             return Gap.BEYOND_CONTROL
         is_large = self._pair.sides[1].entries[slot].tensor.size >= thresholds.FEW_ELEMENTS
-        return Gap.MULTIPLE if is_large and is_multiple(difference, self._control(slot) or 0.0) else None
+        if not is_large or self._is_all_rounding(slot):
+            return None
+        return Gap.MULTIPLE if is_multiple(difference, self._control(slot) or 0.0) else None
+
+    def _is_all_rounding(self, slot: Slot) -> bool:
+        """In the watched pass, which is what the control moved. Without watching, it then has any size."""
+        watched = self._watched.difference(slot)
+        return (
+            watched is not None
+            and not watched.identical
+            and is_mostly_noise(watched, self._control(slot) or 0.0)
+        )
 
     def _beyond_control_together(self, slots: list[Slot], together: Difference) -> Gap | None:
         """The margin for one tensor is too wide for the whole, where it would let a gross error pass."""

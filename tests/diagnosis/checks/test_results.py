@@ -69,6 +69,16 @@ def test_a_gradient_that_is_all_rounding_may_be_anything_beside_the_others():
     assert gaps((a, b)) == set()
 
 
+def test_it_may_have_another_size_again_when_nothing_is_attached():
+    a, b = of_gradients(
+        {"w": G, "b": normal(64) * 1e-8}, {"w": G, "b": normal(64, seed=1) * 3e-6}, control=1e-5
+    )
+    control = entry_of(b, "a", "param_grad", "b")
+    control.control = replace(control.control, rel=1.5)
+    b.entries.append(Entry("a", 0, "plain_grad", "b", stored(normal(64, seed=2) * 1e-5)))
+    assert gaps((a, b)) == set()
+
+
 def test_a_gross_error_needs_a_control_that_parts_nearly_as_far():
     far = of_gradients({"w": G}, {"w": moved(G, 0.6)}, control=0.2)
     assert gaps(far) == {Gap.BEYOND_CONTROL}
