@@ -20,6 +20,7 @@ Reason = Literal[
     "script_code", "script_inputs", "script_weights", "script_step", "stale_gradients", "optimizer_state",
     "accumulation", "optimizer_options", "update_kernel", "update_overflow",
     "other_checkpoint", "other_function", "other_weights", "wrong_scales", "export", "lone_layer", "dump",
+    "int8_overflow",
     "ranks_unreduced", "ranks_unreduced_gradient", "ranks_scaled", "ranks_scaled_gradient", "ranks_gradient",
     "ranks_narrow", "ranks_replicas", "ranks_replica_weights", "ranks_statistics", "ranks_loss",
     "ranks_clipping", "ranks_optimizer", "ranks_own_state", "ranks_statistic", "ranks_layout",
@@ -231,6 +232,9 @@ MEANINGS: dict[Reason, Meaning] = {
     "other_weights": Meaning("weights", _PAIR),
     "wrong_scales": Meaning(
         "weights", "Quantise it again from the same weights, calibrated on data like this batch."
+    ),
+    "int8_overflow": Meaning(
+        "kernel", "Quantising with reduce_range=True, or with uint8 weights, avoids it on every processor."
     ),
     "export": Meaning(
         "code", "Write this layer with ops that the exporter knows, or try the other exporter, and report it."

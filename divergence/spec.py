@@ -26,6 +26,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "layout": ("contiguous", "channels_last"),
     "cache": _SWITCH,
     "optimise": ("off", "basic", "extended", "all"),
+    "int8": ("fast", "exact"),
     "isa": ("default", "avx2", "avx512"),
     "backend": (*KERAS_BACKENDS, *PYTENSOR_BACKENDS),
 }

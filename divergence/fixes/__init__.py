@@ -108,6 +108,12 @@ def _lines(name: str, value: str, device_type: str, backend: str | None) -> list
             "options = ort.SessionOptions()  # for your InferenceSession",
             f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{level}",
         ]
+    if name == "int8":
+        return [
+            "import onnxruntime as ort",
+            "options = ort.SessionOptions()  # for your InferenceSession",
+            f"options.add_session_config_entry('session.x64quantprecision', '{int(value == 'exact')}')",
+        ]
     if backend is None:
         return torch_lines.of_setting(name, value, device_type)
     if backend == "torch":

@@ -173,6 +173,8 @@ def _beside_a_cure(finding: Finding, switch: str) -> str:
     advice = [f"{listed(others)} cures the layer too."] if others else []
     if finding.reason == "tf32":
         advice.append(_TF32)
+    elif finding.reason == "int8_overflow":
+        advice.append(MEANINGS[finding.reason].advice)
     elif finding.graph:
         advice.append("It is still a fault to report: `divergence repro` writes a script for that.")
     elif finding.cause == "kernel":

@@ -11,10 +11,14 @@ from tests.support import builds, zoo
 
 needs("onnx", "onnxruntime", "onnxscript")
 import onnx
+import onnxruntime
+from onnxruntime import quantization
 
+from divergence.report import advice
 from divergence.sides.onnx import runtime
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
+EXACT = "cpu,cpu+int8=exact"  # on some processors, int8 products overflow otherwise
 
 
 @pytest.fixture
@@ -64,11 +68,11 @@ def faulty_optimiser(monkeypatch):
     """From the level `extended` on, a softplus becomes a ReLU."""
     real = runtime.session
 
-    def session(model, side, level):
+    def session(model, side, level, **options):
         graph = onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
         for node in graph.graph.node if level in ("extended", "all") else ():
             node.op_type = "Relu" if node.op_type == "Softplus" else node.op_type
-        return real(graph.SerializeToString(), side, level)
+        return real(graph.SerializeToString(), side, level, **options)
 
     monkeypatch.setattr(runtime, "session", session)
 
@@ -149,11 +153,10 @@ def test_bad_files_and_sides_are_refused(export, here, refused):
 
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (20, 1)])
 def test_a_quantised_file_can_be_allowed_unless_a_layer_is_far_off(factor, status, export):
-    from onnxruntime.quantization import quantize_dynamic
-
     model, x = builds.encoder()
-    quantize_dynamic(export(builds.changed(model, blocks__1__up=factor), x), "int8.onnx")
-    assert divergence.compare(model, x, other="int8.onnx", allow="precision").exit_status == status
+    quantization.quantize_dynamic(export(builds.changed(model, blocks__1__up=factor), x), "int8.onnx")
+    result = divergence.compare(model, x, other="int8.onnx", devices=EXACT, allow="precision")
+    assert result.exit_status == status
 
 
 def test_a_file_that_resizes_to_a_size_runs(export):
@@ -176,44 +179,65 @@ def with_an_outlier(export):
     return export(model, x, "float.onnx")
 
 
-def output_error(file):
-    import onnxruntime
-
-    sessions = [onnxruntime.InferenceSession(name) for name in ("float.onnx", file)]
+def output_error(file, options=None):
+    if options is None:
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    sessions = [onnxruntime.InferenceSession(name, options) for name in ("float.onnx", file)]
     a, b = (each.run(None, {each.get_inputs()[0].name: np.load("x.npy")})[0] for each in sessions)
     return np.linalg.norm(a - b) / np.linalg.norm(a)
 
 
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.batches = iter([{onnx.load("float.onnx").graph.input[0].name: np.load("x.npy")}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def quantise(is_static, **options):
+    if is_static:
+        quantization.quantize_static("float.onnx", "int8.onnx", Calibration(), **options)
+    else:
+        quantization.quantize_dynamic("float.onnx", "int8.onnx", **options)
+
+
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_quantised_file_is_ranked_and_the_nodes_to_exclude_help(with_an_outlier, is_static):
-    from onnxruntime import quantization
-
-    class Calibration(quantization.CalibrationDataReader):
-        def __init__(self):
-            self.batches = iter([{onnx.load("float.onnx").graph.input[0].name: np.load("x.npy")}])
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    def quantise(**options):
-        if is_static:
-            quantization.quantize_static("float.onnx", "int8.onnx", Calibration(), **options)
-        else:
-            quantization.quantize_dynamic("float.onnx", "int8.onnx", **options)
-
-    quantise()
-    result = divergence.compare("float.onnx", "x.npy", other="int8.onnx")
+    quantise(is_static)
+    result = divergence.compare("float.onnx", "x.npy", other="int8.onnx", devices=EXACT)
     (found,) = result.findings
     assert found.cause == "precision" and "1/MatMul" in result.ranking[0].layer
     before = output_error("int8.onnx")
-    quantise(nodes_to_exclude=found.excluded.layers)
+    quantise(is_static, nodes_to_exclude=found.excluded.layers)
     assert output_error("int8.onnx") < before / 2
 
 
-def test_a_node_that_is_wrong_beyond_its_bit_width_is_a_finding_of_its_own(with_an_outlier):
-    from onnxruntime.quantization import quantize_dynamic
+@pytest.mark.parametrize("is_static", [False, True])
+def test_int8_products_that_overflow_are_named_on_the_processors_that_have_them(export, is_static):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.randn(2, 8, 32)
+    np.save("x.npy", x.numpy())
+    export(model, x, "float.onnx")
+    quantise(is_static)
+    as_shipped = output_error("int8.onnx", onnxruntime.SessionOptions())
+    overflows = as_shipped > 2 * output_error("int8.onnx")
+    result = divergence.compare(model, x, other="int8.onnx", allow="precision")
+    faults = [(found.layer, found.reason) for found in result.findings if not found.allowed]
+    assert faults == ([("0", "int8_overflow")] if overflows else [])
+    assert divergence.compare("int8.onnx", "x.npy", devices=EXACT).exit_status == overflows
+    assert divergence.compare("int8.onnx", "x.npy", devices="cpu,cpu+threads=1").exit_status == 0
+    if overflows:
+        names = {}
+        exec("\n".join(advice.remedy(result, result.findings[0]).lines), names)
+        assert output_error("int8.onnx", names["options"]) < as_shipped / 4
+    quantise(is_static, reduce_range=True)
+    assert divergence.compare(model, x, other="int8.onnx", allow="precision").exit_status == 0
 
-    quantize_dynamic("float.onnx", "int8.onnx")
+
+def test_a_node_that_is_wrong_beyond_its_bit_width_is_a_finding_of_its_own(with_an_outlier):
+    quantization.quantize_dynamic("float.onnx", "int8.onnx")
     quantised = onnx.load("int8.onnx")
     scale = [tensor for tensor in quantised.graph.initializer if tensor.name.endswith("_scale")][-1]
     scale.CopyFrom(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,11 +14,14 @@ from divergence.numerics.formats import coarsest
 from divergence.numerics.limits import Limit, piece_share
 from divergence.numerics.measure import measure
 from divergence.numerics.pattern import pattern
+from divergence.reasons import Reason
 from divergence.sides.base import Pass
 from divergence.terms import LAYER_PHASES, Phase, Slot
 from divergence.trace import traits
 from divergence.trace.result import Finding
-from divergence.trace.schema import Call, Check, Entry, Recording, Store
+from divergence.trace.schema import Call, Check, Entry, Inner, Recording, Store
+
+_INT8_OVERFLOW = "ONNX Runtime's int8 products overflow 16 bits on this processor, as on any x86 without VNNI"
 
 
 def optimisation_faults(
@@ -26,17 +30,24 @@ def optimisation_faults(
     """For each side that is wrong only as it runs unwatched. `name` gives side 0's name for a side's node."""
     found = []
     for side, inner in enumerate(recording.optimised for recording in recordings):
-        if inner and (len(recordings) == 1 or inner != recordings[1 - side].optimised):
+        if inner and (len(recordings) == 1 or not _is_same_fault(inner, recordings[1 - side].optimised)):
+            reason: Reason = "kernel"
             detail = (
                 f"the node {inner.layer} ({inner.type}) is right by itself, and wrong after {inner.stage}"
             )
+            if inner.stage == traits.EXPORT_KERNEL:
+                reason, detail = "int8_overflow", _INT8_OVERFLOW
             finding = Finding(
-                name(side, inner.layer), 0, "forward", "kernel", side=side, confirmed=True, detail=detail
+                name(side, inner.layer), 0, "forward", reason, side=side, confirmed=True, detail=detail
             )
             finding.tensor, finding.difference, finding.limit = inner.tensor, inner.error, inner.limit
             finding.stage, finding.counterpart = inner.stage, inner.layer
             found.append(replace(finding, experiments=[replace(e, side=side) for e in inner.experiments]))
     return found
+
+
+def _is_same_fault(a: Inner, b: Inner | None) -> bool:
+    return b is not None and a.layer == b.layer and math.isclose(a.error.rel, b.error.rel, rel_tol=0.01)
 
 
 class Float64Check:

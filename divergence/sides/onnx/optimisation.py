@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from divergence.numerics.formats import Array, format_of
+from divergence.numerics.formats import format_of
 from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import Difference, measure
 from divergence.sides.onnx import graph, runtime
@@ -30,10 +30,8 @@ def first_fault(
     makers = {nodes[layer].output[0]: layer for layer in layers}
 
     def error(layer: str, level: str = runtime.level(side)) -> Difference:
-        shorter = graph.up_to(model, nodes[layer].output[0])
-        given = {value.name: inputs[value.name] for value in shorter.graph.input if value.name in inputs}
-        (result,) = runtime.session(shorter.SerializeToString(), side, level).run(None, given)
-        return measure(plain.store.get(made[layer]), Array.of(np.asarray(result)), ulp=True)
+        result = runtime.only_output(graph.up_to(model, nodes[layer].output[0]), inputs, side, level)
+        return measure(plain.store.get(made[layer]), result, ulp=True)
 
     def limit(layer: str) -> Limit:
         return Limit(output_limit(made[layer].dtype) / 4, np.inf, np.inf, np.inf)

@@ -16,7 +16,7 @@ from divergence.numerics.formats import DTYPES, Array, coarsest
 from divergence.numerics.padding import Padding
 from divergence.sides import host
 from divergence.sides.failures import raise_if_ours
-from divergence.sides.onnx import batches, graph, optimisation, quantised, runtime
+from divergence.sides.onnx import batches, graph, int8_overflow, optimisation, quantised, runtime
 from divergence.sides.onnx.graph import Node
 from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Optimizer, Ran, Rerun, Run, Values
@@ -129,6 +129,7 @@ class OnnxProgram:
     ) -> dict[str, Any]:
         given = {name: values[name] for name in graph.operands(node)}
         outputs = [name for name in node.output if name]
+        fixed = {name: given.pop(name) for name in quantised.signed_weights(node, given, self._constants)}
         key = (
             id(node),
             side,
@@ -136,9 +137,11 @@ class OnnxProgram:
         )
         session = self._sessions.get(key)
         if session is None:
-            session = runtime.session(
-                graph.part(self._model, [node], given, outputs).SerializeToString(), side, "off"
-            )
+            weights = [onnx.numpy_helper.from_array(value, name) for name, value in fixed.items()]
+            alone = graph.part(self._model, [node], given, outputs, weights).SerializeToString()
+            # An overflow of int8 products would pass for the cost of quantising. The whole graph shows it.
+            own_side = side.changed("optimise", "off").changed("int8", "exact" if fixed else "fast")
+            session = runtime.session(alone, own_side, runtime.level(own_side), is_whole=False)
             # On a GPU, each session would hold a pool of memory.
             if (
                 keep
@@ -266,9 +269,10 @@ class OnnxProgram:
         }, {}
 
     def optimisation_fault(self, run: Run, plain: Guide) -> Inner | None:
-        if any(map(quantised.is_quantised, self._nodes.values())):
-            return None  # fused, its integer kernels round in other places
         inputs = {name: value for name, (_, value) in batches.fitted(run.batch, self._inputs).items()}
+        if any(map(quantised.is_quantised, self._nodes.values())):  # fused, they round in other places
+            ends = {layer: self._nodes[layer] for layer in self._nodes if layer in self._quantised}
+            return int8_overflow.first(self._model, ends, plain, inputs, run.side)
         return optimisation.first_fault(self._model, self._nodes, plain, inputs, run.side)
 
     def reference(self, side: SideSpec) -> SideSpec:

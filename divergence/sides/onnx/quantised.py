@@ -18,6 +18,13 @@ def is_quantised(node: Node) -> bool:
     return bool(_QUANTISED.search(node.op_type))
 
 
+def signed_weights(node: Node, values: Mapping[str, Any], constants: Mapping[str, Any]) -> list[str]:
+    """Its int8 weights and their zero points, if it multiplies them by unsigned numbers."""
+    if not is_quantised(node) or node.op_type in _ON_A_GRID or values[node.input[0]].dtype == "int8":
+        return []
+    return [name for name in graph.operands(node) if name in constants and values[name].dtype == "int8"]
+
+
 class Chains:
     """`constants` are the values that depend on no input."""
 
@@ -58,11 +65,11 @@ class Chains:
         return users[0] if len(users) == 1 and node.output[0] not in self._outputs else None
 
     def _end(self, layer: str) -> str:
-        """After the product come a cast and a scale, then a bias, and then the grid of the result."""
-        first = self._nodes[layer].op_type
-        steps = ["Cast", "Mul"] if first.endswith("Integer") else []
+        """After the product come a cast and a scale or else a grid, then a bias, then the result's grid."""
+        first, grid = self._nodes[layer].op_type, ["QuantizeLinear", "DequantizeLinear"]
+        steps = ["Cast", "Mul"] if first.endswith("Integer") else list(grid)
         steps += ["Add"] if first.endswith("Integer") or "MatMul" in first else []
-        for step in (*steps, "QuantizeLinear", "DequantizeLinear"):
+        for step in (*steps, *grid):
             user = self._only_user(self._nodes[layer])
             if user and self._nodes[user].op_type == step and (step != "Add" or self._adds_a_bias(user)):
                 layer = user

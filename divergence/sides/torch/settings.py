@@ -13,7 +13,7 @@ from divergence.sides import generators
 from divergence.sides.torch import internals
 from divergence.spec import SETTINGS, SideSpec
 
-NAMES = tuple(name for name in SETTINGS if name not in ("backend", "optimise", "provider"))
+NAMES = tuple(name for name in SETTINGS if name not in ("backend", "optimise", "int8", "provider"))
 _backends: Any = torch.backends
 _Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
 

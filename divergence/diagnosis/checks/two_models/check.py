@@ -88,11 +88,10 @@ class TwoModels:
         _enter(ledger, judged)
         if loose := [cut.call.layer for cut in judged if cut.is_rounding and cut.place in cuts.not_replayed]:
             ledger.skip(f"small faults in {listed(loose)}", Gap.ONLY_THE_CONTROL)
-        ledger.add(
-            float64.optimisation_faults(
-                [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
-            )
+        as_shipped = float64.optimisation_faults(
+            [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
         )
+        ledger.add(quantised.without_slight_overflow(as_shipped, pair, ledger))
         guided = match.recording if line_up.is_guided and not self._is_dump else None
         ranked = ranking.ranking(
             self._passes[0], guided, judged, bool(reweighted), self._store, self._progress

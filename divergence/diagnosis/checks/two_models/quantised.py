@@ -55,6 +55,17 @@ def add_finding(
     _add(ledger, found, pair)
 
 
+def without_slight_overflow(findings: list[Finding], pair: Pair, ledger: Ledger) -> list[Finding]:
+    """An overflow in int8 products is no fault of its own if it costs less than quantising does anyway."""
+    slots = [entry.slot for entry in pair.sides[0].recording.outputs()]
+    errors = [(pair.difference(slot), pair.real.difference(slot)) for slot in slots]
+    if any(exact and real and real.gap > math.sqrt(2) * exact.gap for exact, real in errors):
+        return findings
+    if any(found.reason == "int8_overflow" for found in findings):
+        ledger.note("Some int8 products overflow on this processor. That costs less than quantising does.")
+    return [found for found in findings if found.reason != "int8_overflow"]
+
+
 def _add(ledger: Ledger, found: Finding, pair: Pair) -> None:
     """Where nothing shows that the bit width explains the error, a gross one must not be allowed with it."""
     outputs = [d for entry in pair.sides[0].recording.outputs() if (d := pair.real.difference(entry.slot))]
