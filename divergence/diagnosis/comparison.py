@@ -29,7 +29,9 @@ from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import coarsest
 from divergence.sides.base import Judged, Pass
+from divergence.sides.live import fill_in
 from divergence.terms import LAYER_PHASES, CallKey, Slot
+from divergence.trace import traits
 from divergence.trace.result import Finding
 from divergence.trace.schema import Recording, Store
 
@@ -105,6 +107,8 @@ class Comparison:
     def judge_layers(self, step: Step) -> None:
         """The set-up and each layer's own code. Call it before the optimizers move the weights."""
         passes, ledger = step.passes, step.ledger
+        if any(done.is_light for done in passes) and not _have_one_form(passes, self._forms.versions):
+            self._fill_in(step)
         self._align(step)
         free = self._pair(step)
         ledger.open_calls(free, bool(self._header.layers), step.only)
@@ -116,6 +120,8 @@ class Comparison:
         if drifted and self._is_first and self._scripts:
             ledger.skip(f"the steps before {step.number}", Gap.WEIGHTS_ALREADY_DIFFER)
         self._judge_by_name(step, free, loaded, drifted)
+        if self._has_a_fault(ledger) or any(ledger.status(line) == "unknown" for line in ledger.calls):
+            self._fill_in(step)
         if step.only is None and not step.unread:
             self._judge_by_value(step, free, drifted)
             ledger = step.ledger
@@ -126,6 +132,11 @@ class Comparison:
             in_tf32 = bool(ledger.findings or self._earlier_findings)
             # A layer that was not judged by name may have changed the gradient of an output that it uses.
             ledger.add(self._scripts.run(free, drifted or step.is_paired_by_value, has_outputs, in_tf32))
+
+    def _fill_in(self, step: Step) -> None:
+        """A healthy step is judged by the figures of a light pass. Anything else needs its tensors."""
+        for done in step.passes:
+            fill_in(done, step.number)
 
     def _align(self, step: Step) -> None:
         a, b = step.passes
@@ -211,6 +222,7 @@ class Comparison:
     def _without_guide(self, step: Step, free: Pair, loaded: set[Slot], drifted: bool) -> None:
         """Go by each side's own float64 checks, and by how the error grows from layer to layer."""
         ledger = step.ledger
+        self._fill_in(step)
         if any(call.checked for done in step.passes for call in done.recording.calls):
             for side, done in zip(self._sides, step.passes):
                 if done.runner:
@@ -260,6 +272,8 @@ class Comparison:
                 if step.passes[side].runner
             ]
             self._results.run(pair, ledger, unsettled, controls, outputs_may_drift=not is_first_answer)
+            if any(ledger.status(slot) != "agreed" for slot in unsettled):
+                self._fill_in(step)
             casts, found = setup.casts(self._infos), None
             if step.is_paired_by_value:
                 found = where_gradients_part(pair, ledger)
@@ -270,3 +284,11 @@ class Comparison:
             ledger.add([found])
         for slot in unsettled:
             ledger.inherit(slot)
+
+
+def _have_one_form(passes: list[Pass], other_versions: list[str]) -> bool:
+    """Whether they make the same calls, in the same order, and have tensors in the same places."""
+    a, b = (done.recording for done in passes)
+    calls = [[(call.key, traits.is_one_piece(call)) for call in each.calls] for each in (a, b)]
+    places = [{e.slot for e in each.role("input", "output", "grad", "draw")} for each in (a, b)]
+    return not other_versions and calls[0] == calls[1] and places[0] == places[1] and a.padding == b.padding

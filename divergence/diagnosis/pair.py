@@ -119,6 +119,10 @@ class Pair:
             return IDENTICAL
         if a.shape != b.shape:
             return Difference(mismatched=True, violates=True)
+        if b.measured and b.measured.against == a.checksum:
+            return b.measured.difference
+        if a.measured and a.measured.against == b.checksum:
+            return a.measured.difference.reversed()
         if not (a.ref or a.sketch) or not (b.ref or b.sketch):
             return None
         if padding and (padding.padded(a.shape) is None or is_other_spelling(a.dtype, b.dtype)):

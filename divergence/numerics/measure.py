@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -62,6 +63,27 @@ class Difference:
 
 
 IDENTICAL = Difference(identical=True)
+
+
+class Sums(NamedTuple):
+    """What one pass over two tensors' elements gives."""
+
+    distance: float
+    scale: float
+    other: float
+    peak: float  # the largest |b - a|
+    size: int  # how many elements were measured
+    nonfinite: int = 0
+
+
+class Elements(Protocol):
+    """The further passes over two tensors, on the host or on a device."""
+
+    def worst(self, rms: float) -> float: ...
+
+    def scale(self) -> Scale: ...
+
+    def row_and_lean(self, scale: Scale) -> tuple[float, float]: ...
 
 
 def same_bits(a: Array, b: Array) -> bool:
@@ -141,43 +163,64 @@ def measure(
         return Difference(mismatched=True, violates=True)
     if same_bits(a, b) or is_same_mask(a, b):
         return IDENTICAL
-    distance = scale = other = peak = 0.0
-    nonfinite = count = 0
+    pair = _HostPair(a, b)
     with np.errstate(all="ignore"):
-        for x, y in _pairs(a, b):
+        found = figures(pair, pair.sums(), screen, row_screen)
+        if tolerance is not None:
+            found = replace(found, violates=found.nonfinite > 0 or _violates(a, b, tolerance))
+    if not found.distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
+        found = replace(found, distance=1.0, worst=1.0)  # integers too large for float64 to tell apart
+    return replace(found, ulp=ulp_summary(a, b)) if ulp else found
+
+
+def figures(pair: Elements, sums: Sums, screen: float, row_screen: float) -> Difference:
+    """Goes over the elements again only for the figures that the sums leave in doubt."""
+    rms = (sums.scale or sums.other) / math.sqrt(sums.size or 1)
+    worst = sums.peak / rms if rms else 0.0
+    if worst > screen:
+        worst = pair.worst(rms)
+    usual = pair.scale() if sums.peak and screen < math.inf else Scale(0.0)
+    uneven = usual.typical and sums.peak > usual.typical * row_screen / 2
+    row, lean = pair.row_and_lean(usual) if uneven else (0.0, 0.0)
+    return Difference(False, sums.distance, sums.scale, sums.other, worst, row, lean, sums.nonfinite)
+
+
+def fits_float32(a_squares: float, b_squares: float, peak: float) -> bool:
+    """Whether these sums, and the squares of differences up to `peak`, lost nothing to its range."""
+    return 1e-24 < a_squares < 1e30 and b_squares < 1e30 and (peak == 0 or 1e-15 < peak < 1e15)
+
+
+class _HostPair:
+    """The `Elements` of two arrays."""
+
+    def __init__(self, a: Array, b: Array) -> None:
+        self._a, self._b = a, b
+
+    def sums(self) -> Sums:
+        distance = scale = other = peak = 0.0
+        nonfinite = count = 0
+        for x, y in _pairs(self._a, self._b):
             d = y - x
             xx, yy, dd = _squares(x), _squares(y), _squares(d)
             top = max(float(d.max()), -float(d.min()))
-            plain = 1e-24 < xx < 1e30 and yy < 1e30 and (top == 0 or 1e-15 < top < 1e15)
-            if plain and (xx < MASK**2 or x.min() > -MASK):
+            if fits_float32(xx, yy, top) and (xx < MASK**2 or x.min() > -MASK):
                 norms = math.sqrt(dd), math.sqrt(xx), math.sqrt(yy)
             else:
-                x, y, disagreed = _comparable(a, b, x, y)
+                x, y, disagreed = _comparable(self._a, self._b, x, y)
                 nonfinite += disagreed
                 norms, top = (_norm(y - x), _norm(x), _norm(y)), float(np.abs(y - x).max(initial=0.0))
             distance, scale, other = map(math.hypot, (distance, scale, other), norms)
             peak, count = max(peak, top), count + x.size
-        rms = (scale or other) / math.sqrt(count or 1)
-        worst = peak / rms if rms else 0.0
-        if worst > screen:
-            worst = max(_worst(a, b, x, y, rms) for x, y in _pairs(a, b))
-        usual = scale_of(a, b) if peak and screen < math.inf else Scale(0.0)
-        uneven = usual.typical and peak > usual.typical * row_screen / 2
-        row, lean = row_and_lean(a, b, usual, _work_type(a, b)) if uneven else (0.0, 0.0)
-        violates = tolerance is not None and (nonfinite > 0 or _violates(a, b, tolerance))
-    if not distance and coarsest([a.dtype, b.dtype]) is None and (a.data != b.data).any():
-        distance = worst = 1.0  # integers too large for float64 to tell apart
-    return Difference(
-        distance=distance,
-        scale=scale,
-        other_scale=other,
-        worst=worst,
-        row=row,
-        lean=lean,
-        nonfinite=nonfinite,
-        violates=violates,
-        ulp=ulp_summary(a, b) if ulp else None,
-    )
+        return Sums(distance, scale, other, peak, count, nonfinite)
+
+    def worst(self, rms: float) -> float:
+        return max(_worst(self._a, self._b, x, y, rms) for x, y in _pairs(self._a, self._b))
+
+    def scale(self) -> Scale:
+        return scale_of(self._a, self._b)
+
+    def row_and_lean(self, scale: Scale) -> tuple[float, float]:
+        return row_and_lean(self._a, self._b, scale, _work_type(self._a, self._b))
 
 
 def _worst(a: Array, b: Array, x: np.ndarray, y: np.ndarray, rms: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from divergence.numerics.formats import MASK, Array, decode
 from divergence.numerics.ulp import CHUNK
 
 _SHORTEST_ROW = 16
-_TOWERING = 8  # an element counts for at most this many typical ones
+TOWERING = 8  # an element counts for at most this many typical ones
 _LEAST_MASK = 16
 _SAMPLE = 1024
 
@@ -23,10 +23,18 @@ class Scale(NamedTuple):
     masks: float = MASK  # the magnitude from which values count as masks
 
 
+def sample_stride(size: int) -> int:
+    return size // _SAMPLE | 1
+
+
 def scale_of(a: Array, b: Array) -> Scale:
     """A sample sets the scale; it judges no element."""
-    stride = a.flat().size // _SAMPLE | 1
+    stride = sample_stride(a.flat().size)
     x, y = (decode(t.dtype, t.flat()[::stride]).astype(np.float64) for t in (a, b))
+    return scale_of_samples(x, y)
+
+
+def scale_of_samples(x: np.ndarray, y: np.ndarray) -> Scale:
     usable = _usable(x, y, MASK)
     # The larger of the two, because one kernel may leave noise where another leaves zeros.
     return max(_scale(np.sort(np.abs(values[usable & (values != 0)]))) for values in (x, y))
@@ -48,7 +56,7 @@ def _usable(x: np.ndarray, y: np.ndarray, masks: float) -> np.ndarray:
     return np.isfinite(x) & np.isfinite(y) & ~masked
 
 
-def _width(shape: tuple[int, ...]) -> int:
+def width_of(shape: tuple[int, ...]) -> int:
     width = 1
     for size in reversed(shape):
         if width >= _SHORTEST_ROW:
@@ -59,7 +67,7 @@ def _width(shape: tuple[int, ...]) -> int:
 
 def _row_sums(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> Iterator[np.ndarray]:
     """For each row, <a, a>, <b - a, a> and <b - a, b - a>, with towering elements cut down."""
-    width = _width(a.shape)
+    width = width_of(a.shape)
     step = CHUNK // width * width
     for start in range(0, a.flat().size, step):
         x, y = (t.numbers(start, start + step, work) for t in (a, b))
@@ -68,7 +76,7 @@ def _row_sums(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> Iter
         if not size.max() < scale.masks:
             usable = _usable(x, y, scale.masks)
             x, y, size = (np.where(usable, values, 0) for values in (x, y, size))
-        size *= 1 / _TOWERING
+        size *= 1 / TOWERING
         unit, d = size.clip(scale.typical, np.inf, out=size), y - x
         d /= unit
         x = np.divide(x, unit, out=unit)
@@ -82,9 +90,13 @@ def row_and_lean(a: Array, b: Array, scale: Scale, work: type[np.floating]) -> t
 
     A row is the last dimension, or the last few if that is short. A small row counts as a typical one.
     """
-    squares, products, errors = np.concatenate(list(_row_sums(a, b, scale, work)), axis=1)
-    width = _width(a.shape)
-    norms = np.maximum(squares, width / 4)
+    return of_sums(np.concatenate(list(_row_sums(a, b, scale, work)), axis=1), width_of(a.shape))
+
+
+def of_sums(sums: Any, width: int) -> tuple[float, float]:
+    """`row_and_lean` from each row's three sums, in an array of NumPy or of a framework."""
+    squares, products, errors = sums
+    norms = squares.clip(min=width / 4)
     worst, weight = math.sqrt((errors / norms).max()), float((squares / norms).sum())
     if weight * width < thresholds.LEAN_ELEMENTS:
         return worst, 0.0

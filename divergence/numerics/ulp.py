@@ -14,8 +14,8 @@ import numpy as np
 from divergence.numerics.formats import Array, coarsest, decode, encode, format_of
 
 CHUNK = 1 << 16
-# A distance's bin is the top of its float32 bit pattern. Below _SINGLE, a bin holds one distance.
-_SHIFT, _SINGLE = 15, 512
+# Each distance below _SINGLE is counted by itself. A larger one's bin is the top of its float32 bit pattern.
+_SHIFT, _SINGLE = 15, 8192
 _PER_OCTAVE = 1 << (23 - _SHIFT)
 _BINS = (127 + 65) * _PER_OCTAVE
 _FEW = 1 << 13  # elements, which are sorted in less time than the bins take to add up
@@ -82,10 +82,6 @@ def _bins(distance: np.ndarray) -> np.ndarray:
     return bins
 
 
-def _floor(bin_: int) -> int:
-    return int(np.array(bin_ << _SHIFT, np.int32).view(np.float32))
-
-
 def ulp_summary(a: Array, b: Array) -> Ulp | None:
     """The median, 99th percentile (both by nearest rank) and maximum. None for integers."""
     name = coarsest([a.dtype, b.dtype])
@@ -100,19 +96,20 @@ def ulp_summary(a: Array, b: Array) -> Ulp | None:
         largest = max(largest, top)
         if top >= _SINGLE:
             large = np.flatnonzero(distance >= _SINGLE)
-            found = np.bincount(_bins(distance[large]))
-            counts[: found.size] += found
+            np.add.at(counts, _bins(distance[large]), 1)
             distance[large] = _SINGLE
         small = np.bincount(distance.astype(np.intp))  # most are small, and need no binning
         singles[: small.size] += small
-    counts[_bins(np.arange(_SINGLE))] = singles[:_SINGLE]
-    upto = np.cumsum(counts)
+    np.add.at(counts, _bins(np.arange(_SINGLE)), singles[:_SINGLE])
+    upto, singles_upto = np.cumsum(counts), np.cumsum(singles[:_SINGLE])
     ranks = [math.ceil(share * int(upto[-1])) for share in (0.5, 0.99)]
-    bins = [int(np.searchsorted(upto, rank)) for rank in ranks]
-    members = _members(a, b, {bin_ for bin_ in bins if _floor(bin_) >= _SINGLE})
+    bins = {rank: int(np.searchsorted(upto, rank)) for rank in ranks if rank > singles_upto[-1]}
+    members = _members(a, b, set(bins.values()))
     median, p99 = (
-        _select(members[bin_], rank - int(upto[bin_ - 1])) if bin_ in members else _floor(bin_)
-        for rank, bin_ in zip(ranks, bins)
+        _select(members[bins[rank]], rank - int(upto[bins[rank] - 1]))
+        if rank in bins
+        else int(np.searchsorted(singles_upto, rank))
+        for rank in ranks
     )
     octaves = counts[127 * _PER_OCTAVE :].reshape(-1, _PER_OCTAVE).sum(1)
     return Ulp(name, median, p99, largest, (int(counts[0]), *np.trim_zeros(octaves, "b").tolist()))

@@ -75,8 +75,11 @@ class Runner(Protocol):
     def size(self, source: Recording, measure: bool) -> int:
         """The bytes of one recording: a generous guess, or measured by a forward pass."""
 
-    def record(self, step: int, source: Recording) -> Numbered:
-        """Start a step: run free on the source's batch, upstream gradient and draws."""
+    def record(self, step: int, source: Recording, leader: Recording | None = None) -> Numbered:
+        """Start a step: run free on the source's batch, upstream gradient and draws.
+
+        With a `leader`, the tensors between layers are measured against its own, and not stored.
+        """
 
     def control(self, step: int, free: Recording, dtype: str | None, everywhere: bool) -> Numbered:
         """Run the step of `free` with the rounding noise of `dtype`, and measure how far that moves it.
@@ -145,6 +148,7 @@ class Pass:
     number: int = 0
     absorbed: frozenset[CallKey] = frozenset()  # calls that the other side runs inside a fused kernel
     is_partial: bool = False  # it is meant to have no values for some tensors
+    is_light: bool = False  # the tensors between its layers were only measured, and not stored
 
     def replay(self, key: CallKey, backward: bool, variant: Variant | None = None) -> dict[Slot, Array]:
         assert self.runner is not None

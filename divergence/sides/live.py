@@ -34,6 +34,11 @@ class LiveSide:
             recording.entries += self.runner.weights()
         return Pass(recording, self.info, self.runner, number)
 
+    def run_beside(self, step: int, source: Recording | None, leader: Recording) -> Pass:
+        """As `run`, but what lies between layers is only measured. `fill_in` gets it after all."""
+        number, recording = self.runner.record(step, source or self.batch(step), leader)
+        return Pass(recording, self.info, self.runner, number, is_light=True)
+
     def add_real_results(self, done: Pass, side: str) -> None:
         add_real_results(done, self._job, self._store, side)
 
@@ -66,6 +71,17 @@ class LiveSide:
         number, noisy = moved
         noisy.entries += self.companion.weights() + self.companion.update(number, check=False)[1]
         return noisy
+
+
+def fill_in(done: Pass, step: int) -> None:
+    """If some tensors of a pass were only measured, run it again and store them."""
+    if done.runner is None or not done.is_light:
+        return
+    done.number, again = done.runner.record(step, done.recording)
+    stored, done.is_light = again.slots(), False
+    for entry in done.recording.entries:
+        if entry.tensor.measured and entry.slot in stored:
+            entry.tensor = stored[entry.slot].tensor
 
 
 def add_control(done: Pass, step: int, everywhere: bool) -> None:

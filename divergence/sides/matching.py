@@ -15,7 +15,7 @@ from divergence.numerics.layouts import Layout
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import measure
 from divergence.numerics.padding import Padding
-from divergence.sides.sinks import Guide, Read
+from divergence.sides.sinks import Guide, Passing
 from divergence.terms import Slot
 from divergence.trace import traits
 from divergence.trace.schema import ON_QUANTISED_TENSORS, Call, Entry, Recording, Store, Stored, is_result
@@ -101,13 +101,13 @@ class Matcher:
         self._taken = np.zeros(len(self._leader), bool)
         self._orders: set[tuple[int, ...]] = set()  # of axes, that this model has been seen to use
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         if entry.role == "draw":
             return self._guide.values(entry.slot)
         pairing, is_forced = self._pairing, entry.slot in self._pairing.forced
         if not is_boundary(entry) or not (is_forced or entry.alias_of is None):
             return None
-        mine = read()
+        mine = tensor.host()
         unpadded = pairing.padding.filled(mine) if pairing.padding else mine
         entry.alias_of = None
         entry.tensor = Stored(mine.dtype, mine.shape, sketch.checksum(mine), sketch=sketch.sketch(unpadded))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from divergence.numerics import shards
 from divergence.numerics.formats import Array
 from divergence.numerics.shards import Axis, Split
-from divergence.sides.sinks import Read, Sink
+from divergence.sides.sinks import OnHost, Passing, Sink
 from divergence.terms import Slot
 from divergence.trace.schema import Entry, Grid, Recording, Stored
 
@@ -96,11 +96,11 @@ class PlacingSink:
     def __init__(self, sink: Sink, guesser: Guesser) -> None:
         self._sink, self._guesser = sink, guesser
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         if entry.alias_of is not None:
-            return self._sink.take(entry, read, recording)
-        array, shard = read(), entry.tensor.shard
-        given = self._sink.take(entry, lambda: array, recording)
+            return self._sink.take(entry, tensor, recording)
+        array, shard = tensor.host(), entry.tensor.shard
+        given = self._sink.take(entry, OnHost(array), recording)
         stored = replace(entry.tensor, shard=shard)
         place = as_declared if is_of_a_weight(entry.slot) else self._guesser.placed
         entry.tensor = place(stored, array)

@@ -51,6 +51,14 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Measured:
+    """Stands in for the values of a tensor that was measured as it passed. It is never written to a file."""
+
+    against: str  # the checksum of the other side's tensor
+    difference: Difference
+
+
+@dataclass(frozen=True)
 class Stored:
     """A tensor kept in full (`ref`), as a sketch, or as its checksum alone. Aliases share a `ref`."""
 
@@ -69,6 +77,7 @@ class Stored:
     placed: tuple[
         tuple[str, str], ...
     ] = ()  # by each place that it may have, its share of the whole's sketch
+    measured: Measured | None = None
 
     @property
     def size(self) -> int:

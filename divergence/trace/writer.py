@@ -229,6 +229,8 @@ class Writer:
         done: dict[tuple[Stored, str], Stored] = {}
         entries = []
         for entry in recording.entries:
+            if entry.tensor.measured:
+                entry = replace(entry, tensor=replace(entry.tensor, measured=None))
             if entry.tensor.ref is None or entry.tensor.ref in self._offsets:
                 entries.append(entry)
                 continue

@@ -52,7 +52,8 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
     if (small := windowed.smaller_side([side.info for side in sides])) is not None:
         windowed.compare_rows(context, summary, sides, small)
     else:
-        compare_steps(context, summary, sides, ((step, 0) for step in range(job.steps)), lead)
+        steps = ((step, 0) for step in range(job.steps))
+        compare_steps(context, summary, sides, steps, lead, light=context.writer.is_light)
     if summary.differs_only_in_inference:
         runners.drop_gradients()
         compare_steps(context, summary, runners.open_sides(*specs), [(0, 1)], lead)

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from divergence.diagnosis.comparison import Comparison, Step
 from divergence.diagnosis.verdict import Summary
-from divergence.sides.base import Side
+from divergence.sides.base import Pass, Side
+from divergence.sides.live import LiveSide
 from divergence.trace.schema import Entry, Key, Recording
 from divergence.workloads.context import Context
 
@@ -20,11 +21,15 @@ def compare_steps(
     lead: int = 0,
     scripts: bool = False,
     rank: int = 0,
+    light: bool = False,
 ) -> None:
-    """`calls` are steps, each with a part: a script may call its models several times in one."""
+    """`calls` are steps, each with a part: a script may call its models several times in one.
+
+    With `light`, the side that follows stores only its results, unless the diagnosis needs more.
+    """
     writer, result = context.writer, summary.result
     comparison = Comparison(summary, sides, writer, context.progress, lead, scripts, rank)
-    for step, waits in _steps(context, summary, comparison, sides, calls, lead):
+    for step, waits in _steps(context, summary, comparison, sides, calls, lead, light):
         comparison.judge_layers(step)
         for side, done in zip(sides, step.passes):
             side.end_step(step.number, done)
@@ -63,11 +68,12 @@ def _steps(
     sides: Sequence[Side],
     calls: Iterable[tuple[int, int]],
     lead: int,
+    light: bool,
 ) -> Iterator[tuple[Step, bool]]:
     """Each side's free pass on side 0's batch, and whether that waits in the scratch file."""
     writer, header = context.writer, summary.result.header
     for count, (step, part) in enumerate(calls):
-        waits, passes = header.training is not None or bool(header.generate and step), {}
+        waits, passes = header.training is not None or bool(header.generate and step), dict[int, Pass]()
         with writer.keeping(None if waits else Key(step=step, part=part)):
             source = None if part and count else sides[0].batch(step)
         for number in (lead, 1 - lead):
@@ -75,7 +81,11 @@ def _steps(
                 f"Side {number}, {sides[number].info.spec}" + (f", step {step}" if waits else "")
             )
             with writer.keeping(None if waits else Key(number, step=step, part=part)):
-                passes[number] = sides[number].run(step, source, part)
+                side, leader = sides[number], passes.get(lead)
+                if light and leader and not waits and isinstance(side, LiveSide):
+                    passes[number] = side.run_beside(step, source, leader.recording)
+                else:
+                    passes[number] = side.run(step, source, part)
         renamed = comparison.aligned(passes[0].recording, passes[1].recording)
         if renamed is not passes[0].recording and source and passes[1].runner and renamed.role("draw"):
             passes[1] = sides[1].run(step, renamed)  # a trace's draws are found only under this side's names

@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 
 WORKLOADS = {"resnet": "ResNet-50", "gpt2": "distilgpt2"}
-OWN_PROCESS = ("scoring", "following", "large", "memory", "loop", "sharded")
+OWN_PROCESS = ("scoring", "following", "large", "memory", "loop", "sharded", "traffic")
+STANDIN = Path(__file__).parents[1] / "support" / "standin" / "standin"
 RESULT = Path(__file__).parents[1] / "fixtures" / "v1-result.h5"
 
 
@@ -33,17 +34,24 @@ def child_seconds(*words):
 
 def workload_round(name, devices, peers):
     plain = task("plain", name, devices)
-    runs = {kind: task(kind, name, devices) for kind in ("compare", "fault", "record", *peers)}
-    figures = {
-        "`compare`, CPU time": runs["compare"]["seconds"] / plain["seconds"],
-        "`compare` with a fault, to its confirmed cause": runs["fault"]["seconds"] / plain["seconds"],
-        "`compare`, peak memory": runs["compare"]["memory"] / plain["memory"],
-        "`record` with its float64 check, over one pass": runs["record"]["seconds"] / plain["first"],
+    runs = {kind: task(kind, name, devices) for kind in ("compare", "light", "fault", "record", *peers)}
+    labels = {
+        "compare": "`compare`",
+        "light": "`compare --light`",
+        "fault": "`compare` with a fault, to its confirmed cause",
+        "record": "`record` with its float64 check, over one pass",
+        **{peer: f"{peer} ({'false alarm' if runs[peer]['alarm'] else 'quiet'})" for peer in peers},
     }
-    for peer in peers:
-        label = f"{peer} ({'false alarm' if runs[peer]['alarm'] else 'quiet'})"
-        figures[f"{label}, CPU time"] = runs[peer]["seconds"] / plain["seconds"]
-        figures[f"{label}, peak memory"] = runs[peer]["memory"] / plain["memory"]
+    figures = {}
+    for kind, label in labels.items():
+        share = plain["first_share"] if kind == "record" else 1
+        figures[f"{label}, CPU time"] = runs[kind]["seconds"] / (plain["seconds"] * share)
+        figures[f"{label}, wall time"] = runs[kind]["wall"] / (plain["wall"] * share)
+    for kind in ("compare", *peers):
+        figures[f"{labels[kind]}, peak memory"] = runs[kind]["memory"] / plain["memory"]
+    figures["`--light`, bytes written over `compare`'s"] = (
+        runs["light"]["written"] / runs["compare"]["written"]
+    )
     return figures
 
 
@@ -85,13 +93,14 @@ def main():
     parser.add_argument("--devices", default="cpu,cpu+onednn=off+sdpa=math", help="a healthy pair")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    parts = options.parts or [*WORKLOADS, "general", "generation", "following", "scoring"]
+    parts = options.parts or [*WORKLOADS, "general", "generation", "traffic", "following", "scoring"]
     rounds = range(options.rounds)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, which would count as CPU time
     peers = ["hooks", *(["torchlens"] if importlib.util.find_spec("torchlens") else [])]
     for part in parts:
         if part in OWN_PROCESS:
-            subprocess.run([sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
+            launcher = [STANDIN] if part == "traffic" else []
+            subprocess.run([*launcher, sys.executable, "-m", f"tests.benchmarks.{part}"], check=True)
             continue
         figures = [
             {"general": general_round, "generation": generation_round}[part](options.devices)

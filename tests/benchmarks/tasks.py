@@ -1,6 +1,7 @@
 """One timed task in a process of its own: `python -m tests.benchmarks.tasks TASK [WORKLOAD A,B]`.
 
-It prints its CPU seconds and peak memory as JSON. Imports, loading and a small warm-up are not timed.
+It prints its CPU and wall seconds, bytes written and peak memory as JSON.
+Imports, loading and a small warm-up are not timed.
 """
 
 import json
@@ -31,6 +32,11 @@ def timed(action):
     return time.process_time() - start, outcome
 
 
+def bytes_written():
+    """By this process, to any file. It needs Linux."""
+    return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["wchar"])
+
+
 def on_a_model(task, name, devices, folder):
     from tests.benchmarks import published, workloads
 
@@ -45,6 +51,7 @@ def on_a_model(task, name, devices, folder):
     actions = {
         "plain": lambda: [timed(lambda text=text: peers.plain(model, batch, text))[0] for text in texts],
         "compare": lambda: divergence.compare(model, batch, devices=devices, output=request.output),
+        "light": lambda: divergence.compare(model, batch, devices=devices, output=request.output, light=True),
         "record": lambda: commands.record_side(request, Live(model, batch), Job(), sides[0], False, 0),
         "hooks": lambda: peers.hooks(model, batch, texts),
         "torchlens": lambda: peers.torchlens(model, batch, texts),
@@ -52,13 +59,17 @@ def on_a_model(task, name, devices, folder):
     if task == "torchlens":
         import torchlens  # noqa: F401
     with published.fault(model, layer, "forward", sides[1]) if task == "fault" else nullcontext():
+        start, written = time.perf_counter(), bytes_written()
         seconds, outcome = timed(actions.get(task, actions["compare"]))
-    if task in ("compare", "record", "fault"):
+        wall, written = time.perf_counter() - start, bytes_written() - written
+    if task in ("compare", "light", "record", "fault"):
         found = [(finding.layer, finding.confirmed) for finding in outcome.findings]
         assert found == [(layer, True)] * (task == "fault"), found
     return {
         "seconds": seconds,
-        "first": outcome[0] if task == "plain" else None,
+        "wall": wall,
+        "written": written,
+        "first_share": outcome[0] / seconds if task == "plain" else None,
         "alarm": task in ("hooks", "torchlens") and bool(outcome),
     }
 

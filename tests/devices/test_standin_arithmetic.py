@@ -97,3 +97,42 @@ def test_a_script_whose_model_just_fits_is_checked_in_full(shell, here):
     with divergence.open_trace("a.h5") as trace:
         recording = trace.recording(trace.keys[0])
     assert all(call.checked for call in recording.calls) and recording.outputs()[0].control, done.stderr
+
+
+def large_activations():
+    torch.manual_seed(0)
+    layers = {
+        f"{kind}{n}": nn.Conv2d(4, 4, 3, padding=1) if kind == "conv" else nn.Tanh()
+        for n in range(6)
+        for kind in ("conv", "tanh")
+    }
+    return zoo.chain(**layers, pool=nn.AdaptiveAvgPool2d(1)), torch.randn(4, 4, 64, 64)
+
+
+@pytest.mark.parametrize(("devices", "most"), [(EXACT, 2.0), ("cuda,cuda+autocast=bfloat16", 3.0)])
+def test_a_healthy_side_is_measured_on_its_device(devices, most):
+    model, x = large_activations()
+    before = standin.counts()["to_host"]
+    assert divergence.compare(model, x, devices=devices).verdict == "rounding"
+    assert standin.counts()["to_host"] - before < most * 12 * x.nbytes
+
+
+def one_wrong_element(x):
+    y = x.tanh()
+    y.view(-1)[12345] += 0.01
+    return y
+
+
+def plant(monkeypatch, op, wrong, right):
+    standin.kernel(op, right)
+    monkeypatch.setitem(standin.KERNELS, op, wrong)
+
+
+@pytest.mark.parametrize("wrong", [one_wrong_element, lambda x: x.tanh() * 1.0001])
+@pytest.mark.parametrize(("op", "right"), [(None, None), ("sub.Tensor", torch.sub), ("max", torch.max)])
+def test_a_fault_is_found_though_the_device_that_measures_it_is_broken(wrong, op, right, monkeypatch):
+    plant(monkeypatch, "tanh", wrong, torch.tanh)
+    if op:
+        plant(monkeypatch, op, lambda *args, **kwargs: right(*args, **kwargs) * 0, right)
+    result = divergence.compare(*large_activations(), devices=EXACT, backward=False)
+    assert answers(result)[0] == ("tanh0", "forward", "kernel", "tanh")

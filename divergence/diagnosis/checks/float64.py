@@ -21,7 +21,7 @@ from divergence.trace import traits
 from divergence.trace.result import Finding
 from divergence.trace.schema import Call, Check, Entry, Inner, Recording, Store
 
-_INT8_OVERFLOW = "ONNX Runtime's int8 products overflow 16 bits on this processor, as on any x86 without VNNI"
+_INT8_OVERFLOW = "the runtime's int8 products overflow 16 bits on this processor, as on any x86 without VNNI"
 
 
 def optimisation_faults(

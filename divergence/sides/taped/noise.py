@@ -11,7 +11,7 @@ from divergence.numerics import seeded
 from divergence.numerics.formats import FORMATS, MASK, Array, coarsest, format_of
 from divergence.numerics.limits import control_noise, kink_noise
 from divergence.numerics.sketch import checksum
-from divergence.sides.sinks import HANDED_ON, Guide, Measurer, Read
+from divergence.sides.sinks import HANDED_ON, Guide, Measurer, OnHost, Passing
 from divergence.sides.taped.program import Values
 from divergence.trace.schema import Entry, Recording, is_kink
 
@@ -107,14 +107,14 @@ class Control(Measurer):
             size = kink_noise(size, float(magnitudes.max()), float(np.linalg.norm(magnitudes)))
         return jittered(array, size, self._key)
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         if entry.alias_of is not None and entry.role in HANDED_ON:
             return self._latest  # the tape hands a gradient on here, right after the call that made it
         if entry.role in ("draw", "upstream") or entry.alias_of is not None:
-            return super().take(entry, read, recording)
+            return super().take(entry, tensor, recording)
         if entry.role == "grad" and any(map(is_kink, recording.calls[entry.owner].ops)):
             self._behind_kinks.add(entry.point)
         is_gradient = entry.role in ("grad", "param_grad")
-        moved = self._latest = self.jitter(read(), is_gradient and entry.point in self._behind_kinks)
-        super().take(entry, lambda: moved, recording)
+        moved = self._latest = self.jitter(tensor.host(), is_gradient and entry.point in self._behind_kinks)
+        super().take(entry, OnHost(moved), recording)
         return moved

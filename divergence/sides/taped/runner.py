@@ -16,7 +16,7 @@ from divergence.sides.added_losses import records_added_losses
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.layers import select
 from divergence.sides.matching import Matcher, Pairing
-from divergence.sides.sinks import Follower, Guide, Measurer, Read, Recorder, Repairer, Sink
+from divergence.sides.sinks import Follower, Guide, Measurer, Passing, Recorder, Repairer, Sink, recorder
 from divergence.sides.state import check_update, fingerprint
 from divergence.sides.taped.noise import Control
 from divergence.sides.taped.program import Batch, Optimizer, Program, Run, Values
@@ -167,10 +167,10 @@ class TapedRunner:
         activations = sum(4 * entry.tensor.size for entry in tape.recording.entries if entry.alias_of is None)
         return 2 * activations + weights if self._job.backward else activations
 
-    def record(self, step: int, source: Recording) -> Numbered:
+    def record(self, step: int, source: Recording, leader: Recording | None = None) -> Numbered:
         self._kept.clear()
         number, recording = self._taped(
-            self._plan(step, source), Recorder(self._store, Guide(source, self._store)), None
+            self._plan(step, source), recorder(self._store, Guide(source, self._store), leader), None
         )
         recording.entries += [
             replace(e, owner=-1, alias_of=None, control=None) for e in source.role("batch", "target")
@@ -296,15 +296,15 @@ class TapedRunner:
 class _Results:
     """A sink that keeps a pass's results, and hands it some draws in their order."""
 
-    def __init__(self, draws: list[Array], recorder: Recorder | None = None) -> None:
-        self._draws, self._recorder = iter(draws), recorder
+    def __init__(self, draws: list[Array], storing: Recorder | None = None) -> None:
+        self._draws, self._recorder = iter(draws), storing
         self.results: Values = {}
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         if self._recorder:
-            self._recorder.take(entry, read, recording)
+            self._recorder.take(entry, tensor, recording)
         if is_result(entry.slot) and not entry.slot.is_effect:
-            self.results[entry.slot] = read()
+            self.results[entry.slot] = tensor.host()
         return next(self._draws, None) if entry.role == "draw" else None
 
 

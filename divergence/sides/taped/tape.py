@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from divergence.numerics.formats import Array, coarsest
-from divergence.sides.sinks import Sink
+from divergence.sides.sinks import OnHost, Sink
 from divergence.terms import ADDED_LOSS, Role, Slot
 from divergence.trace.schema import Call, Entry, Recording, Stored, Unchecked, state_name
 
@@ -123,6 +123,6 @@ class Tape:
             alias_of = entries[alias_of].alias_of
         stored = Stored(values.dtype, values.shape) if alias_of is None else replace(entries[alias_of].tensor)
         entry = Entry(*slot, stored, owner, alias_of, point)
-        given = self._sink.take(entry, lambda: values, self.recording)
+        given = self._sink.take(entry, OnHost(values), self.recording)
         entries.append(entry)
         return len(entries) - 1, given.cast(values.dtype) if given and given.shape == values.shape else None

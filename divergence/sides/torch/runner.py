@@ -16,7 +16,7 @@ from divergence.errors import DivergenceError, ReplayError, summary
 from divergence.numerics.formats import Array, coarsest, format_of, storage_of
 from divergence.sides.base import Numbered, Prompting, Trial
 from divergence.sides.matching import Matcher, Pairing
-from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer
+from divergence.sides.sinks import Follower, Guide, Measurer, Recorder, Repairer, recorder
 from divergence.sides.torch import (
     batches,
     environment,
@@ -195,10 +195,10 @@ class TorchRunner(SingleCalls):
         self._count += 1
         return self._count - 1, recording
 
-    def record(self, step: int, source: Recording) -> Numbered:
+    def record(self, step: int, source: Recording, leader: Recording | None = None) -> Numbered:
         self._kept.clear()
         guide, training = Guide(source, self._store), self._job.training is not None
-        sink = Recorder(self._store, guide)
+        sink = recorder(self._store, guide, leader)
         outcome = self._passes.first_run(
             step, sink, guide, self._placement, backward=self._job.backward, keep=training
         )

@@ -28,6 +28,7 @@ from divergence.sides.torch.capture.watch import Watch
 from divergence.sides.torch.capture.writes import Writes, is_lazy
 from divergence.sides.torch.fixed_devices import with_lengths_as_lists
 from divergence.sides.torch.on_demand import OnDemand
+from divergence.sides.torch.on_device import PassingTensor
 from divergence.sides.torch.ops import map_values
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.sides.torch.trees import Batch, Leaves
@@ -414,7 +415,7 @@ class Capture:
         entries = self.recording.entries
         stored = tensors.layout_of(tensor) if alias_of is None else entries[alias_of].tensor
         entry = Entry(*slot, stored, owner, alias_of, point)
-        given = self._sink.take(entry, lambda: tensors.to_array(tensor), self.recording)
+        given = self._sink.take(entry, PassingTensor(tensor), self.recording)
         entries.append(entry)
         fits = (
             given is not None

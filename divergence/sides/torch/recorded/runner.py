@@ -16,7 +16,7 @@ from divergence.numerics.measure import Difference, measure
 from divergence.numerics.sketch import checksum
 from divergence.sides.base import Numbered
 from divergence.sides.failures import raise_if_ours
-from divergence.sides.sinks import Guide, Measurer, Read, Recorder, Sink
+from divergence.sides.sinks import Guide, Measurer, Passing, Recorder, Sink
 from divergence.sides.torch import internals, settings, switches
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.recorded.replay import OpReplay, RecordedPass, ScriptCall
@@ -117,11 +117,11 @@ class _FarOff(Recorder):
         self._limit = limit
         self.errors: dict[Slot, Difference] = {}
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         theirs = self._guide.entries.get(entry.slot)
         if entry.role == "draw" or entry.alias_of is not None or theirs is None:
-            return super().take(entry, read, recording)
-        mine = read()
+            return super().take(entry, tensor, recording)
+        mine = tensor.host()
         if checksum(mine) != theirs.tensor.checksum:
             stored = self._guide.store.get(theirs.tensor)
             padding = self._guide.recording.padding

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from divergence.numerics.formats import Array
-from divergence.sides.sinks import Read, Sink
+from divergence.sides.sinks import Passing, Sink
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.recorded.events import Event, Value
 from divergence.sides.torch.recorded.replay import OpReplay, RecordedPass
@@ -52,7 +52,7 @@ class WholePass(OpReplay):
     def _require_faithful(self, events: list[Event], is_inspected: bool) -> None:
         """Whoever takes the results measures them."""
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
-        given = self._sink.take(entry, read, recording)
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
+        given = self._sink.take(entry, tensor, recording)
         # The later ops are those that followed from the recorded indices, with their sizes.
         return self._stage.guide.values(entry.slot) if entry.role == "index" else given

@@ -12,7 +12,7 @@ import torch
 
 from divergence.errors import ReplayError
 from divergence.numerics.formats import Array
-from divergence.sides.sinks import HANDED_ON, Guide, Read
+from divergence.sides.sinks import HANDED_ON, Guide, Passing
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.quantised import on_a_grid
@@ -159,7 +159,7 @@ class GuidedReplay(ABC):
         if entry.point is not None:
             self._points.setdefault(entry.point, tensor)
 
-    def take(self, entry: Entry, read: Read, recording: Recording) -> Array | None:
+    def take(self, entry: Entry, tensor: Passing, recording: Recording) -> Array | None:
         """As the sink: collect what the call's own code makes, and keep it on the guide's values."""
         if entry.role == "draw":
             if (drawn := self._stage.guide.values(entry.slot)) is None and self._has_parts:
@@ -171,7 +171,7 @@ class GuidedReplay(ABC):
         if not (entry.is_own_work or self._was_own_work(entry)) or entry.owner in self._stubs:
             return None
         if entry.owner == 0:
-            self.results[entry.slot] = read() if entry.role == "grad" else read().copy()
+            self.results[entry.slot] = tensor.host() if entry.role == "grad" else tensor.host().copy()
             if not entry.is_own_work:
                 return None
             if self._model_is_compiled and entry.slot[:3] == (*recording.calls[0].key, "output"):
