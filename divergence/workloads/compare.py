@@ -48,7 +48,7 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
             prompt = first.batch(0)
         generate.compare(context, summary, sides, prompt, lead)
         return context.publish(summary.finish())
-    context.require_space(first, first.batch(0), 2)
+    context.require_space(first, first.batch(0), 1 if context.writer.is_light else 2)
     if (small := windowed.smaller_side([side.info for side in sides])) is not None:
         windowed.compare_rows(context, summary, sides, small)
     else:

@@ -1,4 +1,4 @@
-"""Bytes that `compare` copies from a device to the host. It runs on the stand-in for CUDA, which is no GPU."""
+"""Bytes that `compare` copies to and from a device. It runs on the stand-in for CUDA, which is no GPU."""
 
 import tempfile
 from pathlib import Path
