@@ -115,14 +115,14 @@ class Pair:
         self, a: Stored, b: Stored, ulp: bool = False, rows: bool = False, padding: Padding | None = None
     ) -> Difference | None:
         """`rows` also asks for the worst element, the worst row and the lean."""
+        if not rows and b.measured and b.measured.against == a.checksum:
+            return b.measured.difference
+        if not rows and a.measured and a.measured.against == b.checksum:
+            return a.measured.difference.reversed()
         if same(a, b):
             return IDENTICAL
         if a.shape != b.shape:
             return Difference(mismatched=True, violates=True)
-        if b.measured and b.measured.against == a.checksum:
-            return b.measured.difference
-        if a.measured and a.measured.against == b.checksum:
-            return a.measured.difference.reversed()
         if not (a.ref or a.sketch) or not (b.ref or b.sketch):
             return None
         if padding and (padding.padded(a.shape) is None or is_other_spelling(a.dtype, b.dtype)):

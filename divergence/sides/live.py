@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from divergence.errors import ReplayError
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference, measure
@@ -74,14 +76,17 @@ class LiveSide:
 
 
 def fill_in(done: Pass, step: int) -> None:
-    """If some tensors of a pass were only measured, run it again and store them."""
+    """If some tensors of a pass were only measured, run it again and store them.
+
+    Their figures stay those of the first run, which belong with its results.
+    """
     if done.runner is None or not done.is_light:
         return
     done.number, again = done.runner.record(step, done.recording)
     stored, done.is_light = again.slots(), False
     for entry in done.recording.entries:
         if entry.tensor.measured and entry.slot in stored:
-            entry.tensor = stored[entry.slot].tensor
+            entry.tensor = replace(stored[entry.slot].tensor, measured=entry.tensor.measured)
 
 
 def add_control(done: Pass, step: int, everywhere: bool) -> None:

@@ -53,7 +53,8 @@ def compare(context: Context, runners: Runners, specs: tuple[SideSpec, SideSpec]
         windowed.compare_rows(context, summary, sides, small)
     else:
         steps = ((step, 0) for step in range(job.steps))
-        compare_steps(context, summary, sides, steps, lead, light=context.writer.is_light)
+        light = context.writer.is_light and not context.tolerance  # a tolerance is checked on the values
+        compare_steps(context, summary, sides, steps, lead, light=light)
     if summary.differs_only_in_inference:
         runners.drop_gradients()
         compare_steps(context, summary, runners.open_sides(*specs), [(0, 1)], lead)

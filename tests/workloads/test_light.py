@@ -10,7 +10,7 @@ import divergence
 from divergence.trace.writer import Writer
 from tests.support import zoo
 from tests.support.cases import CASES
-from tests.support.faults import PAIR
+from tests.support.faults import PAIR, planted, weight_is
 
 
 def both_ways(build, **options):
@@ -40,6 +40,28 @@ def test_a_broken_model_gets_the_same_report(here, name):
     case = CASES[name]
     with case.fault():
         assert_alike(*both_ways(case.build, devices=case.devices))
+
+
+def test_a_tolerance_holds_between_the_layers_too(here):
+    def build():
+        torch.manual_seed(5)
+        up, down = zoo.Net(lambda _, x: x * 1024), zoo.Net(lambda _, x: x / 1024)
+        return zoo.chain(a=nn.Conv1d(8, 8, 3), up=up, down=down), torch.randn(4, 8, 16)
+
+    full, light = both_ways(build, devices=PAIR, atol=1e-5)
+    assert_alike(full, light)
+    assert [finding.layer for finding in light.findings] == ["up"]
+
+
+def test_a_fault_that_does_not_come_again_keeps_its_figures(here):
+    def compared(light):
+        torch.manual_seed(0)
+        model = zoo.chain(a=nn.Conv1d(4, 8, 3), b=nn.Conv1d(8, 6, 3), c=nn.Conv1d(6, 4, 3))
+        factors = iter([1.01, 1.01])
+        with planted("convolution", lambda run, *args: run(*args) * next(factors, 1), weight_is(6, 8, 3)):
+            return divergence.compare(model, torch.randn(4, 4, 32), devices=PAIR, output="r.h5", light=light)
+
+    assert_alike(compared(False), compared(True))
 
 
 def test_it_writes_about_half_as_much(here, monkeypatch):

@@ -26,7 +26,7 @@ def rounding_of_bias(pair: Pair, slot: Slot, lead: int) -> float | None:
     if (axis := axes_of_sides[lead]) is None or None in axes_of_sides:
         return None
     given = pair.sides[lead].entries.get(Slot(slot.layer, slot.call, "output_grad", ""))
-    if given and given.tensor.measured:  # only the other side has the values
+    if given and given.tensor.measured and not given.tensor.ref:  # only the other side has the values
         return rounding_of_bias(pair, slot, 1 - lead)
     results = [side.entries[slot].tensor for side in pair.sides]
     dtype = pair.result_precision(slot.call_key, slot)

@@ -47,7 +47,7 @@ def measure(a: Array, b: torch.Tensor, screen: float, row_screen: float) -> Diff
     dtypes = a.dtype, tensors.dtype_name(b.dtype)
     if a.shape != tuple(b.shape) or any(dtype not in _DTYPES for dtype in dtypes):
         return None
-    if b.numel() % rows.width_of(a.shape):
+    if b.numel() % rows.width_of(a.shape) or b.is_neg() or 0 in b.stride():  # expanded, it may not fit there
         return None
     pair = _DevicePair(a, b)
     sums, largest, has_other_bits = pair.sums()

@@ -52,6 +52,12 @@ def test_masks_and_what_is_no_number_are_left_to_numpy(value, side):
     assert on_device.measure(to_array(both[0]), both[1], 0, 0) is None
 
 
+def test_views_that_stand_for_other_values_are_left_to_numpy():
+    a, _ = pair()
+    for view in (a[:1].expand_as(a), torch.complex(a, a).conj().imag):
+        assert on_device.measure(to_array(a), view, 0, 0) is None
+
+
 def test_values_whose_squares_underflow_are_left_to_numpy():
     a, b = pair()
     assert on_device.measure(to_array(a * 1e-25), b * 1e-25, 0, 0) is None
