@@ -35,9 +35,10 @@ class Meaning(NamedTuple):
     setting: str | None = None
     keras_advice: str | None = None  # where it differs
     export_advice: str | None = None  # the same for an ONNX file, whose code cannot be changed
+    is_acceptable: bool = False  # people may well choose to live with it, so the advice says how
 
 
-_WIDER = "Compute this layer in a wider dtype, or accept the loss with --allow precision."
+_WIDER = "Compute this layer in a wider dtype."
 _SEED = (
     "Seed every generator that this layer draws from. One seed gives different numbers on different "
     "devices, so draw on the CPU and move the result."
@@ -79,7 +80,7 @@ MEANINGS: dict[Reason, Meaning] = {
         "explicitly, since defaults change.",
     ),
     "random": Meaning("random", _SEED, export_advice=_EXPORT_FOR_INFERENCE),
-    "precision": Meaning("precision", _WIDER),
+    "precision": Meaning("precision", _WIDER, is_acceptable=True),
     "overflow": Meaning("overflow", "Keep this layer in float32 or bfloat16, or scale its values down."),
     "kernel": Meaning(
         "kernel",
@@ -87,13 +88,10 @@ MEANINGS: dict[Reason, Meaning] = {
         "its framework.",
     ),
     "nondeterministic": Meaning(
-        "nondeterministic",
-        "Replace the op with one that sums in a fixed order, or accept the spread with "
-        "--allow nondeterministic.",
+        "nondeterministic", "Replace the op with one that sums in a fixed order.", is_acceptable=True
     ),
     "tie": Meaning(
-        "tie",
-        "Break ties explicitly, as with a stable sort on rounded scores, or accept them with --allow tie.",
+        "tie", "Break ties explicitly, as with a stable sort on rounded scores.", is_acceptable=True
     ),
     "amplified": Meaning(
         "amplified",
@@ -104,23 +102,21 @@ MEANINGS: dict[Reason, Meaning] = {
         "tolerance", "Loosen the tolerance, or drop it to learn whether rounding explains the difference."
     ),
     # Less precision
-    "tf32": Meaning("precision", _WIDER, "tf32"),
-    "narrow_format": Meaning("precision", _WIDER, "{}"),
+    "tf32": Meaning("precision", _WIDER, "tf32", is_acceptable=True),
+    "narrow_format": Meaning("precision", _WIDER, "{}", is_acceptable=True),
     "autocast": Meaning(
-        "precision",
-        "Remove the autocast that reaches this layer on that side, or accept it with --allow precision.",
-        "{}",
+        "precision", "Remove the autocast that reaches this layer on that side.", "{}", is_acceptable=True
     ),
     "cast": Meaning(
         "precision",
         "Keep that state in float32: take a copy before you cast the model, and put it back afterwards.",
         "cast",
     ),
-    "quantised": Meaning("precision", "If the error is acceptable, pass --allow precision.", "quantised:{}"),
+    "quantised": Meaning(
+        "precision", "Keep the layers that matter in floating point.", "quantised:{}", is_acceptable=True
+    ),
     "inexact_algorithm": Meaning(
-        "precision",
-        "Turn cuDNN off around this layer, or accept the loss with --allow precision.",
-        "algorithm",
+        "precision", "Turn cuDNN off around this layer.", "algorithm", is_acceptable=True
     ),
     "own_kernel_precision": Meaning(
         "precision",
@@ -148,8 +144,9 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     "token_tie": Meaning(
         "tie",
-        "The texts go their own ways from here. Accept that with --allow tie, or use a wider dtype.",
+        "None is needed. The texts differ from there on; only a wider dtype makes that rarer.",
         "token",
+        is_acceptable=True,
     ),
     "generation_options": Meaning(
         "code",
@@ -276,9 +273,9 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     "ranks_narrow": Meaning(
         "precision",
-        "Reduce in float32, with reduce_dtype or without the compression hook, or accept the loss with "
-        "--allow precision.",
+        "Reduce in float32, with reduce_dtype or without the compression hook.",
         "ranks:narrow",
+        is_acceptable=True,
     ),
     "ranks_replicas": Meaning("code", _REPLICAS, "ranks:replicas"),
     "ranks_replica_weights": Meaning("weights", _REPLICAS, "ranks:replicas"),

@@ -14,5 +14,5 @@ def assert_agree(model: Any, batch: Any = None, **options: Any) -> Result:
     __tracebackhide__ = True
     result = api.compare(model, batch, **options)
     if result.exit_status:
-        raise AssertionError("\n" + terminal.plain(result))
+        raise AssertionError(terminal.plain(result))
     return result

@@ -27,6 +27,7 @@ SLOW = (
     "tests/devices/test_vulkan.py",
     "tests/diagnosis/test_random_models.py",
     "tests/language/test_generat",
+    "tests/report/test_first_screens.py",
     "tests/report/test_report_browser.py",
     "tests/repro/",
     "tests/sides/frameworks/test_keras_2.py",

@@ -88,6 +88,12 @@ def test_version_devices_and_usage_errors(capsys):
     assert cli.run(["compare"]) == cli.run(["compare", "m.pt", "--nonsense"]) == 2
 
 
+@pytest.mark.parametrize("command", [[], ["compare"], ["run"], ["diff"], ["repro"]])
+def test_help_shows_no_python_types(command, capsys):
+    assert cli.run([*command, "--help"]) == 0
+    assert not re.search(r"<(bool|str|list|int|float|path)", capsys.readouterr().out)
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys; from divergence import cli; cli.run(['--help']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()

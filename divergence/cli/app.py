@@ -41,7 +41,9 @@ A device, with no model       check --device cuda
 
 Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.
 """
-app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=options.Group, help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 _SIDE = "A device with optional settings, as in cuda:0+tf32=off."
 Device = Annotated[str, typer.Option("--device", metavar="SIDE", help=_SIDE)]
 Stored = Annotated[Path, typer.Argument(metavar="RESULT.h5", help="What compare, diff or repeat wrote.")]
@@ -101,7 +103,7 @@ def _answer(result: "Result", reports: ReportOptions) -> NoReturn:
     raise Finished(0 if result.verdict == "recorded" else result.exit_status)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def compare(
     context: typer.Context,
@@ -136,7 +138,7 @@ def compare(
         raise DivergenceError("Give either --devices A,B, or --against TRACE.h5 with --device B.")
     source, work = given.source(), job.job(steps_from_trace=against is not None)
     if (other := second.source(source)) and against:
-        raise DivergenceError("The trace is side 0, so name only the model for side 1.")
+        raise DivergenceError("The trace is one side, so name only one model.")
     reports.check(path, against, *commands.files_of(source, work), *commands.files_of(other or source, work))
     with output.working() as progress:
         request = replace(_request(context, path, "divergence.h5", progress, verdict, pairs), light=light)
@@ -149,7 +151,7 @@ def compare(
     _answer(result, reports)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def record(
     context: typer.Context,
@@ -173,15 +175,15 @@ def record(
     _answer(result, reports)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def diff(
     context: typer.Context,
     a: Annotated[
         Path,
-        typer.Argument(metavar="A.h5", help="Side 0's trace. For ranks, a.h5 means a.rank0.h5 and so on."),
+        typer.Argument(metavar="A.h5", help="The first trace. For ranks, a.h5 means a.rank0.h5 and so on."),
     ],
-    b: Annotated[Path, typer.Argument(metavar="B.h5", help="Side 1's trace.")],
+    b: Annotated[Path, typer.Argument(metavar="B.h5", help="The second trace.")],
     verdict: VerdictOptions,
     reports: ReportOptions,
     pairs: options.Pairs = None,
@@ -198,7 +200,9 @@ def diff(
     _answer(result, reports)
 
 
-@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+@app.command(
+    cls=options.Command, context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
+)
 def run(
     context: typer.Context,
     script: Annotated[
@@ -261,7 +265,7 @@ def run(
     raise Finished(status)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def repeat(
     context: typer.Context,
@@ -287,7 +291,7 @@ def repeat(
     _answer(result, reports)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def check(
     context: typer.Context,
@@ -307,7 +311,7 @@ def check(
     _answer(result, reports)
 
 
-@app.command()
+@app.command(cls=options.Command)
 @grouped
 def report(stored: Stored, reports: ReportOptions) -> None:
     """Make any report again from a stored result. It needs no torch."""
@@ -319,7 +323,7 @@ def report(stored: Stored, reports: ReportOptions) -> None:
     _answer(result, reports)
 
 
-@app.command()
+@app.command(cls=options.Command)
 def repro(
     stored: Stored,
     folder: Annotated[
@@ -345,7 +349,7 @@ def repro(
     raise Finished(0 if outcome.reproduced else 1)
 
 
-@app.command()
+@app.command(cls=options.Command)
 def demo() -> None:
     """Diagnose a built-in model and write an HTML report. It needs no GPU and no download."""
     from divergence.cli.demo import diagnose
@@ -354,7 +358,7 @@ def demo() -> None:
     raise Finished(0)
 
 
-@app.command()
+@app.command(cls=options.Command)
 def devices(imports: options.Imports = None) -> None:
     """List this machine's devices and their numeric settings."""
     from rich.console import Console

@@ -30,7 +30,6 @@ def diagnose() -> None:
         request = commands.Request(Path(f"{_STEM}.h5"), True, command, progress=progress)
         result = commands.compare_sides(request, Source(MODEL), Job(), parse_pair(devices))
     reports.deliver(result)
-    print(f"Open {reports.html} for the charts.")
     if not any(finding.confirmed for finding in result.findings):
         raise DivergenceError(
             f"The demo ended with no confirmed cause. Please report this, with {reports.html} attached."

@@ -9,10 +9,30 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from divergence.cli.output import Reports
 from divergence.errors import DivergenceError
 from divergence.spec import Job, Source, Tolerance, Training
+
+
+class _WithoutTypes:
+    """In the help, flags and arguments show no Python type."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False) or parameter.param_type_name == "argument":
+                parameter.display_type_rich = lambda ctx: None
+        return parameters
+
+
+class Command(_WithoutTypes, TyperCommand):
+    pass
+
+
+class Group(_WithoutTypes, TyperGroup):
+    pass
 
 
 def _option(panel: str, *names: str, **settings: Any) -> Any:
@@ -79,7 +99,8 @@ class ModelOptions:
         str | None, _model("--shape", metavar="8,3,224,224", help="A seeded batch of this shape.")
     ] = None
     text: Annotated[
-        list[str] | None, _model("--text", help="A sentence for a Hugging Face model. Repeatable.")
+        list[str] | None,
+        _model("--text", metavar="TEXT", help="A sentence for a Hugging Face model. Repeatable."),
     ] = None
     image: Annotated[
         list[str] | None,
@@ -125,8 +146,7 @@ class ModelOptions:
 @dataclass(frozen=True)
 class OtherOptions:
     other: Annotated[
-        str | None,
-        typer.Argument(metavar="[OTHER]", help="A second model for side 1: a port, an export, a checkpoint."),
+        str | None, typer.Argument(metavar="[OTHER]", help="A second model: a port, an export, a checkpoint.")
     ] = None
     other_code: Annotated[
         str | None, _other("--other-model", metavar="REF", help="As --model, for OTHER.")
@@ -179,7 +199,9 @@ class JobOptions:
             help="From torch.optim or Keras, with options: sgd (default), adamw+fused=on.",
         ),
     ] = None
-    lr: Annotated[float | None, _training("--lr", min=0, help="The learning rate; 0.01 by default.")] = None
+    lr: Annotated[
+        float | None, _training("--lr", min=0, metavar="RATE", help="The learning rate; 0.01 by default.")
+    ] = None
     loss: Annotated[
         str | None,
         _training(
@@ -225,9 +247,11 @@ class VerdictOptions:
     allow: Allow = None
     rtol: Annotated[
         float | None,
-        _verdict("--rtol", help="Require |b - a| <= atol + rtol * |a| instead of the rounding limit."),
+        _verdict(
+            "--rtol", metavar="X", help="Require |b - a| <= atol + rtol * |a| instead of the rounding limit."
+        ),
     ] = None
-    atol: Annotated[float | None, _verdict("--atol", help="See --rtol.")] = None
+    atol: Annotated[float | None, _verdict("--atol", metavar="X", help="See --rtol.")] = None
     max_ulp: Annotated[
         int | None, _verdict("--max-ulp", metavar="N", help="Require every element within N ULP.")
     ] = None

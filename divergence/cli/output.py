@@ -90,4 +90,6 @@ class Reports:
             else:
                 with replacing(Path(target)) as partial:
                     partial.write_bytes(data)
-        terminal.show(Console(stderr="-" in self._wanted().values()), result, self.all_layers)
+        targets = self._wanted()
+        for_people = [target for kind, target in targets.items() if kind != "json" and target != "-"]
+        terminal.show(Console(stderr="-" in targets.values()), result, self.all_layers, for_people)

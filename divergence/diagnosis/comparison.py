@@ -240,8 +240,8 @@ class Comparison:
         ledger.add(optimizer.updates(pair))
         coverage.require_numbers(pair, ledger, may_lack_outputs=bool(step.unread))
         validates = self._scripts and not any(done.recording.backward for done in step.passes)
-        if not (self._header.backward and (validates or (step.part and not self._scripts))):
-            coverage.require_backward(pair, ledger, self._header.backward)
+        if self._header.backward and not (validates or (step.part and not self._scripts)):
+            coverage.require_backward(pair, ledger)
         self._settle_results(step, pair)
         # In a training, the optimizer has moved the weights by now.
         if step.guided and not (self._header.training or step.is_paired_by_value):

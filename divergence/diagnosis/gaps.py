@@ -37,18 +37,18 @@ class Gap(Enum):
     NO_LAYER = "no selected layer call could be compared"
 
     # Small faults that a method cannot see
-    LIGHT_STEP = "only a full step has a float64 check"
+    LIGHT_STEP = "only steps that are saved whole get a float64 check"
     SHARDED = "no rank can rerun them in float64 by itself"
     NO_FLOAT64_CHECK = "a trace has no float64 check for them"
-    ONLY_THE_CONTROL = "with no float64 rerun, they were held to the rounding control, which may be looser"
+    ONLY_THE_CONTROL = "with no float64 rerun, they were held to simulated rounding, which may be looser"
     NOT_COMPILED_ALONE = "its parts cannot be compiled alone"
     SEARCH_ENDED = "the search ends at {count} differences"
     PADDING = "what a model leaves there is undefined"
 
     # Results
-    BEYOND_CONTROL = "no layer is at fault, yet they are further apart than a rounding control explains"
+    BEYOND_CONTROL = "no layer is at fault, yet they are further apart than simulated rounding takes them"
     NO_CONTROL = (
-        "they are further apart than what came before them explains, and no rounding control covers them"
+        "they are further apart than what came before them explains, and rounding could not be simulated"
     )
     MULTIPLE = "one side's is the other's with another sign or size, which rounding does not do"
     MAGNIFIED = "rounding can part them as far, but no layer that was seen in full accounts for it"
@@ -76,15 +76,14 @@ class Gap(Enum):
     MUCH_FOR_QUANTISATION = "they are {error:.1e} apart, which is a lot for quantisation alone"
     ROWS_NOT_TOLD_APART = "its rows and positions could not be told apart"
     OF_THE_WHOLE_BATCH = "it is one number for the whole batch, so a part of the batch has another"
-    LIGHT_TOLERANCE = "light steps cannot be held to {tolerance}"
+    LIGHT_TOLERANCE = "steps that are saved as sketches cannot be held to {tolerance}"
 
     # Passes that tested nothing
     NO_OUTPUT = "the model returns no value"
-    EMPTY = "empty tensors test nothing"
+    EMPTY = "empty tensors test nothing; try another batch"
     EMPTY_LATER = "they are empty at a later step"
-    NO_NUMBERS = "both sides give only inf or NaN"
+    NO_NUMBERS = "both sides give only inf or NaN; try another batch, and check the weights"
     NAN_LOSS = "both sides give only inf or NaN, but the gradients hold numbers"
-    BACKWARD_NOT_RUN = "it was not run"
     NO_BACKWARD = "side {side} has none"
     NO_GRADIENT = "nothing has a gradient; pass --no-backward"
     NO_LOSS_GRADIENT = "a light trace lacks the loss's gradient"

@@ -29,7 +29,11 @@ def rows(pair: Pair, ledger: Ledger, findings: list[Finding]) -> list[Row]:
     }
     for entry in index.recording.role("output"):
         results.setdefault((CallKey(entry.layer, entry.call), "forward"), []).append(entry.slot)
-    guilty = {(f.layer, f.call, f.phase.replace("setup", "forward")) for f in findings}
+    guilty = {
+        (layer, f.call, f.phase.replace("setup", "forward"))
+        for f in findings
+        for layer in (f.layer, *(f.layers if f.reason == "quantised" else ()))
+    }
     places: list[tuple[Call, Phase]] = [
         (call, "forward") for call in sorted(calls, key=lambda call: (call.stop, -call.start))
     ]
@@ -129,7 +133,7 @@ def blind_spots(pair: Pair, ledger: Ledger, has_opaque_side: bool) -> list[str]:
     notes, dtype = [], coarsest([pair.coarsest_precision, "float32"])
     if (f := format_of(dtype)) and f.mantissa < 23:
         limit = Limit.nominal(dtype)
-        lean = "" if has_opaque_side else f" ({limit.lean:.2%} if it leans one way)"
+        lean = "" if has_opaque_side else f" ({limit.lean:.2%} if it scales all values up, or all down)"
         notes.append(f"In {dtype}, a fault under {limit.rel:.1%}{lean} is not found.")
         if any(traits.is_one_piece(call) for side in pair.sides for call in side.recording.calls):
             notes.append("That holds for what a fault does to the results of the whole compiled part.")

@@ -22,7 +22,6 @@ _UNCONFIRMED = (
 # The most of the results' error that a fix may leave, and the same if it was seen to cure the layer itself.
 _BETTER, _BETTER_WITH_A_CURE = 0.5, 0.9
 _OTHER_ROWS = re.compile(r"the shapes differ, \(\d+(.*)\) against \(\d+\1\)")
-_TF32 = "If TF32's error is acceptable, pass --allow precision."
 
 
 class Remedy(NamedTuple):
@@ -89,6 +88,13 @@ def _offer(text: str, lines: tuple[str, ...], switch: str | None, advice: str) -
 
 
 def remedy(result: Result, finding: Finding) -> Remedy:
+    found = _remedy(result, finding)
+    if finding.allowed or not MEANINGS[finding.reason].is_acceptable:
+        return found
+    return found._replace(advice=f"{found.advice} To accept it, pass --allow {finding.cause}.".strip())
+
+
+def _remedy(result: Result, finding: Finding) -> Remedy:
     if result.repeats and result.repeats.remedy and finding.cause == "nondeterministic":
         switch, slowdown = "+".join(result.repeats.remedy), result.repeats.slowdown
         price = "" if slowdown is None else f", at {slowdown:.2f} times the run time"
@@ -105,7 +111,7 @@ def remedy(result: Result, finding: Finding) -> Remedy:
         text = "The TF32 flags are already off there, so a library, kernel or driver shortens the values."
         return Remedy(text, advice=_advice(result, finding))
     if finding.reason == "tf32":
-        return _offer("Turn TF32 off (not tried here)", _lines("tf32=off", side), None, _TF32)
+        return _offer("Turn TF32 off (not tried here)", _lines("tf32=off", side), None, "")
     if finding.cause == "nondeterministic" and not (result.repeats and result.repeats.tried):
         return Remedy("Run `divergence repeat` on that side: it finds the fewest settings that stop this.")
     tried = [e.switch for e in experiments(result, finding) if e.error is not None or not e.note]
@@ -118,28 +124,28 @@ def is_quantisation(finding: Finding) -> bool:
 
 
 def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
-    accept, shares = MEANINGS["quantised"].advice, costliest(result.ranking, finding.layers)
+    shares = costliest(result.ranking, finding.layers)
     if (tried := finding.excluded) is not None:
         text = f"Keeping {listed(tried.layers, 2)} in floating point"
         figures = f"takes the output error from {_error(tried.before)} to {_error(tried.after)}"
         if not tried.after < tried.before * _BETTER_WITH_A_CURE:
-            return Remedy(f"{text} does not help: it {figures}.", advice=accept)
+            return Remedy(f"{text} does not help: it {figures}.")
         lines = excluding_lines([unlabelled(name) for name in tried.layers])
-        return _offer(f"{text} {figures}", tuple(lines), None, accept)
+        return _offer(f"{text} {figures}", tuple(lines), None, "")
     if not shares:
-        return Remedy("Keep the layers that matter in floating point.", advice=accept)
+        return Remedy(MEANINGS["quantised"].advice)
     share = percent(sum(shares.values()))
-    text = f"Keep {listed(list(shares), 2)} in floating point, for {share} of the squared error"
+    text = f"Keep {listed(list(shares), 2)} in floating point, which removes {share} of the squared error"
     lines = unquantised_lines(str(finding.format), [unlabelled(name) for name in shares], finding.quantised)
     text += ". Start again from the float model" if lines else ""
-    return _offer(text, tuple(lines), None, accept)
+    return _offer(text, tuple(lines), None, "")
 
 
 def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
     """The experiments come with the cheapest to live with first."""
     cure, side = cures[0], sides.info(result, cures[0].side)
-    where = f"On side {cure.side}, " if len(sides.distinct(result)) > 1 else ""
-    left = f" ({number(cure.error)} is left)" if cure.error else ""
+    where = f"For {sides.name(result, cure.side)}, " if len(sides.distinct(result)) > 1 else ""
+    left = f" (its error falls to {number(cure.error)})" if cure.error else ""
     text = f"{where}{cure.switch} cures this layer{left}"
     if cure.switch == "tf32=off" and sides.emulates(side):
         text = "tf32=off removes the emulated error. On an NVIDIA GPU, that is"
@@ -149,15 +155,15 @@ def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
 def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     side, names = sides.info(result, fix.side), [name or "the model" for name, _ in fix.modules]
     change = f"{fix.switch} in {listed(names, 2)}" if names else fix.switch
-    where = f"On side {fix.side}, "
+    change = f"For {sides.name(result, fix.side)}, {change}"
     figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
     if not math.isfinite(fix.after):
-        return Remedy(f"{where}{change} does not cure the model. {_advice(result, finding)}")
+        return Remedy(f"{change} does not cure the model. {_advice(result, finding)}")
     cures_the_layer = any(e.fixed and e.switch == fix.switch for e in finding.experiments)
     if not fix.after < fix.before * (_BETTER_WITH_A_CURE if cures_the_layer else _BETTER):
-        return Remedy(f"{where}{change} does not help: it takes {figures}. {_advice(result, finding)}")
+        return Remedy(f"{change} does not help: it takes {figures}. {_advice(result, finding)}")
     return _offer(
-        f"{where}{change} takes {figures}",
+        f"{change} takes {figures}",
         tuple(fix.lines(side.spec, side.backend) if side else fix.lines("cpu")),
         fix.switch,
         _beside_a_cure(finding, fix.switch),
@@ -171,9 +177,7 @@ def _error(value: float) -> str:
 def _beside_a_cure(finding: Finding, switch: str) -> str:
     others = list(dict.fromkeys(e.switch for e in finding.experiments if e.fixed and e.switch != switch))
     advice = [f"{listed(others)} cures the layer too."] if others else []
-    if finding.reason == "tf32":
-        advice.append(_TF32)
-    elif finding.reason == "int8_overflow":
+    if finding.reason == "int8_overflow":
         advice.append(MEANINGS[finding.reason].advice)
     elif finding.graph:
         advice.append("It is still a fault to report: `divergence repro` writes a script for that.")

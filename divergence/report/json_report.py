@@ -10,7 +10,7 @@ from typing import Any
 from divergence.fixes import Fix
 from divergence.numerics.measure import Difference
 from divergence.numerics.ulp import Ulp
-from divergence.report import advice, overview, privacy, sides, wording
+from divergence.report import advice, headline, overview, privacy, sides, wording
 from divergence.trace.result import ChangedSetting, Finding, Place, Repeats, Result, Row
 from divergence.trace.schema import Experiment, Op, SideInfo
 
@@ -20,7 +20,7 @@ _Object = dict[str, Any]
 
 def render(result: Result) -> str:
     result = privacy.public(result)
-    header, verdict = result.header, overview.verdict(result)
+    header, verdict = result.header, headline.verdict(result)
     report = {
         "schema": SCHEMA,
         "verdict": result.verdict,

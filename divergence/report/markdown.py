@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from divergence.report import advice, catalogue, overview, privacy, sides, tokens, wording
+from divergence.report import advice, catalogue, headline, overview, privacy, sides, tokens, wording
 from divergence.report.text import count, cut, number, whole
 from divergence.report.wording import Account, Fact
 from divergence.trace.result import Curves, Result
@@ -60,34 +60,41 @@ def _facts(facts: Iterable[Fact]) -> str:
 
 
 def _title(told: Account) -> str:
-    return (_code(told.name) if told.finding.layer else _text(told.name)) + _text(told.place)
+    return (_code(told.name) if told.layer else _text(told.name)) + _text(told.place)
 
 
 def _document(result: Result, most: int) -> str:
-    verdict, order = overview.verdict(result), overview.ranked(result)
-    headline = _text(verdict.text) + (_title(verdict.lead) if verdict.lead else "")
-    parts = [f"## {verdict.word}: {headline}", _text(verdict.remark), _facts(overview.facts(result))]
+    verdict, order = headline.verdict(result), headline.ranked(result)
+    title = _text(verdict.text) + (_title(verdict.named) if verdict.named else "")
+    parts = [f"## {verdict.word}: {title}", _text(verdict.remark)]
+    if order:
+        lead = wording.account(result, order[0])
+        parts += [_facts(overview.answer(result, lead)), _ranking(result, min(most, 5))]
+        parts += [*_remedy(lead), *_evidence(result, lead, most)]
+    else:
+        essential = overview.unchecked(result)[: min(most, sum(item.essential for item in result.unchecked))]
+        parts.append(_facts([*(Fact("Unchecked", text) for text in essential), *overview.outcome(result)]))
     if result.checked:
         parts.append(_entries(catalogue.table(result), most))
     if len(order) > 1:
-        parts.append(_summary(result, most))
+        parts += ["### All findings", _summary(result, most)]
     detailed = order[: min(most, _DETAILED)]
-    for position in detailed:
-        parts += _finding(result, wording.account(result, position), most)
+    for told in (wording.account(result, position) for position in detailed[1:]):
+        parts += [f"### Finding {told.number}: {_title(told)}", _facts(told.facts), *_remedy(told)]
+        parts += _evidence(result, told, most)
     if rest := len(order) - len(detailed):
         parts.append(f"Details of {count(rest, 'more finding')} are in the JSON report.")
     parts += _curves(result.curves) if result.curves else []
     lists = {
         "Tokens": tokens.rows(result),
-        "Layers by their effect on the outputs": overview.ranking(result),
         "Not checked": overview.unchecked(result),
         "Notes": overview.notes(result),
-        "Pairing": overview.pairing(result),
     }
     for title, items in lists.items():
         if items:
             listing = "\n".join(f"- {_text(item)}" for item in items[:most])
             parts += [f"### {title}", listing + _more(len(items) - most)]
+    parts += ["### This run", _facts(overview.circumstances(result))]
     parts += _environment(result, most)
     if result.header.command_line:
         parts += ["### Command", _fenced("sh", [result.header.command_line])]
@@ -104,42 +111,57 @@ def _entries(table: catalogue.Table, most: int) -> str:
 
 def _summary(result: Result, most: int) -> str:
     rows = []
-    for position in overview.ranked(result)[:most]:
+    for position in headline.ranked(result)[:most]:
         told = wording.account(result, position)
         error = wording.relative(told.finding.difference) if told.finding.difference else "-"
         cost = _text(wording.cost(told.finding))
         rows.append([str(told.number), _title(told), _text(told.cause), error, cost])
-    return _table(["No.", "Layer", "Cause", "Relative error", "Cost"], rows, len(result.findings) - most)
+    return _table(["No.", "Layer", "Cause", "Relative error", "Effect"], rows, len(result.findings) - most)
 
 
-def _finding(result: Result, told: Account, most: int) -> list[str]:
+def _ranking(result: Result, most: int) -> str:
+    rows = [
+        [_code(wording.layer_name(each.layer)), number(each.effect), number(each.own)]
+        for each in result.ranking[:most]
+    ]
+    heading = ["Costliest layers", "Output error from it alone", "Error that it adds"]
+    return _table(heading, rows, len(result.ranking) - most)
+
+
+def _remedy(told: Account) -> list[str]:
+    lines = _fenced("python", told.remedy.lines) if told.remedy.lines else ""
+    return [f"**Fix:** {_text(told.remedy.text)}", lines, _text(told.remedy.advice)]
+
+
+def _evidence(result: Result, told: Account, most: int) -> list[str]:
     tried = [
-        [_code(e.switch), str(e.side), number(e.error), _text(advice.outcome(e))]
+        [_code(e.switch), _text(sides.name(result, e.side)), number(e.error), _text(advice.outcome(e))]
         for e in advice.experiments(result, told.finding)
     ]
-    near = [
-        [
-            _code(wording.layer_name(row.layer, row.call)), number(row.own), number(row.built_up),
-            number(row.limit), whole(row.ulp.max) if row.ulp else "-",
-            "**diverged**" if row.status == "diverged" else _text(row.status),
-        ]
-        for row in overview.neighbours(result, told, min(2, most - 1))
-    ]  # fmt: skip
+    heading, near = ["Nearby layer", "Added error", "Total error", "Limit", "Total max ULP", "Status"], []
+    partners = wording.partners(result)
+    for row in overview.neighbours(result, told, min(2, most - 1)):
+        cells = [_code(wording.layer_name(row.layer, row.call))]
+        cells += [*map(number, (row.own, row.built_up, row.limit)), whole(row.ulp.max) if row.ulp else "-"]
+        cells.append("**diverged**" if row.status == "diverged" else _text(row.status))
+        if partners:
+            pair = partners.get(row.layer)
+            cells += (
+                [_code(t or "") for t in (pair.other, pair.source, pair.other_source)] if pair else [""] * 3
+            )
+        near.append(cells)
+    if partners:
+        heading += ["Paired with", "Source", "Its source"]
     return [
-        f"### Finding {told.number}: {_title(told)}",
-        _facts(told.facts),
-        f"**Fix:** {_text(told.remedy.text)}",
-        _fenced("python", told.remedy.lines) if told.remedy.lines else "",
-        _text(told.remedy.advice),
-        _table(["Switch tried", "Side", "Error left", "Outcome"], tried[:most], len(tried) - most),
-        _table(["Nearby layer", "Own error", "Built up", "Limit", "Built-up max ULP", "Status"], near),
+        _table(["Switch tried", "Side", "Error with it", "Outcome"], tried[:most], len(tried) - most),
+        _table(heading, near),
     ]
 
 
 def _curves(curves: Curves) -> list[str]:
     facts = []
     for name, values, control in overview.series(curves):
-        beside = f"; rounding control: {overview.growth(control)}" if control else ""
+        beside = f"; simulated rounding: {overview.growth(control)}" if control else ""
         facts.append(Fact(name.capitalize(), overview.growth(values) + beside))
     return [f"### Over {count(len(curves.steps), 'step')}", _facts(facts)] if facts else []
 
@@ -149,5 +171,5 @@ def _environment(result: Result, most: int) -> list[str]:
         [f"**{_text(s.name)}** (differs)" if s.differs else _text(s.name), *map(_text, s.values)]
         for s in sides.table(result)
     ]
-    heading = ["", *(f"Side {n}: {_code(side.spec)}" for n, side in enumerate(sides.distinct(result)))]
+    heading = ["", *map(_code, sides.titles(result))]
     return ["### Environment", _table(heading, rows[:most], len(rows) - most)] if rows else []

@@ -14,7 +14,7 @@ COLUMNS = 80
 ROWS = 23  # the shell's prompt takes the 24th
 MARGIN = 10  # for labels
 BODY = COLUMNS - MARGIN
-_LONGEST = 3  # rows of one paragraph
+_LONGEST = 4  # rows of one paragraph
 
 
 class Line(NamedTuple):
@@ -52,10 +52,15 @@ def paragraph(label: str, text: str, most: int | None = None) -> list[Line]:
     return [Line("" if n else label, part) for n, part in enumerate(parts)]
 
 
-def prose(name: str, label: str, text: str, then: Sequence[Line] = ()) -> Block:
-    """A paragraph that grows a row at a time. The lines of `then` follow it whole."""
+def prose(name: str, label: str, text: str, then: Sequence[Line] = (), may_be_cut: bool = False) -> Block:
+    """A paragraph that shows whole or not at all. One that `may_be_cut` grows a row at a time.
+
+    The lines of `then` follow it whole.
+    """
     rows = min(len(wrap(text, BODY)), _LONGEST)
-    return Block(name, [[*paragraph(label, text, n + 1), *then] for n in range(rows)])
+    return Block(
+        name, [[*paragraph(label, text, n), *then] for n in range(1 if may_be_cut else rows, rows + 1)]
+    )
 
 
 def fit(blocks: list[Block], claims: Iterable[str], rows: int) -> None:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from divergence.report.text import elide
 from divergence.trace import traits
 from divergence.trace.result import ChangedSetting, Result
 from divergence.trace.schema import SideInfo
 
 _MOST_SETTINGS = 4
+_LONGEST_NAME = 60
+_CLASS = re.compile(r" \([^()]*\)$")  # in "model.pt (Net)"
+_NUMBERED = re.compile(r"\b(?P<on>on )?[Ss]ide (?P<side>[01])\b")
 _UNUSED = "not used"
 _WHEN_ABSENT = {"compile": "off", "ranks": "one process"}
 _DEVICE_OF_FLAG = {"cuda": "cuda", "cudnn": "cuda", "mkldnn": "cpu"}
@@ -48,17 +54,65 @@ def title(side: SideInfo) -> str:
     return f"{side.spec} (TF32 emulation)" if emulates(side) else side.spec
 
 
-def named(result: Result, side: int) -> str:
-    found = info(result, side)
-    if found is None:
-        return f"side {side}"
-    return found.spec if len(distinct(result)) == 1 else f"side {side} ({found.spec})"
+def names(result: Result) -> list[str]:
+    """What a reader knows each side as: its trace, its model or its device, whichever tells the two apart."""
+    shown = distinct(result)
+    if any(map(traits.is_dump, shown)):
+        return ["the model", "the dump"]
+    files = [side.trace or _CLASS.sub("", side.model or side.spec) for side in shown]
+    ordinals = ["the first model", "the second model"] if all(side.model for side in shown) else []
+    for found in (files, ordinals, [side.spec for side in shown]):
+        if len(set(found)) == len(shown):
+            return [elide(each, _LONGEST_NAME) for each in found]
+    return ["side 0", "side 1"]
+
+
+def name(result: Result, side: int) -> str:
+    known = names(result)
+    return known[side] if 0 <= side < len(known) else f"side {side}"
+
+
+def at(result: Result, side: int) -> str:
+    """The side's name after its preposition: on cuda, but in cloud.h5."""
+    found, called = info(result, side), name(result, side)
+    is_a_device = found is None or called in (found.spec, f"side {side}")
+    return f"on {called}" if is_a_device else f"in {called}"
+
+
+def titles(result: Result) -> list[str]:
+    """Each side's name, and its device if the name does not say that."""
+    found = []
+    for called, side in zip(names(result), distinct(result)):
+        if called == side.spec:
+            found.append(title(side))
+        else:
+            found.append(called if traits.is_dump(side) else f"{called} on {title(side)}")
+    return found
+
+
+def with_names(result: Result) -> Result:
+    """The diagnosis writes "side 0" and "side 1". People read their names."""
+
+    def by_name(number: re.Match[str]) -> str:
+        side = int(number["side"])
+        return at(result, side) if number["on"] else name(result, side)
+
+    def changed(text: str) -> str:
+        return _NUMBERED.sub(by_name, text)
+
+    if len(distinct(result)) < 2:
+        return result
+    return replace(
+        result,
+        header=replace(result.header, notes=list(map(changed, result.header.notes))),
+        findings=[replace(found, detail=changed(found.detail)) for found in result.findings],
+        unchecked=[replace(i, what=changed(i.what), reason=changed(i.reason)) for i in result.unchecked],
+        notes=list(map(changed, result.notes)),
+    )
 
 
 def changed_settings(result: Result, changes: Sequence[ChangedSetting]) -> str:
-    places = [f"in {side.trace}" if side.trace else f"on side {n}" for n, side in enumerate(distinct(result))]
-    a, b = places if len(set(places)) == 2 else ("on side 0", "on side 1")
-    told = []
+    a, b, told = at(result, 0), at(result, 1), []
     for change in changes[:_MOST_SETTINGS]:
         told.append(f"{change.key} is {change.values[0]} {a} and {change.values[1]} {b} ({change.holder})")
         if change.rates:

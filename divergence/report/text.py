@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
+
+_FLAG_AT_THE_END = re.compile(r" +--[a-z][a-z-]*$")
 
 
 def number(value: float | None) -> str:
@@ -15,6 +18,11 @@ def number(value: float | None) -> str:
     return "0" if value == 0 else "NaN" if math.isnan(value) else f"{value:.1e}"
 
 
+def severity(value: float | None) -> float:
+    """A key by which NaN is the worst of all, and a missing value the least."""
+    return -1.0 if value is None else math.inf if math.isnan(value) else value
+
+
 def whole(value: int) -> str:
     """A distance in ULP: exact below a million, since more digits would say nothing."""
     return f"{value:,}" if value < 10**6 else f"{min(value, 10**300):.1e}"
@@ -22,6 +30,12 @@ def whole(value: int) -> str:
 
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def ordinal(n: int) -> str:
+    if 11 <= n % 100 <= 13:
+        return f"{n:,}th"
+    return f"{n:,}" + {1: "st", 2: "nd", 3: "rd"}.get(n % 10, "th")
 
 
 def percent(share: float) -> str:
@@ -60,12 +74,20 @@ def cut(text: str, cells: int) -> str:
 
 
 def elide(text: str, cells: int) -> str:
-    """Shorten in the middle, and keep more of the end: that is what tells layers apart."""
+    """Shorten in the middle, and keep more of the end."""
     if max(len(text), cell_len(text)) <= cells:  # combining marks take no cells, but must be bounded too
         return text
     start = _head(text, (cells - 3) // 3)
     end = _head(text[::-1], cells - 3 - cell_len(start))[::-1]
     return f"{start.rstrip('.')}...{end.lstrip('.')}"
+
+
+def tail(name: str, cells: int) -> str:
+    """Shorten a layer's name from its start, by whole parts if it can. The end tells layers apart."""
+    if max(len(name), cell_len(name)) <= cells:
+        return name
+    end = _head(name[::-1], cells - 3)[::-1]
+    return "..." + (end.partition(".")[2] or end)
 
 
 def pad(text: str, cells: int) -> str:
@@ -78,6 +100,7 @@ def wrap(text: str, cells: int) -> list[str]:
         head = _head(text, cells)
         space = text.rfind(" ", 0, len(head) + 1)
         head = text[:space] if space > len(head) // 3 else head
+        head = _FLAG_AT_THE_END.sub("", head) or head  # a flag stays with its value
         lines.append(head.rstrip())
         text = text[len(head) :].lstrip()
     return [*lines, text] if text or not lines else lines

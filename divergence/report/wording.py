@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from divergence.numerics.measure import Difference
 from divergence.report import advice, sides
-from divergence.report.text import count, listed, number, percent, whole
+from divergence.report.text import count, listed, number, ordinal, percent, whole
 from divergence.terms import rank_list
-from divergence.trace.result import Finding, Result
+from divergence.trace.result import Finding, Partners, Result
 from divergence.trace.schema import Op, Stored
 
 WORST_VALUES = 3  # the only elements of any tensor that a report may show
 _PASSES = {
-    "setup": "set-up", "forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer step",
+    "setup": "before the first layer", "forward": "forward pass", "backward": "backward pass",
+    "optimizer": "optimizer step",
 }  # fmt: skip
 _NO_SIDE_IS_WRONG = ("inputs", "weights", "mode", "code", "random", "tie", "amplified", "tolerance")
 
@@ -32,7 +33,8 @@ class Account:
 
     finding: Finding
     number: int  # its place in `Result.findings`, from 1
-    name: str  # the layer
+    layer: str  # the one to look at. For quantisation that is the costliest, not the first
+    name: str  # that layer in words
     place: str  # what follows the name: its type, the pass, the call and the step
     cause: str  # with "confirmed" or "suspected"
     facts: tuple[Fact, ...]
@@ -66,35 +68,83 @@ def account(result: Result, position: int) -> Account:
     marks = [tf32] if is_tf32(finding) and tf32 not in finding.detail else []
     marks += ["confirmed" if finding.confirmed else "suspected", *(["allowed"] if finding.allowed else [])]
     cause = f"{finding.cause} ({', '.join(marks)})"
+    shown = _as_shown(result, finding)
     facts = [
-        Fact("Source", finding.source or (finding.op and finding.op.source) or "", code=True),
+        Fact("Source", shown.source or (finding.op and finding.op.source) or "", code=True),
         Fact("Script", finding.script_line or "" if finding.script_line != finding.source else "", code=True),
+        Fact("Paired", _paired(result, shown)),
         Fact("Cause", f"{cause}: {finding.detail}" if finding.detail else cause),
         Fact("Settings", sides.changed_settings(result, advice.settings_behind(result, finding))),
         Fact("Between", between_calls(finding)),
         Fact("Layers", _layers(finding)),
-        Fact("Error", _error(result, finding)),
-        Fact("ULP", ulp(finding.difference) if finding.difference else ""),
-        Fact("Wrong", _wrong(result, finding)),
         Fact("Op", signature(finding.op) if finding.op else "", code=True),
-        Fact("Where", _where(finding)),
-        Fact("Cost", cost(finding)),
+        Fact("At fault", _wrong(result, finding)),
+        Fact("Pattern", _where(finding)),
+        *_figures(result, shown),
+        Fact("Effect", cost(finding)),
     ]
     root = "the model's own code" if finding.phase in ("forward", "backward") else "the model"
     return Account(
-        finding, position + 1, finding.layer or root, _place(result, finding), cause,
+        finding, position + 1, shown.layer, shown.layer or root, _place(result, shown), cause,
         tuple(fact for fact in facts if fact.text), advice.remedy(result, finding),
     )  # fmt: skip
 
 
+def _figures(result: Result, finding: Finding) -> list[Fact]:
+    """A finding that measured no tensor, as for another mode, takes them from its layer's output."""
+    error, distance = _error(result, finding), ulp(finding.difference) if finding.difference else ""
+    place = finding.layer, finding.call, "forward"
+    row = next((row for row in result.rows if (row.layer, row.call, row.phase) == place), None)
+    if row and row.built_up and finding.step == result.shown_step and finding.phase in ("setup", "forward"):
+        error = error or f"{number(row.built_up)} relative in its output"
+        if row.ulp and not distance and finding.cause != "tie":
+            distance = f"{ulp(Difference(ulp=row.ulp))}, in its output"
+    return [Fact("Error", error), Fact("ULP", distance)]
+
+
+def _as_shown(result: Result, finding: Finding) -> Finding:
+    """Quantisation is one finding at its first layer. What matters is the costliest one, and the outputs."""
+    if not advice.is_quantisation(finding):
+        return finding
+    if worst := max(result.outputs, key=lambda output: output.difference.rel, default=None):
+        finding = replace(finding, difference=worst.difference, tensor="the model's output", limit=None)
+    layer = next((each.layer for each in result.ranking if each.layer in finding.layers), finding.layer)
+    kind = next((row.type for row in result.rows if row.layer == layer), "")
+    source = next((each.source for each in result.pairing if each.layer == layer), None)
+    return finding if layer == finding.layer else replace(finding, layer=layer, type=kind, source=source)
+
+
+def partners(result: Result) -> dict[str, Partners]:
+    """With two models, each layer's counterpart, by the first model's name for it."""
+    return {each.layer: each for each in result.pairing}
+
+
+def _paired(result: Result, finding: Finding) -> str:
+    pair = partners(result).get(finding.layer)
+    if pair is None or (pair.other, pair.other_source) == (pair.layer, pair.source):
+        return ""
+    if finding.counterpart not in (None, pair.other):
+        return ""
+    source = f", at {pair.other_source}" if pair.other_source else ""
+    return f"with {pair.other} {sides.at(result, 1)}{source}"
+
+
 def _place(result: Result, finding: Finding) -> str:
     words = [f" ({finding.type})" if finding.type else ""]
-    words += [f"call {finding.call}"] if finding.call else []
-    words.append(pass_name(finding.phase))
-    words += [f"step {finding.step}"] if finding.step or result.curves or result.header.training else []
-    words += [f"the script's call {finding.part}"] if finding.part and finding.phase != "optimizer" else []
-    words += [f"of {finding.model}"] if finding.model and finding.model != result.header.model else []
-    words += [rank_list(finding.ranks or [finding.rank])] if result.header.world_size > 1 else []
+    if finding.call:
+        words.append(f"call {finding.call}")
+    if finding.phase != "setup":
+        words.append(pass_name(finding.phase))
+    if result.header.generate:
+        words.append(f"for the {ordinal(finding.step + 1)} new token")
+    elif finding.step or result.curves or result.header.training:
+        words.append(f"step {finding.step}")
+    if finding.part and finding.phase != "optimizer":
+        words.append(f"the script's call {finding.part}")
+    if finding.model and finding.model != result.header.model:
+        words.append(f"of {finding.model}")
+    if result.header.world_size > 1:
+        words.append(rank_list(finding.ranks or [finding.rank]))
     return ", ".join(words)
 
 
@@ -107,7 +157,7 @@ def between_calls(finding: Finding) -> str:
 
 
 def _layers(finding: Finding) -> str:
-    if len(finding.layers) < 2:
+    if len(finding.layers) < 2 or advice.is_quantisation(finding):  # those are ranked
         return ""
     return f"{len(finding.layers):,} with this cause: {listed([layer_name(n) for n in finding.layers], 8)}"
 
@@ -156,30 +206,31 @@ def _error(result: Result, finding: Finding) -> str:
         return f"{text}; the outputs' limit is {number(limit.rel)}"
     if finding.reason == "wrong_scales":
         return f"{text}; its bit width explains {number(limit.rel)}"
-    text += f"; rounding limit {number(limit.rel)}"
+    text += f"; rounding explains up to {number(limit.rel)}"
     if difference.gap <= limit.rel and difference.worst > limit.worst:
         text += f"; the worst element is off by {number(difference.worst)}, limit {number(limit.worst)}"
     elif difference.gap <= limit.rel and difference.row > limit.row > 0:
         text += f"; the worst row is off by {number(difference.row)}, limit {number(limit.row)}"
     elif difference.gap <= limit.rel and difference.lean > limit.lean > 0:
-        text += f"; it leans one way by {number(difference.lean)}, limit {number(limit.lean)}"
+        text += f"; all values are scaled by {number(difference.lean)}, limit {number(limit.lean)}"
     return text
 
 
 def _wrong(result: Result, finding: Finding) -> str:
-    side, errors = finding.side, finding.errors
-    if len(sides.distinct(result)) == 1:
+    side = finding.side
+    is_nobodys = advice.is_quantisation(finding) or (side is None and finding.cause in _NO_SIDE_IS_WRONG)
+    if len(sides.distinct(result)) == 1 or is_nobodys:
         return ""
+    errors = {n: error for n, error in enumerate(finding.errors) if error is not None}
     if side is None:
-        if finding.cause in _NO_SIDE_IS_WRONG:
-            return ""
-        known = [f"side {n} is {number(e)}" for n, e in enumerate(errors) if e is not None]
+        known = [f"{sides.name(result, n)} is {number(error)}" for n, error in errors.items()]
         return "nothing shows which side" + (f"; from float64, {' and '.join(known)}" if known else "")
-    text = sides.named(result, side)
-    if side in (0, 1) and (own := errors[side]) is not None and not finding.against_float64:
-        text += f": {number(own)} from float64" if math.isfinite(own) else ": inf or NaN"
-        if errors[1 - side] is not None:
-            text += f"; side {1 - side}: {number(errors[1 - side])}"
+    text = sides.name(result, side)
+    if side in errors and not finding.against_float64:
+        is_finite = math.isfinite(errors[side])
+        text += f" is {number(errors[side])} from float64" if is_finite else " gives inf or NaN"
+        if 1 - side in errors:
+            text += f"; {sides.name(result, 1 - side)} is {number(errors[1 - side])} from float64"
     return text
 
 
@@ -211,8 +262,10 @@ def signature(op: Op) -> str:
 def value_names(result: Result, finding: Finding) -> tuple[str, str]:
     """Whose values a pattern's pairs hold."""
     if finding.against_float64:
-        return "float64", "here" if finding.side is None else f"side {finding.side}"
-    return ("one run", "another") if result.header.command == "repeat" else ("side 0", "side 1")
+        return "float64", "here" if finding.side is None else sides.name(result, finding.side)
+    if result.header.command == "repeat":
+        return "one run", "another"
+    return sides.name(result, 0), sides.name(result, 1)
 
 
 def values(pair: tuple[float, float]) -> tuple[str, str]:
@@ -251,22 +304,24 @@ def cost(finding: Finding) -> str:
     if finding.cost.of == "alone":
         return f"by itself it moves the outputs by {number(before)}"
     what = "output" if finding.cost.of == "outputs" else "gradient"
+    layer = "these layers" if len(finding.layers) > 1 else "this layer"
     if before == 0:
         return f"none: it does not reach the {finding.cost.of}"
     if share is None:
-        return f"repairing it alone leaves inf or NaN in the {finding.cost.of}"
+        return f"with only {layer} fixed, the {finding.cost.of} still hold inf or NaN"
     if math.isinf(before):
-        return f"repairing it clears the inf or NaN; {what} error is then {number(after)}"
-    return f"{percent(share)} of the {what} error: {number(before)}, or {number(after)} once repaired"
+        return f"fixing {layer} clears the inf or NaN, and leaves the {what} error at {number(after)}"
+    return f"fixing {layer} takes the {what} error from {number(before)} to {number(after)}"
 
 
 def brief(result: Result, told: Account) -> str:
     """One line, for a finding that another has pushed aside."""
     finding, share = told.finding, removed(told.finding)
-    many = f"{len(finding.layers):,} layers from " if len(finding.layers) > 1 else ""
+    many = f"{len(finding.layers):,} layers, such as " if len(finding.layers) > 1 else ""
     what = tf32_name(result, finding) if is_tf32(finding) else finding.cause
     what = f"{'allowed ' if finding.allowed else ''}{'' if finding.confirmed else 'suspected '}{what}"
-    words = [f"{what} in {many}{told.name}", pass_name(finding.phase).removesuffix(" pass")]
+    words = [f"{what} in {many}{told.name}"]
+    words += [] if finding.phase == "setup" else [pass_name(finding.phase).removesuffix(" pass")]
     words += [f"step {finding.step}"] if finding.step else []
     if finding.cost and share is not None:
         words.append(f"{percent(share)} of the {finding.cost.of.removesuffix('s')} error")

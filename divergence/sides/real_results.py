@@ -5,7 +5,7 @@ from __future__ import annotations
 from divergence.errors import DivergenceError
 from divergence.numerics import thresholds
 from divergence.numerics.formats import Array
-from divergence.numerics.limits import output_limit
+from divergence.numerics.limits import Limit, output_limit
 from divergence.numerics.measure import IDENTICAL, Difference, measure, together, widest
 from divergence.sides.base import Pass
 from divergence.spec import Job
@@ -35,9 +35,11 @@ def add_real_results(done: Pass, job: Job, store: Store, side: str) -> None:
             role = _PLAIN[slot.role]
             recording.entries.append(Entry(*slot.with_role(role), store.put(plain[slot], role)))
         recording.unwatched = changed.rel
-        recording.notes.append(
-            f"Watching changes {side}'s results, by up to {changed.rel:.1e} against an unwatched run."
-        )
+        if changed.rel > Limit.nominal(done.info.dtype).rel:
+            recording.notes.append(
+                f"Recording the layers moves the results of {side} by up to {changed.rel:.1e}. "
+                "The verdict uses those of a plain run."
+            )
         if changed.rel > output_limit(done.info.dtype) / thresholds.CLEARLY:
             recording.optimised = runner.optimisation_fault(done.number)
     if job.backward and job.train is False:

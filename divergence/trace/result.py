@@ -136,6 +136,8 @@ class Partners:
     layer: str
     other: str
     how: str
+    source: str | None = None  # "file.py:12: code"
+    other_source: str | None = None
 
 
 @dataclass(frozen=True)

@@ -407,6 +407,7 @@ class SideInfo:
     # The settings of its models, and of a script's tokenizers, processors and schedulers, by what holds them.
     configuration: dict[str, dict[str, str]] = field(default_factory=dict)
     trace: str | None = None  # in a result: the name of the file that this side was read from
+    model: str | None = None  # in a result of two models: this side's, in words
 
     @property
     def backend(self) -> str | None:

@@ -91,7 +91,8 @@ class _Repeater:
             ledger = Ledger()
             ledger.open_calls(pair, skip_root=bool(self._job.layers))
             coverage.require_numbers(pair, ledger)
-            coverage.require_backward(pair, ledger, self._job.backward)
+            if self._job.backward:
+                coverage.require_backward(pair, ledger)
             self._summary.add(pair, ledger)
 
     def _another_run(self, run: int, runner: Runner) -> int | None:

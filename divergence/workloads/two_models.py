@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from divergence.diagnosis.checks.two_models.check import TwoModels, differ_in_form
 from divergence.diagnosis.verdict import Summary
@@ -36,6 +37,7 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
     ]
     header, (name, _, notes) = context.header("compare", models[0], runners[0], infos), runners[1].about()
     header.model, header.notes = f"{header.model} and {name}", list(dict.fromkeys([*header.notes, *notes]))
+    header.sides = [replace(info, model=runner.about()[0]) for info, runner in zip(infos, runners)]
     summary = Summary(header, context.allow, context.tolerance)
     context.require_space(runners[0], runners[0].batch(0), 2)
     compare_passes(context, summary, sides)

@@ -104,13 +104,13 @@ def test_nothing_private_is_stored_or_reported(here, capsys, folder, is_absolute
     assert cli.run(["record", *model, *secrets, "-o", f"{folder}/b.h5"]) == 0
     capsys.readouterr()
     assert cli.run(["compare", *model, *secrets, "--against", trace, "-o", result, *reports]) == 1
-    (next_command,) = (line[4:] for line in capsys.readouterr().out.splitlines() if line.startswith("Next"))
+    (file,) = (line[4:] for line in capsys.readouterr().out.splitlines() if line.startswith("File"))
     texts = [path.read_text("utf-8") for path in (here / folder).glob("report.*")]
     texts += map(stored_text, [trace, f"{folder}/b.h5", result])
     for private in ("swordfish", "48219", "merger", "acme", "Bob", "lr=0.1", here.name):
         assert not any(private in text for text in texts), private
     assert len(texts) == 6 and all("net.py" in text for text in texts)
-    assert cli.run(shlex.split(next_command)[1:]) == 1
+    assert cli.run(["report", *shlex.split(file)]) == 1
 
 
 def test_the_python_interface_stores_no_secret_either(here):

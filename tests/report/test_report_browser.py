@@ -97,6 +97,14 @@ def test_every_part_of_a_marker_names_its_own_layer(visit):
 
 
 @desktop_only
+def test_pointing_at_the_line_names_the_layer_of_that_column(visit):
+    page = visit(SMALL)
+    (_, top), (x, _) = (centre(page.locator(f"[data-row=row-{n}] > *")) for n in (4, 5))
+    page.mouse.move(x, top)  # the line is as high there as the fault's mark beside it
+    expect(page.locator("#chart output")).to_contain_text("block2.act, forward")
+
+
+@desktop_only
 def test_a_click_holds_the_readout_until_the_next(visit):
     page = visit(SMALL)
     stem, head = (centre(page.locator(f"[data-row=row-{n}] > *")) for n in (1, 6))
@@ -112,7 +120,7 @@ def test_a_marker_can_be_read_copied_and_followed_to_its_row(visit):
     choose(page, x, y - 6)
     expect(page.locator("#chart output")).to_be_in_viewport(ratio=1)
     page.locator("#chart").get_by_text("Copy").click()
-    assert clipboard(page) == f"{NAMES[90]}, forward: diverged; own 1.0e-04, built up 1.0e-04, limit 7.6e-06"
+    assert clipboard(page) == f"{NAMES[90]}, forward: diverged; adds 1.0e-04, total 1.0e-04, limit 7.6e-06"
     page.locator("#chart").get_by_label("Next mark").click()
     page.locator("#chart").get_by_text("Show row").click()
     expect(page.locator("tr:target")).to_contain_text(NAMES[91])
@@ -191,7 +199,7 @@ def test_a_training_has_step_ticks_losses_and_each_steps_figures(visit):
     x, y = centre(page.locator("#curves [data-row=step-40] .dot").first)
     choose(page, x, y - 30)
     expect(page.locator("#curves output")).to_contain_text(
-        "step 40: side 0 loss 1.6, side 1 loss 2.1, loss gap"
+        "step 40: loss on cpu 1.6, loss on cuda 2.1, loss gap"
     )
     page.locator("#curves").get_by_text("Show row").click()
     expect(page.locator("#step-40")).to_be_in_viewport(ratio=0.9)

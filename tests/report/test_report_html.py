@@ -73,10 +73,10 @@ def test_a_finding_links_only_to_rows_that_the_page_kept():
 
 def test_each_set_of_ulp_figures_says_which_error_it_describes():
     page = html.render(result(fault()))
-    assert re.search(r"max 2,301 in float32; <a[^>]+>own error, on the same inputs<", page)
-    assert ">Built-up ULP: median / p99 / max<" in page
-    assert "own error, against float64" in html.render(result(fault(against_float64=True)))
-    assert ">built-up error<" in html.render(result(fault(reason="amplified")))
+    assert re.search(r"max 2,301 in float32; <a[^>]+>added error, on the same inputs<", page)
+    assert ">Total ULP: median / p99 / max<" in page
+    assert "added error, against float64" in html.render(result(fault(against_float64=True)))
+    assert ">total error<" in html.render(result(fault(reason="amplified")))
 
 
 def test_ulp_and_every_status_are_explained():

@@ -20,6 +20,7 @@ from synthetic_results import (
 )
 
 from divergence.report import terminal
+from divergence.report.text import tail, wrap
 from divergence.trace.schema import Unchecked
 
 
@@ -35,27 +36,26 @@ def test_the_screen_of_a_fault_behind_tf32():
         terminal.plain(result(tf32(), fault()))
         == """\
 DIVERGED  block2.conv (Conv2d), forward pass
-          This stands behind TF32, which starts in stem.
+          This is a real fault, not rounding. TF32 comes before it, in stem.
 Source    net.py:12: y = self.conv(x)
 Cause     kernel (confirmed): convolution disagrees with float64
-Error     1.0e-04 relative in its output; rounding limit 7.6e-06
-ULP       median 1,190, p99 2,200, max 2,301 in float32
-Wrong     side 1 (cuda): 1.0e-04 from float64; side 0: 2.0e-07
 Op        convolution(input=float32[4,8,16,16] strides (2048,1,128,8),
           weight=float32[8,8,3,3], groups=1)
-Where     only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5
-Cost      95% of the output error: 4.0e-03, or 2.0e-04 once repaired
-Fix       On side 1, cudnn=off cures this layer (2.0e-07 is left):
-            torch.backends.cudnn.enabled = False
-Also      #1 TF32 in 3 layers from stem, forward, 3% of the output error
+At fault  cuda is 1.0e-04 from float64; cpu is 2.0e-07 from float64
+Pattern   only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5
+Error     1.0e-04 relative in its output; rounding explains up to 7.6e-06
+ULP       median 1,190, p99 2,200, max 2,301 in float32
+Effect    fixing this layer takes the output error from 4.0e-03 to 2.0e-04
 Outputs   4.0e-03 relative, 1 of 4 predictions changed
-Nearby      block1.act  own 2.0e-07 built up 1.0e-04 inherited
-          > block2.conv own 1.0e-04 built up 1.0e-04 diverged
-            block2.act  own 4.0e-07 built up 1.0e-04 inherited
-Sides     0: cpu  vs  1: cuda
+
+Fix       For cuda, cudnn=off cures this layer (its error falls to 2.0e-07):
+            torch.backends.cudnn.enabled = False
+          It is still a fault to report.
+
+Also      #1 TF32 in 3 layers, such as stem, forward, 3% of the output error
+Sides     cpu  vs  cuda
 Differs   torch 2.13.0 vs 2.11.0, tf32 off vs on
 Batch     seeded, 4x3x32x32
-Hidden    11 layer rows, 2 details (--all)
 Next      divergence repro result.h5 -o repro"""
     )
 
@@ -83,18 +83,18 @@ def test_any_result_fits_one_screen(case, encoding):
 
 def test_a_crowded_screen_keeps_the_answer_and_counts_the_rest():
     text = terminal.plain(CROWDED["huge"])
-    for label in ("Cause", "Error", "ULP", "Wrong", "Unchecked", "torch.backends.cudnn.enabled = False"):
+    for label in ("Cause", "Error", "ULP", "At fault", "Unchecked", "torch.backends.cudnn.enabled = False"):
         assert label in text
     assert text.splitlines()[0].endswith("encoder.block.200")
-    hidden = next(line for line in text.splitlines() if line.startswith("Hidden"))
+    hidden = next(line for line in text.splitlines() if line.startswith("More"))
     assert f"{199 - text.count('#2 ') - text.count('#3 ')} findings" in hidden and "300 notes" in hidden
 
 
 @pytest.mark.parametrize("case", CROWDED)
 def test_an_essential_gap_is_always_on_the_screen(case):
-    gaps = [*[Unchecked("a trifle", "why")] * 9, Unchecked("the backward pass", "side 1 has none", True)]
+    gaps = [*[Unchecked("a trifle", "why")] * 9, Unchecked("the backward pass", "the GPU has none", True)]
     made = replace(CROWDED[case], unchecked=gaps, path=f"/data/{'runs/' * 40}result.h5")
-    assert "Unchecked the backward pass (essential): side 1 has none" in terminal.plain(made)
+    assert "Unchecked the backward pass (essential): the GPU has none" in terminal.plain(made)
 
 
 def test_a_long_command_stays_whole_and_its_rows_are_counted():
@@ -113,7 +113,7 @@ def test_all_hides_nothing():
     assert all(text.count(f"  {name} (Conv2d)") >= 2 for name in names)
     assert all(item in text for item in [*made.notes, *(f"{gap.what}:" for gap in gaps)])
     assert all(finding.detail in text for finding in findings)
-    assert "layout=contiguous: no cure" in text and "Hidden" not in text
+    assert "layout=contiguous: no cure" in text and "More" not in text
 
 
 def test_names_are_neither_markup_nor_escapes():
@@ -125,7 +125,15 @@ def test_names_are_neither_markup_nor_escapes():
 @pytest.mark.parametrize("name", ["0", "1.2"])
 def test_a_layer_named_by_a_number_is_no_count(kind, name):
     text = FOR_PEOPLE[kind](result(tf32(layer=name, layers=[name, "3"]), fault(), names=[name, "3"]))
-    assert f"starts in layer {name}." in text and f"from {name}" not in text
+    assert f"before it, in layer {name}." in " ".join(text.split()) and f"as {name}" not in text
+
+
+def test_a_flag_stays_with_its_value():
+    assert wrap("To accept it, pass --allow tie.", 27) == ["To accept it, pass", "--allow tie."]
+
+
+def test_a_long_name_keeps_its_end():
+    assert tail("model.encoder.layers.11.attention.query", 29) == "...layers.11.attention.query"
 
 
 def test_colour_adds_no_words():

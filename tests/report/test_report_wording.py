@@ -1,6 +1,7 @@
 """What every format must say about each kind of result."""
 
 import math
+import re
 from dataclasses import replace
 from html import unescape
 
@@ -22,7 +23,7 @@ from synthetic_results import (
 
 from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
-from divergence.report import advice, overview, wording
+from divergence.report import advice, headline, overview, wording
 from divergence.terms import CAUSES
 from divergence.trace.result import Cost, Curves, Row
 from divergence.trace.schema import Experiment, Header, Unchecked
@@ -31,7 +32,12 @@ from divergence.trace.schema import Experiment, Header, Unchecked
 @pytest.fixture(params=FOR_PEOPLE)
 def say(request):
     """The report with its escapes and line breaks undone."""
-    return lambda made: " ".join(unescape(FOR_PEOPLE[request.param](made)).replace("\\", "").split())
+
+    def said(made):
+        text = re.sub(r'<span class="whole">(.*?)</span>', r"\1", FOR_PEOPLE[request.param](made))
+        return " ".join(unescape(text).replace("\\", "").split())
+
+    return said
 
 
 def fact(made, label):
@@ -43,12 +49,12 @@ def test_every_format_words_a_finding_alike(say):
     for words in (
         "kernel (confirmed): convolution disagrees with float64",
         "net.py:12: y = self.conv(x)",
-        "1.0e-04 relative in its output; rounding limit 7.6e-06",
+        "1.0e-04 relative in its output; rounding explains up to 7.6e-06",
         "median 1,190, p99 2,200, max 2,301 in float32",
-        "side 1 (cuda): 1.0e-04 from float64; side 0: 2.0e-07",
+        "cuda is 1.0e-04 from float64; cpu is 2.0e-07 from float64",
         "convolution(input=float32[4,8,16,16] strides (2048,1,128,8), weight=float32[8,8,3,3]",
         "only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5",
-        "95% of the output error",
+        "takes the output error from 4.0e-03 to 2.0e-04",
         "torch.backends.cudnn.enabled = False",
         "1 of 4 predictions changed",
         "seeded, 4x3x32x32",
@@ -65,9 +71,9 @@ def test_tf32_alone_leads_with_the_lines_that_turn_it_off(say):
 
 def test_a_real_fault_leads_though_tf32_comes_first(say):
     made = result(tf32(), fault())
-    assert overview.verdict(made).headline == "block2.conv (Conv2d), forward pass"
+    assert headline.verdict(made).headline == "block2.conv (Conv2d), forward pass"
     assert "TF32 only" not in say(made)
-    assert "behind TF32, which starts in stem" in say(made)
+    assert "TF32 comes before it, in stem" in say(made)
 
 
 def test_emulation_is_labelled(say):
@@ -93,13 +99,47 @@ def test_no_flag_is_offered_for_tf32_that_is_already_off():
 def test_inconclusive_is_never_agreement(say):
     gap = Unchecked("the backward pass", "side 1 has none", essential=True)
     text = say(result(verdict="inconclusive", unchecked=[gap]))
-    assert "could not check the backward pass" in text and "side 1 has none" in text
+    assert "could not check the backward pass" in text and "cuda has none" in text
     assert "sides agree" not in text
 
 
 def test_allowed_findings_say_so_and_give_way(say):
     assert "Every finding is allowed (exit status 0)" in say(result(fault(allowed=True)))
-    assert overview.ranked(result(fault(allowed=True), tf32(), fault("head"))) == [2, 1, 0]
+    assert headline.ranked(result(fault(allowed=True), tf32(), fault("head"))) == [2, 1, 0]
+
+
+@pytest.mark.parametrize("reason", ["tie", "token_tie", "tf32", "quantised", "nondeterministic"])
+def test_what_is_allowed_already_is_not_advised(reason, say):
+    assert "--allow" in say(result(fault(reason=reason, experiments=[])))
+    assert "--allow" not in say(result(fault(reason=reason, experiments=[], allowed=True)))
+
+
+def test_only_evidence_says_that_nothing_is_broken(say):
+    tie, gap = fault(reason="tie"), Unchecked("the backward pass", "side 1 has none", essential=True)
+    assert "Nothing is broken" in say(result(tie))
+    for made in (result(replace(tie, confirmed=False)), result(tie, fault()), result(tie, unchecked=[gap])):
+        assert "Nothing is broken" not in say(made)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ([{"trace": "cloud.h5"}, {"trace": "laptop.h5"}], "is 1 in cloud.h5 and 2 in laptop.h5"),
+        ([{"trace": "run.h5"}, {"trace": "run.h5"}], "is 1 on cpu and 2 on cuda"),
+        ([{"trace": "cloud.h5"}, {}], "is 1 in cloud.h5 and 2 on cuda"),
+        ([{"model": "a.pt (Net)"}, {"model": "q.pt (Net)"}], "is 1 in a.pt and 2 in q.pt"),
+        ([{"model": "Net"}, {"model": "Net", "spec": "cpu"}], "is 1 in the first model and 2 in the second"),
+        ([{}, {"spec": "cpu"}], "is 1 on side 0 and 2 on side 1"),
+    ],
+)
+def test_sides_go_by_their_names(say, fields, expected):
+    top = replace(header(), sides=[replace(side, **own) for side, own in zip(header().sides, fields)])
+    assert expected in say(result(fault(detail="eps is 1 on side 0 and 2 on side 1"), header=top))
+
+
+def test_a_finding_that_measured_nothing_shows_its_layers_figures():
+    made = result(fault(reason="mode", phase="setup", difference=None, tensor=""))
+    assert fact(made, "Error") == "1.0e-04 relative in its output" and "median 1,190" in fact(made, "ULP")
 
 
 def test_estimates_are_labelled(say):
@@ -127,7 +167,7 @@ def test_a_repeat_that_varies_gives_its_remedy_and_price(say):
 
 def test_training_shows_both_gaps_and_the_first_bits(say):
     text = say(trained()).lower()
-    for words in ("loss gap", "weight gap", "0 to 1.0e-02", "control", "head, step 15, backward pass"):
+    for words in ("loss gap", "weight gap", "0 to 1.0e-02", "simulated", "head, step 15, backward pass"):
         assert words in text
 
 
@@ -160,7 +200,7 @@ def test_a_strangers_next_command_runs_nothing_else():
     ],
 )
 def test_the_wrong_value_comes_first(fields, expected):
-    assert fact(result(fault(**fields)), "Where").endswith(expected)
+    assert fact(result(fault(**fields)), "Pattern").endswith(expected)
 
 
 def test_values_get_enough_digits_to_differ():
@@ -175,7 +215,7 @@ def test_one_wrong_element_explains_a_finding_under_the_limit():
 def test_nan_is_counted_not_measured():
     made = result(fault(difference=apart(1e-7, nonfinite=12), cost=Cost("outputs", math.inf, 1e-7)))
     assert fact(made, "Error") == "unmatched inf or NaN (12 elements) in its output"
-    assert "clears the inf or NaN" in fact(made, "Cost")
+    assert "clears the inf or NaN" in fact(made, "Effect")
 
 
 def test_each_cause_has_advice_of_its_own():
@@ -219,5 +259,5 @@ _row = st.builds(
 )  # fmt: skip
 def test_any_stored_figures_can_be_reported(findings, top, **fields):
     made = result(*findings, header=top, **fields)
-    word = overview.verdict(made).word.lower()
+    word = headline.verdict(made).word.lower()
     assert all(word in render(made).lower() for render in FORMATS.values())

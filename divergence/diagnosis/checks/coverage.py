@@ -12,14 +12,12 @@ from divergence.trace.schema import Entry, is_result
 OUTPUTS, BACKWARD = "the model's outputs", "the backward pass"
 
 
-def require_backward(pair: Pair, ledger: Ledger, was_asked_for: bool) -> None:
+def require_backward(pair: Pair, ledger: Ledger) -> None:
     recordings = [side.recording for side in pair.sides]
     if any(item.what == BACKWARD for recording in recordings for item in recording.unchecked):
         return  # the recording says why
     ran = [bool(recording.role("grad", "output_grad", "param_grad")) for recording in recordings]
-    if not was_asked_for:
-        ledger.skip(BACKWARD, Gap.BACKWARD_NOT_RUN)
-    elif not any(ran):
+    if not any(ran):
         ledger.skip(BACKWARD, Gap.NO_GRADIENT)
     elif not all(ran):
         ledger.skip(BACKWARD, Gap.NO_BACKWARD, side=ran.index(False))

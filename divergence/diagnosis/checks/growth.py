@@ -348,7 +348,7 @@ def _list_blind_spots(pair: Pair, ledger: Ledger) -> None:
     if not checked and any(side.recording.is_sharded for side in pair.sides):
         ledger.skip("small faults in the sharded layers", Gap.SHARDED)
     elif not checked:
-        ledger.skip("small faults at the light steps", Gap.LIGHT_STEP)
+        ledger.skip("small faults at the later steps", Gap.LIGHT_STEP)
     elif layers := [
         call.layer
         for call in pair.shared

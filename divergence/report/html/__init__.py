@@ -6,20 +6,20 @@ from base64 import b64encode
 from hashlib import sha256
 from pathlib import Path
 
-from divergence.report import overview, privacy, sides, tokens, wording
+from divergence.report import headline, overview, privacy, sides, tokens, wording
 from divergence.report.html import charts, sections
 from divergence.report.html.markup import Markup, join, tag
-from divergence.report.text import count, elide, number, percent, whole
-from divergence.report.wording import Account
-from divergence.trace.result import Curves, Result
+from divergence.report.text import count, elide, tail
+from divergence.report.wording import Account, Fact
+from divergence.trace.result import Result
 
 _SIGNS = {"good": "\u2713", "warning": "!", "bad": "\u2715", "neutral": "\u25cf"}
-_Tile = tuple[str, str, str]  # what it is, the figure, and what to hold it against
+_BELOW_THE_ANSWER = ("Layers", "Op", "Pattern")  # these wait for the section of findings
 
 
 def render(result: Result) -> str:
     result = privacy.readable(result)
-    verdict = overview.verdict(result)
+    verdict = headline.verdict(result)
     style, script = (
         _assets("page.css", "charts.css", "tables.css"),
         _assets("page.js", "charts.js", "rows.js"),
@@ -42,99 +42,77 @@ def _assets(*names: str) -> str:
     return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
 
 
-def _page(result: Result, verdict: overview.Verdict) -> list[Markup]:
-    told = [wording.account(result, position) for position in overview.ranked(result)[: sections.DETAILED]]
-    kept = sections.kept_rows(result.rows)
+def _page(result: Result, verdict: headline.Verdict) -> list[Markup]:
+    told = [wording.account(result, position) for position in headline.ranked(result)[: sections.DETAILED]]
+    kept = sections.kept_rows(result)
     parts = [
         ("entries", "Entries", sections.entries(result)),
         ("findings", "Findings", sections.findings(result, told, kept)),
         ("tokens", "Tokens", sections.bullets(tokens.rows(result))),
-        ("ranking", "Ranking", sections.bullets(overview.ranking(result))),
+        ("ranking", "Ranking", sections.ranking(result, sections.LISTED)),
         ("unchecked", "Not checked", sections.bullets(overview.unchecked(result))),
         ("notes", "Notes", sections.bullets(overview.notes(result))),
         ("run", "This run", _run(result)),
         ("outputs", "Outputs", sections.outputs(result)),
         ("layers", "Layers", sections.layers(result, kept)),
-        ("pairing", "Pairing", sections.bullets(overview.pairing(result))),
         ("terms", "Terms", sections.terms()),
         ("environment", "Environment", sections.environments(result)),
     ]
     links = [tag("a", title, href=f"#{id_}") for id_, title, content in parts if content]
     theme = tag("button", "Light / dark", id="theme", type="button", hidden="")
-    plots = [charts.error_by_layer(result, told), charts.training(result.curves or Curves())]
+    plots = [charts.error_by_layer(result, told), charts.training(result)]
     return [
         tag("nav", tag("b", "divergence"), *links, theme),
         _header(result, verdict),
-        tag("div", *map(_tile, _tiles(result, verdict.lead)), class_="tiles"),
-        _answer(result, told) if told else Markup(),
+        _answer(result, told) if told else _without_a_finding(result),
         *(plots if told else reversed(plots)),
         *(sections.section(*part) for part in parts),
     ]
 
 
-def _header(result: Result, verdict: overview.Verdict) -> Markup:
+def _header(result: Result, verdict: headline.Verdict) -> Markup:
     badge = tag("span", f"{_SIGNS[verdict.tone]} {verdict.word}", class_=f"badge {verdict.tone}")
-    lead, shown = verdict.lead, sides.distinct(result)
-    title = [tag("code" if lead.finding.layer else "b", elide(lead.name, 90)), lead.place] if lead else []
-    names = [tag("code", elide(sides.title(side), 80)) for side in shown]
-    pair = ["Side 0 ", names[0], " against side 1 ", names[1]] if len(names) > 1 else names
-    model = [elide(result.header.model, 80), " \u00b7 "] if result.header.model else []
-    estimates = " Figures from sketches are estimates." if result.estimated else ""
-    gaps = tag("a", f"Not checked: {count(len(result.unchecked), 'item')}.", href="#unchecked")
-    remarks = [f". {verdict.remark}{estimates} ", gaps if result.unchecked else ""]
-    heading = tag("h1", badge, " ", verdict.text, *title)
-    return tag("header", heading, tag("p", *model, *pair, *remarks, class_="muted"))
+    lead = verdict.named
+    title = [tag("code" if lead.layer else "b", tail(lead.name, 120)), lead.place] if lead else []
+    names = [tag("code", elide(title, 100)) for title in sides.titles(result)]
+    pair = [names[0], " against ", names[1]] if len(names) > 1 else names
+    is_named = any(side.model for side in result.header.sides)
+    model = [elide(result.header.model, 80), " \u00b7 "] if result.header.model and not is_named else []
+    gaps = tag("a", f"Not checked: {count(len(result.unchecked), 'item')}", href="#unchecked")
+    return tag(
+        "header",
+        tag("h1", badge, " ", verdict.text, *title),
+        tag("p", verdict.remark, class_="remark") if verdict.remark else "",
+        tag("p", *model, *pair, *([" \u00b7 ", gaps] if result.unchecked else []), class_="muted"),
+    )
 
 
 def _answer(result: Result, told: list[Account]) -> Markup:
+    """Where, why and how large, beside what to do."""
     lead = told[0]
-    why = [fact for fact in lead.facts if fact.label in ("Cause", "Source", "Wrong")]
-    why.sort(key=lambda fact: fact.label != "Cause")
+    why = [fact for fact in overview.answer(result, lead) if fact.label not in _BELOW_THE_ANSWER]
+    if result.ranking:
+        why.append(Fact("Ranking", sections.ranking(result, 3)))
+    what_to_do = [Fact("Fix", sections.remedy(lead))]
+    if command := overview.ticket_command(result):
+        what_to_do.append(Fact("Next", command, code=True))
     if len(told) > 1:
         more = f", and {len(result.findings) - 2:,} more" if len(result.findings) > 2 else ""
         link = tag("a", f"#{told[1].number}", href=f"#finding-{told[1].number}")
-        why.append(wording.Fact("Also", join([link, f" {elide(wording.brief(result, told[1]), 140)}{more}"])))
-    return tag(
-        "div", tag("div", sections.facts(why), class_="card"),
-        tag("div", sections.facts([wording.Fact("Fix", sections.remedy(lead))]), class_="card"),
-        id="answer", class_="pair",
-    )  # fmt: skip
+        what_to_do.append(Fact("Also", join([link, f" {elide(wording.brief(result, told[1]), 140)}{more}"])))
+    cards = (tag("div", sections.facts(facts), class_="card") for facts in (why, what_to_do))
+    return tag("div", *cards, id="answer", class_="pair")
 
 
-def _tile(tile: _Tile) -> Markup:
-    label, figure, note = tile
-    return tag("div", tag("span", label), tag("strong", figure), tag("span", elide(note, 80)), class_="card")
-
-
-def _tiles(result: Result, lead: Account | None) -> list[_Tile]:
-    """The four most telling figures that this result has."""
-    tiles: list[_Tile] = []
-    finding = lead and lead.finding
-    if repeats := result.repeats:
-        tiles.append(("Distinct outcomes", f"{repeats.outcomes:,}", f"in {count(repeats.runs, 'run')}"))
-    if finding and (difference := finding.difference) and finding.cause != "tie":
-        label = "Error against float64" if finding.against_float64 else "Relative error"
-        note = f"rounding limit {number(finding.limit.rel)}" if finding.limit else finding.tensor
-        tiles.append((label + " (estimated)" * difference.estimated, wording.relative(difference), note))
-        if (ulp := difference.ulp) and not difference.nonfinite:
-            note = f"p99 {whole(ulp.p99)}, max {whole(ulp.max)}"
-            tiles.append((f"Median ULP in {elide(ulp.dtype, 16)}", whole(ulp.median), note))
-    for output in overview.worst_outputs(result)[:1]:
-        label = f"Output error{overview.at_step(result)}" + " (estimated)" * output.difference.estimated
-        tiles.append((label, wording.relative(output.difference), overview.changed(output) or output.name))
-    if finding and finding.cost and (share := wording.removed(finding)) is not None:
-        note = f"{number(finding.cost.after)} is left once it is repaired"
-        tiles.append((f"Share of the error in the {finding.cost.of}", percent(share), note))
-    if row := overview.closest(result):
-        tiles.append(("Own error nearest its limit", number(row.own), f"limit {number(row.limit)}"))
-    checked = "checked against float64" if result.verdict == "recorded" else "compared"
-    tiles.append(("Layer calls", f"{result.calls:,}", f"{percent(result.coverage)} {checked}"))
-    gaps = count(len(result.unchecked), "item")
-    tiles.append(("Findings", f"{len(result.findings):,}", f"{gaps} not checked"))
-    return tiles[:4]
+def _without_a_finding(result: Result) -> Markup:
+    essential = overview.unchecked(result)[: min(sum(item.essential for item in result.unchecked), 3)]
+    facts = [*(Fact("Unchecked", text) for text in essential), *overview.outcome(result)]
+    if command := overview.ticket_command(result):
+        facts.append(Fact("Next", command, code=True))
+    return tag("div", sections.facts(facts), id="answer", class_="card") if facts else Markup()
 
 
 def _run(result: Result) -> Markup:
     commands = {"Command": result.header.command_line, "Next": overview.ticket_command(result)}
-    blocks = [wording.Fact(label, sections.code([command])) for label, command in commands.items() if command]
-    return tag("div", sections.facts([*overview.facts(result), *blocks]), class_="card")
+    blocks = [Fact(label, sections.code([command])) for label, command in commands.items() if command]
+    return tag("div", sections.facts([*overview.circumstances(result), *blocks]), class_="card")

@@ -5,16 +5,16 @@ function element(name, properties) {
   return Object.assign(document.createElement(name), properties);
 }
 
-// A step or a bar fills its whole column, so there only the horizontal distance counts.
+// The mark under the pointer, if there is one. Anywhere else, as on a line, it is the mark of that column.
+const MARK_RADIUS = 9;
 function nearest(plot, event) {
   const box = plot.getBoundingClientRect();
-  const upright = plot.closest("#chart") ? 1 : 0;
-  const distance = (mark) =>
-    Math.hypot(
-      box.left + (parseFloat(mark.getAttribute("x")) / 100) * box.width - event.clientX,
-      (box.top + parseFloat(mark.getAttribute("y")) - event.clientY) * upright,
-    );
-  return [...plot.querySelectorAll(".mark")].reduce((a, b) => (distance(b) < distance(a) ? b : a));
+  const across = (mark) => Math.abs(box.left + (parseFloat(mark.getAttribute("x")) / 100) * box.width - event.clientX);
+  const distance = (mark) => Math.hypot(across(mark), box.top + parseFloat(mark.getAttribute("y")) - event.clientY);
+  const marks = [...plot.querySelectorAll(".mark")];
+  const least = (measure) => marks.reduce((a, b) => (measure(b) < measure(a) ? b : a));
+  const touched = least(distance);
+  return plot.closest("#chart") && distance(touched) <= MARK_RADIUS ? touched : least(across);
 }
 
 function addReadout(figure) {

@@ -10,8 +10,7 @@ from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
 from divergence.report.html.axes import Panel, Scale
 from divergence.report.html.markup import Markup, tag
-from divergence.report.overview import severity
-from divergence.report.text import count, number, whole
+from divergence.report.text import count, number, severity, whole
 
 _OCTAVES = 66
 _CELLS = 48

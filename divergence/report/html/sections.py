@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
-from divergence.report import advice, catalogue, overview, sides, wording
+from divergence.report import advice, catalogue, headline, overview, sides, wording
 from divergence.report.html import evidence
 from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
-from divergence.report.text import count, cut, elide, number, whole
+from divergence.report.text import count, cut, elide, number, severity, tail, whole
 from divergence.report.wording import Account, Fact
-from divergence.trace.result import Finding, Result, Row
+from divergence.trace.result import Finding, Partners, Result, Row
 
 DETAILED = 12  # findings with all their evidence
 _OPEN = 3
-_LISTED = 200
+LISTED = 200
 _ROWS, _ROW_BYTES = 3000, 800_000
 _STATUSES = ("diverged", "inherited", "unchecked", "rounding", "identical")
+_UNBROKEN = re.compile(r"(--allow \w+|(?<![\w-])--[a-z][a-z-]*|\d\.\de-\d+)")
 
 
 def section(id_: str, title: str, *parts: Markup) -> Markup:
     return tag("section", tag("h2", title), *parts, id=id_) if any(parts) else Markup()
 
 
+def prose(text: str) -> Markup:
+    """A browser would break a line after the hyphen in a flag or an exponent."""
+    if isinstance(text, Markup):
+        return text
+    parts = _UNBROKEN.split(text)
+    return join(tag("span", part, class_="whole") if n % 2 else part for n, part in enumerate(parts))
+
+
 def facts(items: Iterable[Fact]) -> Markup:
     pairs = (
-        (tag("dt", f.label), tag("dd", tag("code", cut(f.text, 900)) if f.code else f.text)) for f in items
+        (tag("dt", f.label), tag("dd", tag("code", prose(cut(f.text, 900))) if f.code else prose(f.text)))
+        for f in items
     )
     return tag("dl", *(part for pair in pairs for part in pair))
 
@@ -36,29 +47,40 @@ def code(lines: Sequence[str]) -> Markup:
 
 
 def remedy(told: Account) -> Markup:
-    more = tag("p", told.remedy.advice, class_="muted") if told.remedy.advice else ""
-    return join([tag("p", told.remedy.text), code(told.remedy.lines), more])
+    more = tag("p", prose(told.remedy.advice), class_="muted") if told.remedy.advice else ""
+    return join([tag("p", prose(told.remedy.text)), code(told.remedy.lines), more])
 
 
 def bullets(items: Sequence[str]) -> Markup:
     if not items:
         return Markup()
-    return join([tag("ul", *(tag("li", item) for item in items[:50])), left_out(len(items) - 50, "items")])
+    return join(
+        [tag("ul", *(tag("li", prose(item)) for item in items[:50])), left_out(len(items) - 50, "items")]
+    )
+
+
+def ranking(result: Result, most: int) -> Markup:
+    rows = [
+        row(tag("code", tail(wording.layer_name(each.layer), 120)), number(each.effect), number(each.own))
+        for each in result.ranking[:most]
+    ]
+    heading = ["Costliest layers", "Output error from it alone", "Error that it adds"]
+    return table(heading, rows) if rows else Markup()
 
 
 def findings(result: Result, told: Sequence[Account], kept: Container[int]) -> Markup:
     """`kept` has the positions in `result.rows` that the table of layers shows."""
-    rest = overview.ranked(result)[len(told) :]
+    rest = headline.ranked(result)[len(told) :]
     rows = [
         row(
             f"#{one.number}",
             _link(elide(wording.brief(result, one), 200), overview.row_of(result, one), kept),
         )
-        for one in (wording.account(result, position) for position in rest[:_LISTED])
+        for one in (wording.account(result, position) for position in rest[:LISTED])
     ]
     return join([
         *(_finding(result, one, kept, n < _OPEN) for n, one in enumerate(told)),
-        table(["", "More findings"], rows) if rows else "", left_out(len(rest) - _LISTED, "findings"),
+        table(["", "More findings"], rows) if rows else "", left_out(len(rest) - LISTED, "findings"),
     ])  # fmt: skip
 
 
@@ -68,10 +90,10 @@ def _link(text: str, position: int | None, kept: Container[int]) -> str:
 
 def _folded_layers(result: Result, names: Sequence[str], kept: Container[int]) -> Markup:
     first = {one.layer: n for n, one in reversed(list(enumerate(result.rows))) if one.status == "diverged"}
-    links = (_link(elide(wording.layer_name(name), 120), first.get(name), kept) for name in names[:_LISTED])
+    links = (_link(elide(wording.layer_name(name), 120), first.get(name), kept) for name in names[:LISTED])
     listing = tag("ul", *(tag("li", link) for link in links))
     return fold(
-        f"{count(len(names), 'layer')} with this cause", listing, left_out(len(names) - _LISTED, "layers")
+        f"{count(len(names), 'layer')} with this cause", listing, left_out(len(names) - LISTED, "layers")
     )
 
 
@@ -80,7 +102,7 @@ def _finding(result: Result, told: Account, kept: Container[int], unfolded: bool
     for fact in told.facts:
         if fact.label == "Layers":
             fact = fact._replace(text=_folded_layers(result, finding.layers, kept))
-        elif fact.label == "ULP":
+        elif fact.label == "ULP" and finding.difference and finding.difference.ulp:
             fact = fact._replace(text=join([fact.text, "; ", tag("a", _basis(finding), href="#terms")]))
         items.append(fact)
     if (position := overview.row_of(result, told)) is not None and position in kept:
@@ -100,24 +122,24 @@ def _finding(result: Result, told: Account, kept: Container[int], unfolded: bool
 
 
 def _basis(finding: Finding) -> str:
-    """Which error a finding's figures describe. The table's ULP are always those of the built-up error."""
-    if finding.cause == "amplified":
-        return "built-up error"
+    """Which error a finding's figures describe. The table's ULP are always those of the total error."""
+    if finding.cause == "amplified" or advice.is_quantisation(finding):
+        return "total error"
     if finding.cause == "tolerance":  # which may be either
         return "the error that breaks the tolerance"
-    return "own error, " + ("against float64" if finding.against_float64 else "on the same inputs")
+    return "added error, " + ("against float64" if finding.against_float64 else "on the same inputs")
 
 
 def _experiments(result: Result, told: Account) -> Markup:
     tried = advice.experiments(result, told.finding)
     rows = [
         row(
-            tag("code", cut(e.switch, 80)), str(e.side), number(e.error),
+            tag("code", cut(e.switch, 80)), sides.name(result, e.side), number(e.error),
             ("\u2713 " if e.fixed else "") + cut(advice.outcome(e), 160), class_="cure" if e.fixed else None,
         )
         for e in tried[:20]
     ]  # fmt: skip
-    listing = table(["Switch", "Side", "Error left", "Outcome"], rows)
+    listing = table(["Switch", "Side", "Error with it", "Outcome"], rows)
     hidden = left_out(len(tried) - 20, "switches")
     return tag("div", tag("h4", "Experiments"), listing, hidden) if rows else Markup()
 
@@ -129,26 +151,36 @@ def _worst(result: Result, told: Account) -> Markup:
     return tag("div", tag("h4", "Worst elements"), listing) if rows else Markup()
 
 
-def _layer(position: int, one: Row) -> Markup:
+def _paired(pair: Partners | None) -> Markup:
+    """The counterpart, above each model's line of source."""
+    if pair is None:
+        return Markup("-")
+    sources = (tag("small", cut(source, 160)) for source in (pair.source, pair.other_source) if source)
+    return join([tag("code", tail(pair.other, 120)), f" ({elide(pair.how, 20)})", *sources])
+
+
+def _layer(position: int, one: Row, partners: dict[str, Partners]) -> Markup:
     ulp = " / ".join(map(whole, (one.ulp.median, one.ulp.p99, one.ulp.max))) if one.ulp else "-"
     return row(
-        str(position + 1), elide(wording.layer_name(one.layer, one.call), 120), elide(one.type, 40),
+        str(position + 1), tail(wording.layer_name(one.layer, one.call), 120), elide(one.type, 40),
         elide(one.phase, 12), elide(one.status, 12), *map(number, (one.built_up, one.own, one.limit)), ulp,
+        *([_paired(partners.get(one.layer))] if partners else []),
         class_=one.status if one.status in _STATUSES[:3] else None, id=f"row-{position + 1}",
     )  # fmt: skip
 
 
-def kept_rows(rows: list[Row]) -> dict[int, Markup]:
+def kept_rows(result: Result) -> dict[int, Markup]:
     """As many rows as fit: culprits and their neighbours, then those nearest to their limit."""
+    rows, partners = result.rows, wording.partners(result)
     near = {n + offset for n, one in enumerate(rows) if one.status == "diverged" for offset in range(-3, 4)}
 
     def claim(n: int) -> tuple[bool, bool, bool, float]:
-        load = overview.severity(rows[n].own) / (rows[n].limit or 1.0)
+        load = severity(rows[n].own) / (rows[n].limit or 1.0)
         return rows[n].status != "diverged", n not in near, rows[n].status != "unchecked", -load
 
     kept, room = {}, _ROW_BYTES
     for n in sorted(range(len(rows)), key=claim)[:_ROWS]:
-        written = _layer(n, rows[n])
+        written = _layer(n, rows[n], partners)
         if (room := room - len(written.encode())) < 0:
             break
         kept[n] = written
@@ -172,8 +204,11 @@ def layers(result: Result, kept: dict[int, Markup]) -> Markup:
         tag("output", id="tally", class_="muted"), tag("a", "What the words mean", href="#terms"),
         id="controls", autocomplete="off", hidden="",
     )  # fmt: skip
-    heading = ["#", "Layer", "Type", "Pass", "Status", "Built up", "Own", "Limit"]
-    listing = table([*heading, "Built-up ULP: median / p99 / max"], kept.values(), id="rows")
+    heading = ["#", "Layer", "Type", "Pass", "Status", "Total", "Added", "Limit"]
+    heading.append("Total ULP: median / p99 / max")
+    if result.pairing:
+        heading.append(f"Paired with, {sides.at(result, 1)}")
+    listing = table(heading, kept.values(), id="rows")
     hidden = left_out(len(result.rows) - len(kept), "rows, those furthest below their limit,")
     return join([controls, listing, hidden])
 
@@ -204,5 +239,5 @@ def environments(result: Result) -> Markup:
     for setting in settings[:100]:
         cells = (cut(text, 160) for text in (setting.name, *setting.values))
         rows.append(row(*cells, class_="differs" if setting.differs else None))
-    heading = ["Setting", *(f"Side {n}: {sides.title(s)}" for n, s in enumerate(sides.distinct(result)))]
+    heading = ["Setting", *sides.titles(result)]
     return join([table(heading, rows), left_out(len(settings) - 100, "settings")]) if rows else Markup()

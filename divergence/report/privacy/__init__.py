@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from functools import cache
 
+from divergence.report import sides
 from divergence.report.privacy.command_lines import file_name, public_command, words_of
 from divergence.report.privacy.fields import TRAINING_FILES, Change, mapped
 from divergence.report.privacy.scrubber import Scrubber, has_suffix
@@ -72,7 +73,9 @@ def public(result: Result) -> Result:
 
 
 def readable(result: Result, encoding: str = "utf-8") -> Result:
-    """`public`, with every string on one printable line of bounded length, and no layer called a number."""
+    """`public`, with every string on one printable line of bounded length, no layer called a number,
+    and the sides called by their names.
+    """
     made_public = _public_strings(result)
 
     @cache
@@ -80,5 +83,4 @@ def readable(result: Result, encoding: str = "utf-8") -> Result:
         text = labelled(text) if field in _NAME_FIELDS else text
         return elide(printable(made_public(text, field), encoding), _LONGEST)
 
-    copy: Result = mapped(result, change)
-    return copy
+    return sides.with_names(mapped(result, change))

@@ -17,7 +17,7 @@ from divergence.trace.summaries import StepSummary
 from divergence.trace.writer import Writer
 
 Value = TypeVar("Value")
-_PROSE_FIELDS = ("detail", "reason", "note", "notes", "source", "script_line", "agreed_until")
+_PROSE_FIELDS = ("detail", "reason", "note", "notes", "source", "other_source", "script_line", "agreed_until")
 _FOR_THE_TERMINAL = ("path", "next_command")  # these must lead to the user's files
 
 

@@ -106,7 +106,7 @@ class TwoModels:
         if not line_up.is_guided:
             ledger.note(_UNGUIDED)
         self._settle(pair, ledger, match)
-        summary.result.pairing = self._pairing(match, asked)
+        summary.result.pairing = self._pairing(match, asked, judged)
         return summary.add(pair, ledger)
 
     def _have_one_batch(self) -> bool:
@@ -272,9 +272,8 @@ class TwoModels:
             check.run(pair, ledger, unsettled)
             if found := rounding.of_the_outputs(pair, ledger, self._line_up.is_guided, casts_differ=False):
                 ledger.add([found])
-        if not self._summary.result.header.backward:
-            ledger.skip(coverage.BACKWARD, Gap.BACKWARD_NOT_RUN)
-        elif not (ledger.findings or self._summary.differs_only_in_inference):
+        is_settled = ledger.findings or self._summary.differs_only_in_inference
+        if self._summary.result.header.backward and not is_settled:
             self._settle_gradients(pair, ledger, match, check)
         for slot in ledger.results if ledger.findings else ():
             ledger.inherit(slot)
@@ -299,10 +298,11 @@ class TwoModels:
         if wrong := [position for position, (mine, _) in enumerate(entries) if mine.slot in apart]:
             ledger.add([paired.where_they_part(wrong, self._line_up.dtype)])
 
-    def _pairing(self, match: Match, asked: tuple[str, ...]) -> list[Partners]:
+    def _pairing(self, match: Match, asked: tuple[str, ...], judged: list[Cut]) -> list[Partners]:
         """Layers whose outputs are paired. Of several names for one tensor, each side's innermost stands."""
         named = {word.partition("=")[2] for word in asked}
-        found = []
+        sources_by_call = [{call.key: call.source for call in each.calls} for each in (self._a, self._b)]
+        found: dict[tuple[str, str], Partners] = {}
         for place, entry in match.pairs():
             mine = self._a.entries[place]
             if entry.role == mine.role == "output" and mine.layer and entry.layer:
@@ -313,8 +313,14 @@ class TwoModels:
                     if entry.layer == self._line_up.names.get(mine.layer)
                     else "by values"
                 )
-                found.append(Partners(mine.layer, entry.layer, how))
-        return list(dict.fromkeys(found))
+                sources = (own.get(each.slot.call_key) for own, each in zip(sources_by_call, (mine, entry)))
+                found.setdefault((mine.layer, entry.layer), Partners(mine.layer, entry.layer, how, *sources))
+        paired = {layer for layer, _ in found}
+        for cut in judged:  # a fault's counterpart may be code that is no layer of its own
+            if cut.is_fault and cut.call.layer not in paired and cut.call.layer and cut.other.layer:
+                names = cut.call.layer, cut.other.layer
+                found.setdefault(names, Partners(*names, "by values", cut.call.source, cut.other.source))
+        return list(found.values())
 
 
 def _enter(ledger: Ledger, judged: list[Cut]) -> None:
