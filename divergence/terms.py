@@ -22,7 +22,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 LAYER_PHASES: tuple[Phase, ...] = ("forward", "backward")  # those in which a layer's own code runs
 
-# docs/format.md explains each role.
+# docs/reference/format.md explains each role.
 PHASE_OF: dict[Role, Phase] = {
     "state": "setup", "batch": "setup", "target": "setup",
     "input": "forward", "output": "forward", "draw": "forward", "index": "forward", "picked": "forward",

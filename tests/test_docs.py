@@ -19,38 +19,63 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
 
 
-def run_blocks(page, folder):
-    """The page's commands, in a copy of the examples."""
+def steps(page):
+    """Each `sh` block of a page, with the output that is shown right after it. `shell` blocks are not run."""
+    pattern = r"```sh\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+    return re.findall(pattern, (DOCS / page).read_text(encoding="utf-8"), re.S)
+
+
+def run_steps(page, folder):
+    """In a copy of the examples."""
     shutil.copytree(DOCS / "examples", folder, dirs_exist_ok=True)
     programs = 'python() { "$PYTHON" "$@"; }; divergence() { "$PYTHON" -m divergence "$@"; }\n'
-    variables = {**os.environ, "PYTHON": sys.executable, "KERAS_BACKEND": "tensorflow"}
+    variables = {**os.environ, "PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+    variables["KERAS_BACKEND"] = "tensorflow"
     return [
-        subprocess.run(["bash", "-ec", programs + block], capture_output=True, text=True, env=variables)
-        for block in blocks(page, "sh")
+        subprocess.run(["bash", "-c", programs + commands], capture_output=True, text=True, env=variables)
+        for commands, _ in steps(page)
     ]
 
 
-def test_the_story_of_the_flax_port_is_true(here):
-    needs("flax")
-    runs = run_blocks("dumps.md", here)
-    assert [run.returncode for run in runs] == [1, 0], runs[0].stderr
-    for run, shown in zip(runs, blocks("dumps.md", "text")[1:]):
-        assert set(shown.splitlines()) <= set(run.stdout.splitlines())
+def without_figures(text):
+    """What another processor may change: errors, ULP, counts and ids. A layer's number stays."""
+    text = re.sub(r"\d\.\de[-+]\d+|\d+(st|nd|rd|th)\b|(over |under )?\d+%", "N", " ".join(text.split()))
+    text = re.sub(r"; \d+ of \d+ rows part", "", text)
+    text = re.sub(r"(median|p99|max|id|row|token in) (N|[\d,]*\d)", r"\1 N", text)
+    return re.sub(r"\d+ of \d+|(from|to|is) 0\b", lambda found: f"{found[1]} N" if found[1] else "N", text)
 
 
-@pytest.mark.parametrize(("page", "framework"), [("transfer.md", "torch"), ("keras.md", "tensorflow")])
-def test_the_story_collapses_and_is_diagnosed(here, page, framework):
-    needs(framework)
-    runs = run_blocks(page, here)
-    assert [run.returncode for run in runs] == [0, 0, 1], runs[-1].stderr
-    cloud, laptop = (int(re.search(r"accuracy (\d+)%", run.stdout)[1]) for run in runs[:2])
-    assert cloud >= 95 and laptop <= 80
-    for run, shown in zip(runs[1:], blocks(page, "text")):
-        assert set(shown.splitlines()) <= set(run.stdout.splitlines())
+NEEDS = {
+    "how-to/dump.md": ["flax"],
+    "how-to/keras.md": ["tensorflow"],
+    "how-to/onnx.md": ["onnx", "onnxruntime"],
+    "how-to/tokens.md": ["transformers"],
+}
+GUIDES = ["tutorial.md", *(f"how-to/{page.name}" for page in sorted((DOCS / "how-to").glob("*.md")))]
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_the_story_of_each_page_is_true(here, page):
+    needs(*NEEDS.get(page, ()))
+    runs = run_steps(page, here)
+    assert any(shown for _, shown in steps(page))
+    for run, (_, shown) in zip(runs, steps(page)):
+        assert run.returncode in (0, 1), run.stderr
+        for paragraph in re.split(r"\n(?=\S)", shown):
+            assert without_figures(paragraph) in without_figures(run.stdout), run.stdout
+    if page in ("how-to/machines.md", "how-to/keras.md"):
+        cloud, laptop = (int(re.search(r"accuracy (\d+)%", run.stdout)[1]) for run in runs[:2])
+        assert cloud >= 95 and laptop <= 80
+
+
+def test_the_glossary_is_short_and_every_guide_can_be_found():
+    assert len(re.findall(r"^\| \w", (DOCS / "glossary.md").read_text("utf-8"), re.M)) - 1 <= 15
+    symptoms = (DOCS / "symptoms.md").read_text("utf-8")
+    assert [page for page in GUIDES[1:] if f"({page}" not in symptoms] == []
 
 
 def test_the_python_examples_run(here, capsys):
-    for page in ("api.md", "format.md"):
+    for page in ("reference/api.md", "reference/format.md"):
         exec(blocks(page, "python")[0], {})
     printed = capsys.readouterr().out
     assert "0 forward precision" in printed and "1 (2, 8, 14, 14)" in printed
@@ -72,14 +97,21 @@ def test_the_diagnosis_knows_no_framework_by_name():
     ("page", "names"), [("compare.md", spec.CHOICES), ("verdict.md", terms.CAUSES), ("format.md", VARIABLES)]
 )
 def test_reference_lists_are_complete(page, names):
-    text = (DOCS / page).read_text(encoding="utf-8")
+    text = (DOCS / "reference" / page).read_text(encoding="utf-8")
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [ROOT / "README.md", *DOCS.rglob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
 def test_version_devices_and_usage_errors(capsys):

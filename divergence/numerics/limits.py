@@ -1,4 +1,4 @@
-"""How much difference rounding explains. docs/verdict.md gives the reasons."""
+"""How much difference rounding explains. docs/reference/verdict.md gives the reasons."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The JSON report. docs/reports.md lists its keys."""
+"""The JSON report. docs/reference/reports.md lists its keys."""
 
 from __future__ import annotations
 

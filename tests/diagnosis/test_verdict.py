@@ -29,7 +29,7 @@ def test_healthy_models_agree(name, pair):
     lost = (name, pair) == ("cancelling", "bfloat16")
     assert answers(result) == ([("spread", "forward", "amplified", None)] if lost else [])
     assert (result.exit_status, result.coverage) == (lost, 1.0)
-    assert not [note for note in result.notes if "Watching" in note]
+    assert not [note for note in result.notes if "Recording the layers" in note]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -183,7 +183,7 @@ def test_the_unwatched_results_decide_where_watching_changes_them(unwatched, ver
         return x * (3.0 if torch._C._len_torch_dispatch_stack() else unwatched())
 
     result = divergence.compare(zoo.Net(forward), torch.randn(2, 4), devices=PAIR)
-    assert any("Watching changes side 0" in note for note in result.notes)
+    assert any("moves the results of side 0" in note for note in result.notes)
     assert (result.verdict, result.outputs[0].difference.rel) == (verdict, float(verdict != "identical"))
 
 

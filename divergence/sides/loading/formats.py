@@ -19,7 +19,7 @@ _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _COPY_AGAIN = "Copy or download it again."
 USE_A_DUMP = (
     "Save some of its tensors, and compare the original model with those: "
-    "divergence compare MODEL --against DUMP (see docs/dumps.md)."
+    "divergence compare MODEL --against DUMP (see docs/reference/dumps.md)."
 )
 _FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json|gguf|xml)"
 
