@@ -14,7 +14,7 @@ from divergence.report.privacy.scrubber import Scrubber
 from divergence.report.privacy.storing import ScrubbingWriter, for_storing
 from divergence.sides import dumps, observed
 from divergence.sides.launch import rank_and_size
-from divergence.sides.loading.formats import Format, identify
+from divergence.sides.loading.formats import FileFormat, identify
 from divergence.sides.opening import Runners
 from divergence.sides.stored import StoredSide
 from divergence.sides.subjects import Live
@@ -181,9 +181,9 @@ def _with_shared_code(first: Source | Live, second: Source | Live) -> Source | L
         return second
     paths = [Path(each.model).expanduser() for each in (first, second)]
     if not all(path.is_file() for path in paths) or identify(paths[1]) in (
-        Format.ONNX,
-        Format.TORCHSCRIPT,
-        Format.EXPORTED,
+        FileFormat.ONNX,
+        FileFormat.TORCHSCRIPT,
+        FileFormat.EXPORTED,
     ):
         return second
     return replace(

@@ -21,12 +21,12 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # `make test` leaves out the tests whose ids start like this. They start processes, compile, or run for long.
 SLOW = (
-    "tests/builds/test_compiled.py",
+    "tests/workloads/builds/test_compiled.py",
     "tests/cli/test_processes.py",
     "tests/devices/test_simulated_mps.py",
     "tests/devices/test_vulkan.py",
     "tests/diagnosis/test_random_models.py",
-    "tests/language/test_generat",
+    "tests/workloads/language/test_generat",
     "tests/report/test_first_screens.py",
     "tests/report/test_report_browser.py",
     "tests/repro/",

@@ -13,7 +13,7 @@ from divergence.numerics.limits import Limit
 TESTS = [
     "tests/diagnosis/checks",
     "tests/sides/torch/replay/test_op_checks.py",
-    "tests/builds/test_quantised.py::test_a_fault_does_not_hide_in_the_quantisation",
+    "tests/workloads/builds/test_quantised.py::test_a_fault_does_not_hide_in_the_quantisation",
 ]
 
 

@@ -42,7 +42,11 @@ A device, with no model       check --device cuda
 Exit status: 0 the sides agree, 1 they diverge, 2 they could not be compared.
 """
 app = typer.Typer(
-    cls=options.Group, help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    cls=options.CommandGroup,
+    help=_HELP,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 _SIDE = "A device with optional settings, as in cuda:0+tf32=off."
 Device = Annotated[str, typer.Option("--device", metavar="SIDE", help=_SIDE)]

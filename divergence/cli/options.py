@@ -31,7 +31,7 @@ class Command(_WithoutTypes, TyperCommand):
     pass
 
 
-class Group(_WithoutTypes, TyperGroup):
+class CommandGroup(_WithoutTypes, TyperGroup):
     pass
 
 

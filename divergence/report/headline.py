@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from divergence.report import advice, catalogue, tokens, wording
 from divergence.report.text import count, listed, percent, severity
-from divergence.report.wording import Account
+from divergence.report.wording import FindingText
 from divergence.terms import Cause
 from divergence.trace.result import Result
 
@@ -29,12 +29,12 @@ class Verdict(NamedTuple):
     word: str
     text: str  # what follows the word, before any layer
     tone: str  # good, warning, bad or neutral
-    lead: Account | None = None  # the finding that matters most
+    lead: FindingText | None = None  # the finding that matters most
     remark: str = ""
     names_its_layer: bool = True
 
     @property
-    def named(self) -> Account | None:
+    def named(self) -> FindingText | None:
         """The finding whose layer follows the text."""
         return self.lead if self.names_its_layer else None
 
@@ -103,7 +103,7 @@ def _of_a_check(result: Result) -> Verdict:
     return Verdict(word, f"{result.header.sides[1].spec}: {catalogue.summary(result)}", tone)
 
 
-def _recorded(result: Result, lead: Account | None) -> Verdict:
+def _recorded(result: Result, lead: FindingText | None) -> Verdict:
     wrote = f"The trace holds {count(result.calls, 'layer call')} of one side; nothing is compared yet."
     if lead and all(map(wording.is_tf32, result.findings)):
         name = wording.tf32_name(result, lead.finding)
@@ -116,7 +116,7 @@ def _recorded(result: Result, lead: Account | None) -> Verdict:
     return Verdict("Recorded", f"no layer is wrong against float64 here{share}", "neutral", remark=wrote)
 
 
-def _diverged(result: Result, lead: Account) -> Verdict:
+def _diverged(result: Result, lead: FindingText) -> Verdict:
     found = _expected(result, lead) or _broken(result, lead)
     if not lead.finding.allowed:
         return found
@@ -125,7 +125,7 @@ def _diverged(result: Result, lead: Account) -> Verdict:
     return found._replace(tone="warning", remark=remark.strip())
 
 
-def _expected(result: Result, lead: Account) -> Verdict | None:
+def _expected(result: Result, lead: FindingText) -> Verdict | None:
     """For differences that are no fault: TF32, quantisation and ties. To say so takes evidence."""
     findings = result.findings
     is_shown = all(f.confirmed for f in findings) and not any(item.essential for item in result.unchecked)
@@ -145,7 +145,7 @@ def _expected(result: Result, lead: Account) -> Verdict | None:
     )
 
 
-def _only_tf32(result: Result, lead: Account) -> Verdict:
+def _only_tf32(result: Result, lead: FindingText) -> Verdict:
     marks = [] if wording.tf32_name(result, lead.finding) == "TF32" else ["emulated"]
     if not lead.finding.confirmed:
         marks.append("suspected")
@@ -156,7 +156,7 @@ def _only_tf32(result: Result, lead: Account) -> Verdict:
     return Verdict(word, "first in ", "warning", lead, remark)
 
 
-def _broken(result: Result, lead: Account) -> Verdict:
+def _broken(result: Result, lead: FindingText) -> Verdict:
     remark, first = _IS_IT_BROKEN.get(lead.finding.cause, ""), result.findings[0]
     if lead.number > 1 and (first.allowed or wording.is_tf32(first)):
         what = f"An allowed {first.cause} finding"

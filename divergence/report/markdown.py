@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from divergence.report import advice, catalogue, headline, overview, privacy, sides, tokens, wording
 from divergence.report.text import count, cut, number, whole
-from divergence.report.wording import Account, Fact
+from divergence.report.wording import Fact, FindingText
 from divergence.trace.result import Curves, Result
 
 LIMIT = 65_536  # characters in a GitHub issue
@@ -59,7 +59,7 @@ def _facts(facts: Iterable[Fact]) -> str:
     return "\n".join(f"- **{f.label}:** {_code(f.text) if f.code else _text(f.text)}" for f in facts)
 
 
-def _title(told: Account) -> str:
+def _title(told: FindingText) -> str:
     return (_code(told.name) if told.layer else _text(told.name)) + _text(told.place)
 
 
@@ -128,12 +128,12 @@ def _ranking(result: Result, most: int) -> str:
     return _table(heading, rows, len(result.ranking) - most)
 
 
-def _remedy(told: Account) -> list[str]:
+def _remedy(told: FindingText) -> list[str]:
     lines = _fenced("python", told.remedy.lines) if told.remedy.lines else ""
     return [f"**Fix:** {_text(told.remedy.text)}", lines, _text(told.remedy.advice)]
 
 
-def _evidence(result: Result, told: Account, most: int) -> list[str]:
+def _evidence(result: Result, told: FindingText, most: int) -> list[str]:
     tried = [
         [_code(e.switch), _text(sides.name(result, e.side)), number(e.error), _text(advice.outcome(e))]
         for e in advice.experiments(result, told.finding)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from divergence.report import catalogue, sides, tokens, wording
 from divergence.report.headline import ranked
 from divergence.report.text import count, listed, number, severity
-from divergence.report.wording import Account, Fact
+from divergence.report.wording import Fact, FindingText
 from divergence.terms import Slot
 from divergence.trace.files import launch_name
 from divergence.trace.result import Curves, Effect, Ranked, Result, Row
@@ -169,7 +169,7 @@ def circumstances(result: Result) -> list[Fact]:
     return [fact for fact in found if fact.text]
 
 
-def answer(result: Result, lead: Account) -> list[Fact]:
+def answer(result: Result, lead: FindingText) -> list[Fact]:
     """After the headline of a finding: where, why and how large. It repeats nothing."""
     said = {"Tokens"} if lead.finding.reason == "token_tie" else set()
     entry = [Fact("Entry", lead.title)] if result.checked else []  # the headline only counts those
@@ -204,7 +204,7 @@ def growth(values: list[float | None]) -> str:
     )
 
 
-def row_of(result: Result, told: Account) -> int | None:
+def row_of(result: Result, told: FindingText) -> int | None:
     """The position in `rows` of the call that a finding blames."""
     finding = told.finding
     place = told.layer, finding.call, "forward" if finding.phase == "setup" else finding.phase
@@ -212,7 +212,7 @@ def row_of(result: Result, told: Account) -> int | None:
     return next((n for n, r in rows if (r.layer, r.call, r.phase) == place and r.status == "diverged"), None)
 
 
-def neighbours(result: Result, told: Account, reach: int) -> list[Row]:
+def neighbours(result: Result, told: FindingText, reach: int) -> list[Row]:
     if (position := row_of(result, told)) is None:
         return []
     near = result.rows[max(0, position - reach) : position + reach + 1]

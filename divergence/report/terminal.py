@@ -224,7 +224,7 @@ def _first_of(names: str) -> str:
     return f"{tail(first, _NAMES - 11)} and others" if others else elide(names, _NAMES)
 
 
-def _lines_to_paste(told: wording.Account) -> list[Line]:
+def _lines_to_paste(told: wording.FindingText) -> list[Line]:
     """Of a long fix, the lines that name the layers."""
     lines = told.remedy.lines
     if len(lines) <= _LISTED:

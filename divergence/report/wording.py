@@ -28,7 +28,7 @@ class Fact(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Account:
+class FindingText:
     """A finding in words."""
 
     finding: Finding
@@ -62,7 +62,7 @@ def tf32_name(result: Result, finding: Finding) -> str:
     return "emulated TF32" if any(map(sides.emulates, suspects)) else "TF32"
 
 
-def account(result: Result, position: int) -> Account:
+def account(result: Result, position: int) -> FindingText:
     finding = result.findings[position]
     tf32 = tf32_name(result, finding)
     marks = [tf32] if is_tf32(finding) and tf32 not in finding.detail else []
@@ -84,7 +84,7 @@ def account(result: Result, position: int) -> Account:
         Fact("Effect", cost(finding)),
     ]
     root = "the model's own code" if finding.phase in ("forward", "backward") else "the model"
-    return Account(
+    return FindingText(
         finding, position + 1, shown.layer, shown.layer or root, _place(result, shown), cause,
         tuple(fact for fact in facts if fact.text), advice.remedy(result, finding),
     )  # fmt: skip
@@ -314,7 +314,7 @@ def cost(finding: Finding) -> str:
     return f"fixing {layer} takes the {what} error from {number(before)} to {number(after)}"
 
 
-def brief(result: Result, told: Account) -> str:
+def brief(result: Result, told: FindingText) -> str:
     """One line, for a finding that another has pushed aside."""
     finding, share = told.finding, removed(told.finding)
     many = f"{len(finding.layers):,} layers, such as " if len(finding.layers) > 1 else ""

@@ -20,7 +20,7 @@ from divergence.trace.reader import Trace
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReproOutcome:
     reproduced: bool  # the script exited 1 in a fresh process
     script: Path | None
     lines: list[str]  # for the user
@@ -29,7 +29,7 @@ class Outcome:
 def write(
     stored: Path, folder: Path, finding: int | None = None, with_data: bool = False,
     progress: Callable[[str], None] = lambda _: None,
-) -> Outcome:  # fmt: skip
+) -> ReproOutcome:  # fmt: skip
     """Write the reproducer of one finding into `folder`, and run it."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise DivergenceError(f"{folder} is not a folder. Give -o a folder, new or existing.")
@@ -45,7 +45,7 @@ def write(
             outcome = _attempt_compiled(
                 compiled.of_finding(trace, result, chosen), folder, with_data, progress
             )
-            return Outcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
+            return ReproOutcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
         case = of_finding(trace, result, position)
     title = (
         f"Finding {position} of {len(result.findings)}: aten.{case.name} in layer {chosen.layer!r}, "
@@ -53,12 +53,12 @@ def write(
     )
     with cleanup.temporary_folder() as scratch, closing(Trials(scratch)) as trials:
         outcome = _attempt(trials, case, folder, with_data, progress)
-    return Outcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
+    return ReproOutcome(outcome.reproduced, outcome.script, [title, *outcome.lines])
 
 
 def _attempt(
     trials: Trials, case: Case, folder: Path, with_data: bool, progress: Callable[[str], None]
-) -> Outcome:
+) -> ReproOutcome:
     real_script = script.render(case, None)
     progress("Running the op on the recorded tensors")
     machine = trials.probe(case.name, case.overload, case.side.device)
@@ -84,7 +84,7 @@ def _attempt(
     found = search.stand_in(trials, case, real)
     trials.close()
     if found is None and not with_data:
-        return Outcome(False, None, [
+        return ReproOutcome(False, None, [
             "Only the real tensors reproduce it, and they may hold your data and weights.",
             "Nothing was written. To include them, add --with-data.",
         ])  # fmt: skip
@@ -100,12 +100,12 @@ def _attempt(
         lines.append(f"The inputs shrank from {case.elements:,} to {final.elements:,} elements.")
     if draw and with_data:
         lines.append("The real tensors were not needed, so they are left out.")
-    return Outcome(status == 1, path, [*lines, *_caveats(case)])
+    return ReproOutcome(status == 1, path, [*lines, *_caveats(case)])
 
 
 def _attempt_compiled(
     case: compiled.Reproducer, folder: Path, with_data: bool, progress: Callable[[str], None]
-) -> Outcome:
+) -> ReproOutcome:
     progress("Running the script in a fresh process")
     with cleanup.temporary_folder() as scratch:
         status, said = run_fresh(_write(scratch, case.script(seed=0), None))
@@ -123,7 +123,7 @@ def _attempt_compiled(
         lines.append(f"Add the import that registers the back end {case.backend}.")
     elif status == 0 and not with_data:
         lines.append("It may need the real tensors: try --with-data.")
-    return Outcome(status == 1, path, lines)
+    return ReproOutcome(status == 1, path, lines)
 
 
 def _not_reproduced(case: Case, machine: Machine, real: search.Failure) -> str:
@@ -138,11 +138,11 @@ def _not_reproduced(case: Case, machine: Machine, real: search.Failure) -> str:
     )
 
 
-def _unproven(case: Case, folder: Path, with_data: bool, verdict: str) -> Outcome:
+def _unproven(case: Case, folder: Path, with_data: bool, verdict: str) -> ReproOutcome:
     draw = None if with_data else Draw()
     path = _save(case, draw, folder)
     advice = [] if with_data else ["If it passes where the fault was seen, try --with-data."]
-    return Outcome(False, path, [verdict, *_contents(case, draw, path), *advice, *_caveats(case)])
+    return ReproOutcome(False, path, [verdict, *_contents(case, draw, path), *advice, *_caveats(case)])
 
 
 def _contents(case: Case, draw: Draw | None, path: Path) -> list[str]:

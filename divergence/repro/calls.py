@@ -32,7 +32,7 @@ _ENCODER = {
 
 
 @dataclass(frozen=True)
-class Call:
+class ScriptCall:
     """The body of a function of the operands. It may read `reference`, which is true for float64."""
 
     lines: list[str]
@@ -46,7 +46,7 @@ def _refusal(case: Case, why: str) -> DivergenceError:
     )
 
 
-def call_of(case: Case) -> Call:
+def call_of(case: Case) -> ScriptCall:
     public = next((write for start, write in _PUBLIC.items() if case.name.startswith(start)), None)
     if public is None:
         if is_fused(case.name) or (case.op.error is None and not case.op.varies):
@@ -62,7 +62,7 @@ def call_of(case: Case) -> Call:
         raise _refusal(case, "was stored with arguments that this release does not know") from None
 
 
-def _aten(case: Case) -> Call:
+def _aten(case: Case) -> ScriptCall:
     def argument(name: str) -> str:
         value = case.arguments[name]
         text, wide = literal(value), literal(value, wide=True)
@@ -83,14 +83,16 @@ def _aten(case: Case) -> Call:
             f"    {n} = (({n}.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)" for n in names
         ]
     if case.name.endswith("_"):
-        return Call([*lines, f"{call}  # in place", f"return {literal(next(iter(case.arguments.values())))}"])
-    return Call([*lines, f"return {call}"])
+        return ScriptCall(
+            [*lines, f"{call}  # in place", f"return {literal(next(iter(case.arguments.values())))}"]
+        )
+    return ScriptCall([*lines, f"return {call}"])
 
 
 _Text = Callable[[str], str]
 
 
-def _attention(case: Case, text: _Text) -> Call:
+def _attention(case: Case, text: _Text) -> ScriptCall:
     backend = _BACKENDS[case.name.split("_")[4]]
     mask = text("attn_mask" if "attn_mask" in case.arguments else "attn_bias")
     causal = bool(case.arguments.get("is_causal"))
@@ -106,16 +108,19 @@ def _attention(case: Case, text: _Text) -> Call:
         lines.append(f"return torch.autograd.grad(out, (query, key, value), {case.operands[0].name})")
     else:
         lines.append("return out")
-    return Call(lines, ("from torch.nn.attention import SDPBackend, sdpa_kernel",))
+    return ScriptCall(lines, ("from torch.nn.attention import SDPBackend, sdpa_kernel",))
 
 
-def _fast_path(case: Case, layer: str, weights: dict[str, str], inputs: str, masks: tuple[str, str]) -> Call:
+def _fast_path(
+    case: Case, layer: str, weights: dict[str, str], inputs: str, masks: tuple[str, str]
+) -> ScriptCall:
     mask = ""
     if case.arguments.get("mask") is not None:
         kind = case.arguments["mask_type"]
-        mask = f'"{masks[kind == 1]}": mask{".flatten(0, 1)" * (kind == 2)}'
+        value = "mask.flatten(0, 1)" if kind == 2 else "mask"
+        mask = f'"{masks[kind == 1]}": {value}'
     pairs = [f'"{public}": {literal(case.arguments[name])},' for public, name in weights.items()]
-    return Call([
+    return ScriptCall([
         f"layer = torch.nn.{layer}.eval()",
         "weights = {",
         *("    " + " ".join(pairs[i : i + 2]) for i in range(0, len(pairs), 2)),
@@ -126,7 +131,7 @@ def _fast_path(case: Case, layer: str, weights: dict[str, str], inputs: str, mas
     ])  # fmt: skip
 
 
-def _encoder_layer(case: Case, text: _Text) -> Call:
+def _encoder_layer(case: Case, text: _Text) -> ScriptCall:
     activation = "gelu" if case.arguments["use_gelu"] else "relu"
     layer = (
         f"TransformerEncoderLayer({text('embed_dim')}, {text('num_heads')}, len(ffn_bias_1), 0.0, "
@@ -135,40 +140,40 @@ def _encoder_layer(case: Case, text: _Text) -> Call:
     return _fast_path(case, layer, _ENCODER, "src", ("src_mask", "src_key_padding_mask"))
 
 
-def _multi_head(case: Case, text: _Text) -> Call:
+def _multi_head(case: Case, text: _Text) -> ScriptCall:
     layer = f"MultiheadAttention({text('embed_dim')}, {text('num_head')}, batch_first=True)"
     return _fast_path(case, layer, _ATTENTION, "(query, query, query)", ("attn_mask", "key_padding_mask"))
 
 
-def _onednn_lstm(case: Case, text: _Text) -> Call:
+def _onednn_lstm(case: Case, text: _Text) -> ScriptCall:
     biased = bool(case.arguments["has_biases"])
     weights = ", ".join(f"weight{i}" for i in range(4 if biased else 2))
     train = text("train")
     steps = "input.flip(0)" if case.arguments["reverse"] else "input"
-    return Call([
+    return ScriptCall([
         "state = [t.reshape(1, input.size(1), -1) for t in (hx_, cx_)]",
         f"with torch.set_grad_enabled({train}):",
         f"    return torch.lstm({steps}, state, [{weights}], {biased}, 1, 0.0, {train}, False, False)",
     ])  # fmt: skip
 
 
-def _cudnn_rnn(case: Case, text: _Text) -> Call:
+def _cudnn_rnn(case: Case, text: _Text) -> ScriptCall:
     function = ("rnn_relu", "rnn_tanh", "lstm", "gru")[case.arguments["mode"]]
     state = "(hx, cx)" if function == "lstm" else "hx"
     biased = case.arguments["weight_stride0"] >= 4
     middle = f"{state}, {text('weight')}, {biased}, {text('num_layers')}, 0.0, {text('train')}"
     middle += f", {text('bidirectional')}"
     if case.arguments["batch_sizes"]:
-        return Call([f"return torch.{function}(input, torch.tensor({text('batch_sizes')}), {middle})"])
-    return Call([f"return torch.{function}(input, {middle}, {text('batch_first')})"])
+        return ScriptCall([f"return torch.{function}(input, torch.tensor({text('batch_sizes')}), {middle})"])
+    return ScriptCall([f"return torch.{function}(input, {middle}, {text('batch_first')})"])
 
 
-def _cudnn_batch_norm(case: Case, text: _Text) -> Call:
+def _cudnn_batch_norm(case: Case, text: _Text) -> ScriptCall:
     names = "input weight bias running_mean running_var training exponential_average_factor epsilon"
-    return Call([f"return torch.batch_norm({', '.join(map(text, names.split()))}, True)"])
+    return ScriptCall([f"return torch.batch_norm({', '.join(map(text, names.split()))}, True)"])
 
 
-_PUBLIC: dict[str, Callable[[Case, _Text], Call]] = {
+_PUBLIC: dict[str, Callable[[Case, _Text], ScriptCall]] = {
     **{f"_scaled_dot_product_{kernel}_attention": _attention for kernel in _BACKENDS},
     "_transformer_encoder_layer_fwd": _encoder_layer,
     "_native_multi_head_attention": _multi_head,

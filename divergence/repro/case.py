@@ -10,7 +10,7 @@ from typing import Any
 
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import DTYPES
-from divergence.repro.operands import Layout, Operand, number
+from divergence.repro.operands import Operand, OperandLayout, number
 from divergence.spec import SideSpec
 from divergence.trace.reader import Trace
 from divergence.trace.result import Finding, Result
@@ -190,7 +190,7 @@ class Arguments:
 
     def tensor(self, name: str, position: int) -> Code:
         stored = self._op.operands[position]
-        layout = Layout(stored.shape, stored.strides, stored.offset)
+        layout = OperandLayout(stored.shape, stored.strides, stored.offset)
         possible = len(layout.steps) == len(layout.shape) and min((*layout.steps, layout.offset)) >= 0
         if stored.dtype not in DTYPES or not possible:
             raise unfit("a tensor of an unknown type or an impossible layout")

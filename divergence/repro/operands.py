@@ -23,7 +23,7 @@ def _coarse(value: float) -> float:
 
 
 @dataclass(frozen=True)
-class Layout:
+class OperandLayout:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # None when contiguous
     offset: int = 0
@@ -39,15 +39,15 @@ class Layout:
             return 0
         return self.offset + 1 + sum((size - 1) * step for size, step in zip(self.shape, self.steps))
 
-    def packed(self, shape: tuple[int, ...]) -> Layout:
+    def packed(self, shape: tuple[int, ...]) -> OperandLayout:
         """Another shape with no gaps, and with this layout's stride order and broadcast dimensions."""
         strides, step = [0] * len(shape), 1
         for d in sorted(range(len(shape)), key=lambda d: (self.steps[d], -d)):
             if self.steps[d]:
                 strides[d], step = step, step * shape[d]
-        return Layout(shape, None if tuple(strides) == Layout(shape).steps else tuple(strides))
+        return OperandLayout(shape, None if tuple(strides) == OperandLayout(shape).steps else tuple(strides))
 
-    def bounded(self) -> Layout:
+    def bounded(self) -> OperandLayout:
         return self.packed(self.shape) if self.span > math.prod(self.shape) + _MAX_PADDING else self
 
 
@@ -57,7 +57,7 @@ class Operand:
 
     name: str
     array: Array
-    layout: Layout
+    layout: OperandLayout
     spread: str
     bounds: str
     diagonal: str | None = None  # a square mask's constant diagonal, which keeps every row open
@@ -65,7 +65,7 @@ class Operand:
     view: Operand | None = None  # the later one that lies in its memory
 
     @classmethod
-    def of(cls, name: str, array: Array, layout: Layout) -> Operand:
+    def of(cls, name: str, array: Array, layout: OperandLayout) -> Operand:
         values = array.values()
         return cls(name, array, layout.bounded(), *_draws(array.dtype, values), _diagonal(name, values))
 

@@ -11,11 +11,18 @@ import numpy as np
 
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import Array
-from divergence.sides.loading.formats import Format, identify
+from divergence.sides.loading.formats import FileFormat, identify
 from divergence.sides.loading.numpy_files import read_numpy
 from divergence.trace.schema import Store, Stored
 
-_FORMATS = (Format.NPY, Format.NPZ, Format.SAFETENSORS, Format.TORCH, Format.LEGACY, Format.PICKLE)
+_FORMATS = (
+    FileFormat.NPY,
+    FileFormat.NPZ,
+    FileFormat.SAFETENSORS,
+    FileFormat.TORCH,
+    FileFormat.LEGACY,
+    FileFormat.PICKLE,
+)
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".pkl")
 _HOW = "Save the tensors as a folder of .npy files, an .npz or safetensors file, or a dict with torch.save."
 
@@ -53,7 +60,7 @@ def read(path: Path, store: Store) -> dict[str, Stored]:
 def _content(file: Path) -> Any:
     if (kind := identify(file)) not in _FORMATS:
         raise DivergenceError(f"{file} is {kind.value}, not a dump of tensors. {_HOW}")
-    if kind in (Format.NPY, Format.NPZ):
+    if kind in (FileFormat.NPY, FileFormat.NPZ):
         content = read_numpy(file)
         return (
             {f"arr_{n}": array for n, array in enumerate(content)} if isinstance(content, tuple) else content

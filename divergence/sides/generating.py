@@ -29,7 +29,7 @@ class GeneratingSide(LiveSide):
 
     def run(self, step: int, source: Recording | None, part: int = 0) -> Pass:
         number, recording = self.runner.record(step, self.batch(step))
-        if self._travels and not step:
+        if self._stores_weight_hashes and not step:
             recording.entries += self.runner.fingerprints()
         return Pass(recording, self.info, self.runner, number)
 

@@ -17,20 +17,20 @@ from divergence.trace.schema import Recording, Store
 class LiveSide:
     """In a training, `companion` is a second runner that trains beside it as the rounding control.
 
-    A side that `travels` holds hashes of its state, for a machine that cannot see the values.
+    With `stores_weight_hashes`, a pass holds hashes of the weights, for a machine that cannot see them.
     """
 
-    def __init__(self, runner: Runner, job: Job, store: Store, travels: bool = False) -> None:
+    def __init__(self, runner: Runner, job: Job, store: Store, stores_weight_hashes: bool = False) -> None:
         self.runner, self.info = runner, runner.info()
         self.companion: Runner | None = None
-        self._job, self._store, self._travels = job, store, travels
+        self._job, self._store, self._stores_weight_hashes = job, store, stores_weight_hashes
 
     def batch(self, step: int) -> Recording:
         return self.runner.batch(step)
 
     def run(self, step: int, source: Recording | None, part: int = 0) -> Pass:
         number, recording = self.runner.record(step, source or self.batch(step))
-        if self._travels:
+        if self._stores_weight_hashes:
             recording.entries += self.runner.fingerprints()
         elif self._job.training:
             recording.entries += self.runner.weights()
@@ -66,7 +66,7 @@ class LiveSide:
 
     def _train_companion(self, step: int, done: Pass) -> Recording | None:
         """The control's step, with its weights and updates. A control that fails once is given up."""
-        moved = self.companion and _controlled(self.companion, done, step, self._travels)
+        moved = self.companion and _controlled(self.companion, done, step, self._stores_weight_hashes)
         if not (self.companion and moved):
             self.companion = None
             return None

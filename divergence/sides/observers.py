@@ -14,7 +14,7 @@ from divergence.terms import SCRIPT_END
 
 if TYPE_CHECKING:  # a user's script must be the first to import NumPy, since it may configure it
     from divergence.sides.base import Receiver, Runner
-    from divergence.sides.torch.observe.observer import Observer as TorchObserver
+    from divergence.sides.torch.observe.observer import TorchObserver
     from divergence.spec import Watchlist
     from divergence.trace.generation import Generation
     from divergence.trace.schema import Key, Recording, SideInfo, Store, Unchecked
@@ -57,9 +57,11 @@ class Observers:
         if package == "torch":
             from divergence.sides.torch.observe import observer as of_torch
 
-            observer: Observer = of_torch.Observer(self._wanted, self._store, gate, self._model, self._inside)
+            observer: Observer = of_torch.TorchObserver(
+                self._wanted, self._store, gate, self._model, self._inside
+            )
         else:
-            from divergence.sides.keras.observe.observer import Observer as KerasObserver
+            from divergence.sides.keras.observe.observer import KerasObserver
 
             observer = KerasObserver(package, self._wanted, self._store, gate, self._model, self._inside)
         self._observers[package] = observer

@@ -22,7 +22,7 @@ from divergence.spec import KERAS_BACKENDS, ONEDNN_ISA, Job, SideSpec, Source
 from divergence.trace.schema import SideInfo, Store
 
 if TYPE_CHECKING:
-    from divergence.sides.torch.catalogue.entry import Entry
+    from divergence.sides.torch.catalogue.entry import CatalogueEntry
 
 
 def _lost(side: SideSpec, ending: str) -> DivergenceError:
@@ -96,13 +96,13 @@ class Runners(ExitStack):
         """Runners that are opened from now on run as inference does."""
         self.job = replace(self.job, backward=False, training=None)
 
-    def open_sides(self, *specs: SideSpec, travels: bool = False) -> list[LiveSide]:
+    def open_sides(self, *specs: SideSpec, stores_weight_hashes: bool = False) -> list[LiveSide]:
         """For `compare`, which hands a side with `batch=N` its rows itself."""
         if any(spec.get("batch") for spec in specs):
             self.adapt([SideInfo("", forward_only="split into rows")], share_no_draws=True)
         runners = self.open_together(*(spec.without("batch") for spec in specs))
         kind = GeneratingSide if self.job.generate else LiveSide
-        sides = [kind(runner, self.job, self._store, travels) for runner in runners]
+        sides = [kind(runner, self.job, self._store, stores_weight_hashes) for runner in runners]
         for side, spec in zip(sides, specs):
             if size := spec.get("batch"):
                 settings = {**side.info.settings, "batch": size}
@@ -161,7 +161,7 @@ def described(side: SideSpec) -> SideInfo:
         return environment.describe(side, side.get("dtype") or "float32")
 
 
-def catalogue() -> list[Entry]:
+def catalogue() -> list[CatalogueEntry]:
     from divergence.sides.torch import catalogue
 
     return catalogue.entries()

@@ -100,7 +100,7 @@ def against(
     context: Context, runners: Runners, spec: SideSpec, stored: StoredSide, own_batch: bool
 ) -> Result:
     context.progress("Loading the model")
-    (live,) = runners.open_sides(spec, travels=True)
+    (live,) = runners.open_sides(spec, stores_weight_hashes=True)
     runner, job, trace, first = live.runner, runners.job, stored.trace, min(stored.steps)
     if trace.header.method != runners.model.method:
         raise DivergenceError(

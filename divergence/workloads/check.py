@@ -24,7 +24,7 @@ from divergence.workloads import compare, repeat
 from divergence.workloads.context import Context
 
 if TYPE_CHECKING:
-    from divergence.sides.torch.catalogue.entry import Entry
+    from divergence.sides.torch.catalogue.entry import CatalogueEntry
 
 RUNS = 3
 _EVIDENCE_BYTES = 3_000_000  # of operands, for `repro`
@@ -67,7 +67,7 @@ class _Checker:
         self._context, self._side, self._scratch, self._result = context, side, scratch, result
         self._evidence = 0  # bytes kept so far
 
-    def add(self, entry: Entry, dtype: str) -> None:
+    def add(self, entry: CatalogueEntry, dtype: str) -> None:
         side, label = self._side.changed("dtype", dtype), f"{entry.name} in {dtype}"
         results, failures = self._compared(entry, list(entry.cases), side)
         findings = [found for result in results for found in result.findings if found.cause not in _NO_FAULT]
@@ -85,7 +85,7 @@ class _Checker:
         self._enter(checked, findings, results, failures)
 
     def _compared(
-        self, entry: Entry, cases: list[str], side: SideSpec
+        self, entry: CatalogueEntry, cases: list[str], side: SideSpec
     ) -> tuple[list[Result], dict[str, str]]:
         """The results of the cases that run, and the error of each that does not."""
         same_arithmetic = SideSpec("cpu", tuple(s for s in side.settings if s[0] in ("dtype", "autocast")))
@@ -105,7 +105,9 @@ class _Checker:
             k: v for _, failed in each for k, v in failed.items()
         }
 
-    def _repeated(self, entry: Entry, cases: list[str], side: SideSpec, checked: Checked) -> list[Finding]:
+    def _repeated(
+        self, entry: CatalogueEntry, cases: list[str], side: SideSpec, checked: Checked
+    ) -> list[Finding]:
         job = replace(entry.job, share_draws=False)
         try:
             result = self._run(partial(repeat.repeat, side=side, runs=RUNS), entry, cases, job)
@@ -121,7 +123,7 @@ class _Checker:
         return [replace(found, side=1, experiments=cure) for found in result.findings]
 
     def _run(
-        self, work: Callable[[Context, Runners], Result], entry: Entry, cases: list[str], job: Job
+        self, work: Callable[[Context, Runners], Result], entry: CatalogueEntry, cases: list[str], job: Job
     ) -> Result:
         """In a file of its own. The operands of its findings are copied to the check's file."""
         with Writer(self._scratch) as writer, Runners(Live(*entry.built(cases)), job, writer) as runners:

@@ -47,7 +47,7 @@ def compare(context: Context, runners: Runners, spec: SideSpec, path: Path, is_g
     with writer.keeping(None):
         dump = dumps.read(path, writer)
     context.progress("Loading the model")
-    side = LiveSide(runners.open(spec), job, writer, travels=True)
+    side = LiveSide(runners.open(spec), job, writer, stores_weight_hashes=True)
     with writer.keeping(None):
         batch = side.batch(0) if is_given_a_batch else _find_batch(side, dump, path, writer)
     context.require_space(side.runner, batch, 1)

@@ -9,7 +9,7 @@ from divergence.diagnosis.align.shards import obstacles, rows
 from divergence.diagnosis.align.shards.calls import SharedCall, calls_of_step
 from divergence.diagnosis.align.shards.group import Group
 from divergence.diagnosis.align.shards.joining import Joiner
-from divergence.diagnosis.align.shards.level import Level
+from divergence.diagnosis.align.shards.level import RoundingLevel
 from divergence.diagnosis.align.shards.readings import Sketches
 from divergence.diagnosis.checks.ranks.check import RankCheck, Share, with_ranks
 from divergence.diagnosis.checks.ranks.unread_tensors import calls_with_gaps
@@ -124,7 +124,9 @@ class _JoinedCalls:
         self._firsts = [launch.first for launch in launches]
         self._comparisons: dict[int, Comparison] = {}
         self._ranks = RankCheck()
-        self._levels: dict[int, Level] = {}  # that of the latest step, whose gradients add up over its calls
+        self._levels: dict[
+            int, RoundingLevel
+        ] = {}  # that of the latest step, whose gradients add up over its calls
 
     def _comparison(self, rank: int) -> Comparison:
         if rank not in self._comparisons:
@@ -154,7 +156,9 @@ class _JoinedCalls:
         names = self._comparison(0).renames(*(side[min(side)] for side in call.sides))
         sides = [{rank: by_name.renamed(r, names) for rank, r in call.sides[0].items()}, call.sides[1]]
         groups = [Group(side) for side in sides]
-        level = Level(coarsest(each.inner or each.dtype for group in groups for each in group.first.calls))
+        level = RoundingLevel(
+            coarsest(each.inner or each.dtype for group in groups for each in group.first.calls)
+        )
         if call.is_backward:
             level = self._levels.get(step, level)
             self._levels = {step: level}

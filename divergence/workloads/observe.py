@@ -84,7 +84,7 @@ class Collector:
         self._has_ended, self._header.model = True, ", ".join(models)
         self._header.gaps, self._header.resumed = gaps, resumed
         if calls_left:
-            calls = f"{calls_left:,} call{'s' * (calls_left > 1)} of the script"
+            calls = f"{calls_left:,} call{'s' if calls_left > 1 else ''} of the script"
             reason = "they ran beside another thread's, under torch.func, or as a CUDA graph was captured"
             self._header.gaps.append(Unchecked(calls, reason, essential=True))
 

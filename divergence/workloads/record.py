@@ -42,7 +42,7 @@ def record(
     context.progress("Loading the model")
     (runner,) = runners.open_together(spec)
     job = runners.job
-    side = (GeneratingSide if job.generate else LiveSide)(runner, job, writer, travels=True)
+    side = (GeneratingSide if job.generate else LiveSide)(runner, job, writer, stores_weight_hashes=True)
     side.companion = runners.open(spec, like=runner) if job.training else None
     summary = TraceSummary(context.header("record", runners, runner, [side.info]))
     if isinstance(side, GeneratingSide):

@@ -33,7 +33,8 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
             each.release(runners[number])
             runners[number] = each.open(specs[number])
     sides = [
-        LiveSide(runner, each.job, context.writer, travels=True) for runner, each in zip(runners, models)
+        LiveSide(runner, each.job, context.writer, stores_weight_hashes=True)
+        for runner, each in zip(runners, models)
     ]
     header, (name, _, notes) = context.header("compare", models[0], runners[0], infos), runners[1].about()
     header.model, header.notes = f"{header.model} and {name}", list(dict.fromkeys([*header.notes, *notes]))
@@ -45,7 +46,7 @@ def compare(context: Context, models: tuple[Runners, Runners], specs: tuple[Side
         for each in models:
             each.drop_gradients()
         sides = [
-            LiveSide(each.open(spec), each.job, context.writer, travels=True)
+            LiveSide(each.open(spec), each.job, context.writer, stores_weight_hashes=True)
             for each, spec in zip(models, specs)
         ]
         compare_passes(context, summary, sides, part=1)

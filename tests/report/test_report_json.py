@@ -63,5 +63,7 @@ def test_the_manual_lists_every_key():
             *keys([item for key, item in value.items() if key not in ("environment", "settings")]),
         }
 
-    manual = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/reference/reports.md").read_text("utf-8")))
+    manual = set(
+        re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/reference/reports.md").read_text("utf-8"))
+    )
     assert keys([parsed(result(fault())), parsed(trained()), parsed(repeated())]) - manual == set()

@@ -21,7 +21,7 @@ from divergence.numerics.limits import Limit
 from divergence.numerics.measure import Difference
 from divergence.repro import script, search
 from divergence.repro.case import Case, Code, choose
-from divergence.repro.operands import Layout, Operand
+from divergence.repro.operands import Operand, OperandLayout
 from divergence.repro.trials import TrialFailed, Trials
 from divergence.sides.torch import internals, ops, tensors
 from divergence.spec import SideSpec
@@ -268,7 +268,7 @@ def case_of(func, args, kwargs=None) -> Case:
             return [plain(f"{name}_{i}", item) for i, item in enumerate(value)]
         if not isinstance(value, torch.Tensor):
             return value
-        layout = Layout(tuple(value.shape), tensors.layout_of(value).strides, value.storage_offset())
+        layout = OperandLayout(tuple(value.shape), tensors.layout_of(value).strides, value.storage_offset())
         operands.append(Operand.of(name, tensors.to_array(value).copy(), layout))
         return Code(name, name, is_tensor=True)
 

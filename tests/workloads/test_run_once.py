@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import divergence
 from divergence import cli
-from divergence.sides.torch.observe.episode import Episode
+from divergence.sides.torch.observe.episode import RecordedCall
 from divergence.sides.torch.recorded import known_tensors, step_writer
 from tests.support import builds, zoo
 from tests.support.cases import CASES, answers
@@ -383,7 +383,7 @@ def test_a_call_with_too_many_ops_is_listed(tmp_path, monkeypatch):
     assert (result.coverage, result.findings) == (0, []) and "ops in one call" in result.notes[0]
 
 
-@pytest.mark.parametrize("place", [(Episode, "runner"), (known_tensors.KnownTensors, "made")])
+@pytest.mark.parametrize("place", [(RecordedCall, "runner"), (known_tensors.KnownTensors, "made")])
 def test_a_failure_of_ours_is_in_the_trace_and_blocks_agreement(tmp_path, monkeypatch, place):
     monkeypatch.setattr(*place, lambda *_: [][0])
     record(tmp_path / "a.h5", *zoo.cnn())

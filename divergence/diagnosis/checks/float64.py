@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values
-from divergence.diagnosis.explain.experiments import Experimenter, Symptom
+from divergence.diagnosis.explain.experiments import Experimenter, WrongResults
 from divergence.diagnosis.index import Index, is_poisoned, listed
 from divergence.errors import ReplayError
 from divergence.numerics.formats import coarsest
@@ -110,7 +110,7 @@ class Float64Check:
         if doubted := [entry for entry in entries if tight[entry.slot].failed]:
             wrong = {entry.slot: self._store.get(entry.tensor) for entry in doubted}
             limits = {slot: check.limit for slot, check in tight.items()}
-            diagnosis = Experimenter(self._done, Symptom(call, phase, wrong, [truth], limits)).diagnose()
+            diagnosis = Experimenter(self._done, WrongResults(call, phase, wrong, [truth], limits)).diagnose()
             if diagnosis.opaque:
                 raise ReplayError("its parts cannot be compiled alone")
             if diagnosis.inner:
@@ -123,7 +123,7 @@ class Float64Check:
         checks = {entry.slot: entry.check for entry in failed if entry.check}
         first, slot = failed[0], failed[0].slot
         limits = {slot: check.limit for slot, check in checks.items()}
-        experimenter = Experimenter(self._done, Symptom(call, phase, wrong, [truth], limits))
+        experimenter = Experimenter(self._done, WrongResults(call, phase, wrong, [truth], limits))
         if self._tf32_seen and (quick := experimenter.tf32_only()):
             call.diagnoses.append(quick)
             return

@@ -13,7 +13,7 @@ from divergence.diagnosis.checks.bias_gradients import rounding_of_bias
 from divergence.diagnosis.checks.earlier_calls import EarlierCalls
 from divergence.diagnosis.checks.noise_floor import NoiseFloor, Values, limits_without_float64
 from divergence.diagnosis.explain import causes, rounding
-from divergence.diagnosis.explain.experiments import Experimenter, Symptom
+from divergence.diagnosis.explain.experiments import Experimenter, WrongResults
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import is_poisoned
 from divergence.diagnosis.ledger import CallPhase, Ledger
@@ -53,9 +53,9 @@ class Suspect:
     def line(self) -> CallPhase:
         return self.key, self.phase
 
-    def symptom(self, side: int, slots: Collection[Slot]) -> Symptom:
+    def symptom(self, side: int, slots: Collection[Slot]) -> WrongResults:
         mine, other = ({slot: self.values[s][slot] for slot in slots} for s in (side, 1 - side))
-        return Symptom(self.calls[side], self.phase, mine, [other], self.limits)
+        return WrongResults(self.calls[side], self.phase, mine, [other], self.limits)
 
 
 class ReplayCheck:

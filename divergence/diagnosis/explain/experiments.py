@@ -22,13 +22,13 @@ _RERUNS = 3
 _NO_TF32 = ("tf32", "off")
 
 
-class Leftover(NamedTuple):
+class RemainingError(NamedTuple):
     error: float
     fine: bool  # it is within the limits
 
 
 @dataclass
-class Symptom:
+class WrongResults:
     """A call's wrong results in one pass, and what would count as right."""
 
     call: Call
@@ -37,16 +37,18 @@ class Symptom:
     right: list[Values]  # agreeing with any one of these is a cure
     limits: dict[Slot, Limit]
 
-    def against(self, targets: Values, results: Values) -> Leftover:
+    def against(self, targets: Values, results: Values) -> RemainingError:
         """The error that is left in `results`."""
         shared = [slot for slot in self.wrong if slot in targets and slot in results]
         left = {slot: self.limits[slot].measure(targets[slot], results[slot]) for slot in shared}
         fine = bool(left) and all(self.limits[slot].admits(difference) for slot, difference in left.items())
-        return Leftover(max((difference.rel for difference in left.values()), default=float("inf")), fine)
+        return RemainingError(
+            max((difference.rel for difference in left.values()), default=float("inf")), fine
+        )
 
 
 class Experimenter:
-    def __init__(self, done: Pass, symptom: Symptom) -> None:
+    def __init__(self, done: Pass, symptom: WrongResults) -> None:
         self._done, self._symptom = done, symptom
         self._key, self._backward = symptom.call.key, symptom.phase == "backward"
 
@@ -100,7 +102,9 @@ class Experimenter:
         def eagerly(
             done: Pass, call: Call, wrong: Values, truth: Values, limits: dict[Slot, Limit]
         ) -> Diagnosis:
-            return Experimenter(done, Symptom(call, self._symptom.phase, wrong, [truth], limits)).diagnose()
+            return Experimenter(
+                done, WrongResults(call, self._symptom.phase, wrong, [truth], limits)
+            ).diagnose()
 
         phase = self._symptom.phase
         try:

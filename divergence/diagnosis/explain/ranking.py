@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from divergence.diagnosis.align.by_value import as_its_partner, run_with
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
+from divergence.diagnosis.checks.two_models.tensor_pairs import TensorPair
 from divergence.errors import DivergenceError
 from divergence.numerics.formats import format_of
 from divergence.sides.base import Pass
@@ -20,20 +20,20 @@ MOST_MEASURED, MOST_FAULTS_MEASURED = 128, 8
 def ranking(
     first: Pass,
     guided: Recording | None,
-    cuts: list[Cut],
+    tensor_pairs: list[TensorPair],
     are_checkpoints: bool,
     store: Store,
     progress: Callable[[str], None],
 ) -> list[Ranked]:
     """The first model runs with one layer's results taken from the second's `guided` pass."""
-    layers: dict[str, list[Cut]] = {}
-    for cut in cuts:
-        if cut.has_own_error:
-            layers.setdefault(cut.call.layer, []).append(cut)
-    own = {layer: max(cut.error.rel for cut in found) for layer, found in layers.items()}
+    layers: dict[str, list[TensorPair]] = {}
+    for tensor_pair in tensor_pairs:
+        if tensor_pair.has_own_error:
+            layers.setdefault(tensor_pair.call.layer, []).append(tensor_pair)
+    own = {layer: max(tensor_pair.error.rel for tensor_pair in found) for layer, found in layers.items()}
     effects: dict[str, float | None] = dict.fromkeys(layers)
     if len(layers) > 1 and guided and first.runner:
-        is_meant = are_checkpoints or any(cut.is_quantised for cut in cuts)
+        is_meant = are_checkpoints or any(tensor_pair.is_quantised for tensor_pair in tensor_pairs)
         worst = sorted(layers, key=lambda name: -own[name])[
             : MOST_MEASURED if is_meant else MOST_FAULTS_MEASURED
         ]
@@ -48,14 +48,14 @@ def ranking(
     )
 
 
-def _effect(done: Pass, cuts: list[Cut], store: Store) -> float | None:
+def _effect(done: Pass, tensor_pairs: list[TensorPair], store: Store) -> float | None:
     """The largest relative error among the floating outputs."""
     leader = done.recording
     given = {
-        leader.entries[cut.place].slot: as_its_partner(
-            cut.entry, leader.entries[cut.place], cut.entry.tensor, store
+        leader.entries[tensor_pair.place].slot: as_its_partner(
+            tensor_pair.entry, leader.entries[tensor_pair.place], tensor_pair.entry.tensor, store
         )
-        for cut in cuts
+        for tensor_pair in tensor_pairs
     }
     outputs = {entry.slot: entry.tensor for entry in leader.outputs() if format_of(entry.tensor.dtype)}
     try:

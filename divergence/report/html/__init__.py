@@ -10,7 +10,7 @@ from divergence.report import headline, overview, privacy, sides, tokens, wordin
 from divergence.report.html import charts, sections
 from divergence.report.html.markup import Markup, join, tag
 from divergence.report.text import count, elide, tail
-from divergence.report.wording import Account, Fact
+from divergence.report.wording import Fact, FindingText
 from divergence.trace.result import Result
 
 _SIGNS = {"good": "\u2713", "warning": "!", "bad": "\u2715", "neutral": "\u25cf"}
@@ -87,7 +87,7 @@ def _header(result: Result, verdict: headline.Verdict) -> Markup:
     )
 
 
-def _answer(result: Result, told: list[Account]) -> Markup:
+def _answer(result: Result, told: list[FindingText]) -> Markup:
     """Where, why and how large, beside what to do."""
     lead = told[0]
     why = [fact for fact in overview.answer(result, lead) if fact.label not in _BELOW_THE_ANSWER]

@@ -32,7 +32,7 @@ def numbered(numbers: Sequence[int]) -> dict[int, str]:
 
 
 @dataclass(frozen=True)
-class Scale:
+class AxisScale:
     """Logarithmic unless `linear`. Zero, and inf or NaN, get lanes of their own if they occur."""
 
     ticks: dict[float, str]
@@ -41,7 +41,7 @@ class Scale:
     nonfinite: bool
 
     @classmethod
-    def of(cls, values: Iterable[float | None], linear: bool = False) -> Scale:
+    def of(cls, values: Iterable[float | None], linear: bool = False) -> AxisScale:
         known = [value for value in values if value is not None]
         finite = [value for value in known if math.isfinite(value)]
         linear = linear and all(abs(value) < 1e30 for value in finite)
@@ -60,7 +60,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Panel:
-    scale: Scale
+    scale: AxisScale
     length: int  # how many positions lie side by side
     height: int = 230
     top: int = 12  # room for labels above the highest mark
@@ -104,7 +104,9 @@ class Panel:
 
     def draw(self, title: str, ticks: dict[int, str], *marks: Markup) -> Markup:
         scale = self.scale
-        lanes = [(self.y(0), "0")] * scale.zero + [(self.y(math.inf), "inf/NaN")] * scale.nonfinite
+        lanes = [(self.y(0), "0")] if scale.zero else []
+        if scale.nonfinite:
+            lanes.append((self.y(math.inf), "inf/NaN"))
         levels = [(self._level(place), label) for place, label in scale.ticks.items()]
         frame = [tag("rect", y=y - 8, width="100%", height=16, class_="lane") for y, _ in lanes]
         frame += [tag("line", x2="100%", y1=y, y2=y, class_="grid") for y, _ in levels]

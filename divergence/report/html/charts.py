@@ -8,10 +8,10 @@ from itertools import zip_longest
 
 from divergence.numerics.limits import Limit
 from divergence.report import advice, overview, sides, wording
-from divergence.report.html.axes import Panel, Scale, numbered, pooled
+from divergence.report.html.axes import AxisScale, Panel, numbered, pooled
 from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
 from divergence.report.text import count, elide, number, severity, tail
-from divergence.report.wording import Account
+from divergence.report.wording import FindingText
 from divergence.trace.result import Curves, Finding, Result, Row
 
 _LABELLED = 3  # findings named in the chart
@@ -37,11 +37,11 @@ def _figure(panels: Sequence[Markup], legend: dict[str, str], caption: str, id_:
     )  # fmt: skip
 
 
-def error_by_layer(result: Result, told: Sequence[Account]) -> Markup:
+def error_by_layer(result: Result, told: Sequence[FindingText]) -> Markup:
     """`told` has the findings to point out, the most important first."""
     # `repeat` and a user's tolerance do not go by the rounding limit.
     limited = result.header.command != "repeat" and not result.tolerance
-    scale = Scale.of(v for r in result.rows for v in (r.built_up, r.own, r.limit if limited else None))
+    scale = AxisScale.of(v for r in result.rows for v in (r.built_up, r.own, r.limit if limited else None))
     panels, told = [], told[:_LABELLED]
     for phase in ("forward", "backward"):
         places = [n for n, one in enumerate(result.rows) if one.phase == phase]
@@ -83,7 +83,9 @@ def _error(call: Row) -> float:
     return call.own
 
 
-def _pass(result: Result, places: list[int], told: Sequence[Account], panel: Panel, limited: bool) -> Markup:
+def _pass(
+    result: Result, places: list[int], told: Sequence[FindingText], panel: Panel, limited: bool
+) -> Markup:
     """`places` are the pass's positions in `result.rows`."""
     rows, quiet = [result.rows[n] for n in places], _only_expected(result)
     named = {places.index(at): one for one in told if (at := overview.row_of(result, one)) in places}
@@ -113,7 +115,7 @@ def _pass(result: Result, places: list[int], told: Sequence[Account], panel: Pan
     return panel.draw(title, numbered([place + 1 for place in places]), *marks)
 
 
-def _callout(result: Result, told: Account, panel: Panel, x: float, y: float, height: float) -> Markup:
+def _callout(result: Result, told: FindingText, panel: Panel, x: float, y: float, height: float) -> Markup:
     expected = _expected_as(result, told.finding)
     what = expected or told.finding.cause
     name = tag("tspan", f"{tail(told.name, 40)}: ", class_="wide")
@@ -145,7 +147,7 @@ def training(result: Result) -> Markup:
         # Losses may be negative, and seldom span the decades that a logarithmic scale needs.
         finite = [v for v in [*first, *second] if v is not None and math.isfinite(v)] or [0.0]
         linear = title == "Loss" and not 0 < 100 * min(finite) < max(finite)
-        panel = Panel(Scale.of([*first, *second], linear), len(steps), 190)
+        panel = Panel(AxisScale.of([*first, *second], linear), len(steps), 190)
         marks = [panel.line(second, "second" if title == "Loss" else "limit"), panel.line(first, "built")]
         for span in pooled(len(first)):
             if known := {n: value for n in span if (value := first[n]) is not None}:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from divergence.numerics.pattern import Pattern
 from divergence.numerics.ulp import Ulp
-from divergence.report.html.axes import Panel, Scale
+from divergence.report.html.axes import AxisScale, Panel
 from divergence.report.html.markup import Markup, tag
 from divergence.report.text import count, number, severity, whole
 
@@ -26,7 +26,7 @@ def histogram(ulp: Ulp) -> Markup:
     counts = [min(max(n, 0), 10**18) for n in ulp.histogram[:_OCTAVES]]
     if not any(counts):
         return Markup()
-    panel = Panel(Scale.of([1, *filter(None, counts)]), max(len(counts), 8), 190)
+    panel = Panel(AxisScale.of([1, *filter(None, counts)]), max(len(counts), 8), 190)
     marks, ticks = [], {}
     for bin_, n in enumerate(counts):
         if n:

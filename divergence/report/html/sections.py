@@ -10,7 +10,7 @@ from divergence.report import advice, catalogue, headline, overview, sides, word
 from divergence.report.html import evidence
 from divergence.report.html.markup import Markup, fold, join, left_out, row, table, tag
 from divergence.report.text import count, cut, elide, number, severity, tail, whole
-from divergence.report.wording import Account, Fact
+from divergence.report.wording import Fact, FindingText
 from divergence.trace.result import Finding, Partners, Result, Row
 
 DETAILED = 12  # findings with all their evidence
@@ -46,7 +46,7 @@ def code(lines: Sequence[str]) -> Markup:
     return tag("div", tag("pre", "\n".join(lines)), button, class_="code") if lines else Markup()
 
 
-def remedy(told: Account) -> Markup:
+def remedy(told: FindingText) -> Markup:
     more = tag("p", prose(told.remedy.advice), class_="muted") if told.remedy.advice else ""
     return join([tag("p", prose(told.remedy.text)), code(told.remedy.lines), more])
 
@@ -68,7 +68,7 @@ def ranking(result: Result, most: int) -> Markup:
     return table(heading, rows) if rows else Markup()
 
 
-def findings(result: Result, told: Sequence[Account], kept: Container[int]) -> Markup:
+def findings(result: Result, told: Sequence[FindingText], kept: Container[int]) -> Markup:
     """`kept` has the positions in `result.rows` that the table of layers shows."""
     rest = headline.ranked(result)[len(told) :]
     rows = [
@@ -97,7 +97,7 @@ def _folded_layers(result: Result, names: Sequence[str], kept: Container[int]) -
     )
 
 
-def _finding(result: Result, told: Account, kept: Container[int], unfolded: bool) -> Markup:
+def _finding(result: Result, told: FindingText, kept: Container[int], unfolded: bool) -> Markup:
     finding, items = told.finding, []
     for fact in told.facts:
         if fact.label == "Layers":
@@ -130,7 +130,7 @@ def _basis(finding: Finding) -> str:
     return "added error, " + ("against float64" if finding.against_float64 else "on the same inputs")
 
 
-def _experiments(result: Result, told: Account) -> Markup:
+def _experiments(result: Result, told: FindingText) -> Markup:
     tried = advice.experiments(result, told.finding)
     rows = [
         row(
@@ -144,7 +144,7 @@ def _experiments(result: Result, told: Account) -> Markup:
     return tag("div", tag("h4", "Experiments"), listing, hidden) if rows else Markup()
 
 
-def _worst(result: Result, told: Account) -> Markup:
+def _worst(result: Result, told: FindingText) -> Markup:
     worst = told.finding.pattern.worst[: wording.WORST_VALUES] if told.finding.pattern else ()
     rows = [row(tag("code", str(list(one.index[:12]))), *wording.values(one.values)) for one in worst]
     listing = table(["Index", *wording.value_names(result, told.finding)], rows)

@@ -9,7 +9,7 @@ from divergence.sides.keras.values import Tensors
 from divergence.terms import ADDED_LOSS
 
 
-class Place(NamedTuple):
+class LossPlace(NamedTuple):
     """Where Keras keeps a loss: in the list of the layer that added it."""
 
     layer: Layer
@@ -25,19 +25,19 @@ class AddedLosses:
         # Each back end loops in its own way, and on some a loss cannot leave the loop.
         self._in_loops = api.looped_parts(layer)
 
-    def _all_places(self) -> list[Place]:
+    def _all_places(self) -> list[LossPlace]:
         return [
-            Place(member, position)
+            LossPlace(member, position)
             for member, count in self._counts_before
             for position in range(count, len(self._api.added_losses(member)))
             if self._api.backend.is_tensor(self._api.added_losses(member)[position])
         ]
 
-    def _is_readable(self, place: Place) -> bool:
+    def _is_readable(self, place: LossPlace) -> bool:
         tensor = self._api.added_losses(place.layer)[place.position]
         return id(place.layer) not in self._in_loops and self._api.backend.is_concrete(tensor)
 
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, LossPlace]:
         """Those that have been added since, by their paths among the call's outputs."""
         readable = filter(self._is_readable, self._all_places())
         return {f"{ADDED_LOSS}{number}": place for number, place in enumerate(readable)}

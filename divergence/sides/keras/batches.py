@@ -13,7 +13,7 @@ from divergence.errors import DivergenceError
 from divergence.numerics import seeded
 from divergence.numerics.formats import DTYPES, Array, format_of
 from divergence.sides.keras import values
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.loading import code
 from divergence.sides.loading.data import as_numpy
 from divergence.sides.loading.formats import listed
@@ -24,12 +24,12 @@ _LABELS = ("y", "label", "labels", "target", "targets")
 _MOST_BATCHES = 1000
 
 
-def declared_inputs(structure: Structure) -> list[Any]:
+def declared_inputs(structure: KerasStructure) -> list[Any]:
     inputs = structure.api.input_structure(structure.model)
     return [] if inputs is None else structure.api.flatten(inputs)
 
 
-def packed(structure: Structure, parts: Mapping[str, Any]) -> Any:
+def packed(structure: KerasStructure, parts: Mapping[str, Any]) -> Any:
     """The model's one argument, from its parts by path."""
     if not (declared := declared_inputs(structure)):
         return nested(parts)
@@ -98,10 +98,10 @@ def as_entry(role: Role, path: str, array: np.ndarray, name: str) -> tuple[Slot,
     return Slot("", 0, role, path), Array.of(array)
 
 
-class Fitter:
+class KerasBatchFitter:
     """Reads what the user gave as a batch for the model. `notes` gets every conversion."""
 
-    def __init__(self, structure: Structure, notes: list[str], name: str = "The batch") -> None:
+    def __init__(self, structure: KerasStructure, notes: list[str], name: str = "The batch") -> None:
         self._structure, self._notes, self._name = structure, notes, name
         self._declared = declared_inputs(structure)
 
@@ -212,7 +212,7 @@ def describe(batch: Batch, origin: str) -> str:
     return f"{listed(parts, 4)}, {origin}"
 
 
-def seeded_inputs(structure: Structure, shape: tuple[int, ...] | None) -> Any:
+def seeded_inputs(structure: KerasStructure, shape: tuple[int, ...] | None) -> Any:
     """For the inputs that the model declares, or for the shape that it was built with."""
     built = structure.api.built_shape(structure.model)
     declared = [(given, tuple(given.shape), values.dtype_name(given)) for given in declared_inputs(structure)]
@@ -240,7 +240,7 @@ def seeded_inputs(structure: Structure, shape: tuple[int, ...] | None) -> Any:
     return inputs if len(inputs) > 1 else inputs[0]
 
 
-def _readers(structure: Structure, given: Any) -> list[Any]:
+def _readers(structure: KerasStructure, given: Any) -> list[Any]:
     """The layers that an input goes to, with their parts."""
     first = list(structure.layers.values())[1:2] if given is None else structure.api.readers(given)
     layers = [layer for layer in first if isinstance(layer, structure.api.keras.layers.Layer)]

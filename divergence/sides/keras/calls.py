@@ -11,7 +11,7 @@ from typing import Any
 
 from divergence.sides.keras import values
 from divergence.sides.keras.keras3 import Layer
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.keras.values import Tensors
 from divergence.sides.patching import patched
 
@@ -21,7 +21,7 @@ Around = Callable[[str, Callable[[Arguments], Any], Arguments], Any]
 
 
 @dataclass
-class Plan:
+class KerasCallPlan:
     """What it takes to make one call again, less the values of its tensors."""
 
     layer: str
@@ -31,7 +31,7 @@ class Plan:
     layers: Collection[str]  # those that were
     result: Any = None
     loss_holders: dict[str, Layer] = field(default_factory=dict)  # who added each of its losses, by path
-    children: list[Plan] = field(default_factory=list)
+    children: list[KerasCallPlan] = field(default_factory=list)
 
 
 def unpacked(arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -41,7 +41,7 @@ def unpacked(arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 @contextmanager
 def intercepted(
-    structure: Structure, layers: Collection[str], around: Around
+    structure: KerasStructure, layers: Collection[str], around: Around
 ) -> Iterator[Callable[[Layer, Arguments], Any]]:
     """Route this thread's calls of these layers through `around`. Gives a function that calls past it."""
     kind, thread = structure.api.keras.layers.Layer, threading.get_ident()
@@ -62,13 +62,15 @@ def intercepted(
         yield run
 
 
-def can_compile(structure: Structure, name: str, tensors: Tensors) -> bool:
+def can_compile(structure: KerasStructure, name: str, tensors: Tensors) -> bool:
     members = structure.api.family(structure.layers[name])
     has_text = any(path.endswith(values.TEXT) for path in tensors)
     return not has_text and all(getattr(member, "supports_jit", True) for member in members)
 
 
-def run_compiled(structure: Structure, name: str, run: Callable[[Tensors], Any], tensors: Tensors) -> Any:
+def run_compiled(
+    structure: KerasStructure, name: str, run: Callable[[Tensors], Any], tensors: Tensors
+) -> Any:
     """`run(tensors)` through XLA. Masks, written variables and added losses come out as results."""
     api, family = structure.api, structure.family(name)
     cells = [cell for slot, cell in structure.cells.items() if slot.layer in family]

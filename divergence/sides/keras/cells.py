@@ -13,7 +13,7 @@ _DEPTH = 3
 
 
 @dataclass(eq=False)
-class Cell:
+class WeightCell:
     """One variable, and the places that hold its value."""
 
     name: str
@@ -34,7 +34,7 @@ class Cell:
             held[name] = _with(held[name], keys, value)
 
 
-class GeneratorCell(Cell):
+class GeneratorCell(WeightCell):
     """One of torch's global generators. Its value is its state."""
 
     def get(self) -> Any:

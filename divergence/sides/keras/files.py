@@ -17,7 +17,7 @@ from divergence import cleanup
 from divergence.errors import DivergenceError, summary
 from divergence.sides.keras import backend_choice, keras2, keras2_safety
 from divergence.sides.loading import code
-from divergence.sides.loading.formats import Format, identify, needs_extra, needs_trust, reading
+from divergence.sides.loading.formats import FileFormat, identify, needs_extra, needs_trust, reading
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.private_values import folder_in_words
 from divergence.spec import SideSpec, Source
@@ -34,20 +34,20 @@ def holds_only_weights(source: Source) -> bool:
     return (
         path.is_file()
         and not code.CodeReference.parse(source.model)
-        and identify(path) is Format.KERAS_WEIGHTS
+        and identify(path) is FileFormat.KERAS_WEIGHTS
     )
 
 
 def read(source: Source, side: SideSpec, notes: list[str]) -> code.Built:
     """Of a file that holds only weights, it gives the model that they are for."""
     path, arguments = Path(source.model).expanduser(), code.parse_arguments(source.arguments)
-    kind = Format.SAVED_MODEL if path.is_dir() else identify(path)
+    kind = FileFormat.SAVED_MODEL if path.is_dir() else identify(path)
     reference = code.CodeReference.of(source.code) if source.code else None
-    if kind is Format.KERAS_WEIGHTS:
+    if kind is FileFormat.KERAS_WEIGHTS:
         return _for_weights(path, reference, arguments)
     if arguments:
         raise DivergenceError(f"{path} holds a whole model, so there is no constructor to call. Drop --arg.")
-    if kind is Format.SAVED_MODEL:
+    if kind is FileFormat.SAVED_MODEL:
         model = _saved_model(path, reference, source.trust, side)
         return code.Built(model, None, f"{folder_in_words(path.resolve().name)} (Keras 2 SavedModel)")
     version, config = _description(path, kind)
@@ -59,10 +59,10 @@ def read(source: Source, side: SideSpec, notes: list[str]) -> code.Built:
     return code.Built(model, None, f"{path.name} (Keras)")
 
 
-def _description(path: Path, kind: Format) -> tuple[str, Any]:
+def _description(path: Path, kind: FileFormat) -> tuple[str, Any]:
     """The version of Keras that saved a file, and the model's configuration."""
     with reading(path, kind.value):
-        if kind is Format.KERAS:
+        if kind is FileFormat.KERAS:
             with zipfile.ZipFile(path) as archive:
                 version = json.loads(archive.read("metadata.json")).get("keras_version", "3")
                 return str(version), json.loads(archive.read("config.json"))
@@ -114,7 +114,7 @@ def _custom_objects(reference: code.CodeReference | None, trust: bool) -> dict[s
 
 
 @contextmanager
-def _loading(path: Path, kind: Format, package: str) -> Iterator[None]:
+def _loading(path: Path, kind: FileFormat, package: str) -> Iterator[None]:
     with reading(path, kind.value), keras2.of_package(package).backend.applied(SideSpec()):
         try:
             yield
@@ -131,21 +131,21 @@ def _loading(path: Path, kind: Format, package: str) -> Iterator[None]:
 
 
 def _with_keras_3(
-    path: Path, kind: Format, reference: code.CodeReference | None, trust: bool, side: SideSpec
+    path: Path, kind: FileFormat, reference: code.CodeReference | None, trust: bool, side: SideSpec
 ) -> Any:
     keras = _imported("keras", path, side.get("backend") or "keras")
     from keras.src.legacy.saving.legacy_h5_format import load_model_from_hdf5
 
     own = _custom_objects(reference, trust)
     with _loading(path, kind, keras.__name__):  # not by keras.saving.load_model, which goes by the suffix
-        if kind is Format.KERAS_H5:
+        if kind is FileFormat.KERAS_H5:
             return load_model_from_hdf5(str(path), own, False, safe_mode=not trust)
         with path.open("rb") as file:
             return keras.src.saving.saving_lib.load_model(file, own, False, not trust)
 
 
 def _with_keras_2(
-    path: Path, kind: Format, config: Any, reference: code.CodeReference | None, trust: bool
+    path: Path, kind: FileFormat, config: Any, reference: code.CodeReference | None, trust: bool
 ) -> Any:
     keras = _imported("tf_keras", path, "keras2")
     own = _custom_objects(reference, trust)
@@ -153,7 +153,7 @@ def _with_keras_2(
         keras2_safety.check(path, config, keras, own)
     with _loading(path, kind, keras.__name__), cleanup.temporary_folder() as folder:
         # A copy, because it goes by the suffix and opens an archive for writing.
-        named = shutil.copyfile(path, Path(folder, "model.keras" if kind is Format.KERAS else "model.h5"))
+        named = shutil.copyfile(path, Path(folder, "model.keras" if kind is FileFormat.KERAS else "model.h5"))
         return keras.models.load_model(str(named), own, compile=False, safe_mode=not trust)
 
 
@@ -169,7 +169,7 @@ def _saved_model(path: Path, reference: code.CodeReference | None, trust: bool, 
         raise needs_trust(path, "is a SavedModel, whose graphs can hold any op")
     keras = _imported("tf_keras", path, "keras2")
     own = _custom_objects(reference, trust)
-    with _loading(path, Format.SAVED_MODEL, keras.__name__):
+    with _loading(path, FileFormat.SAVED_MODEL, keras.__name__):
         model = keras.models.load_model(str(path), own, compile=False)
     for layer in keras2.of_model(model).family(model):
         if any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__):

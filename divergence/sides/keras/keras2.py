@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from divergence.sides.keras.backends import Tensor
-from divergence.sides.keras.cells import Cell, plain_name
+from divergence.sides.keras.cells import WeightCell, plain_name
 from divergence.sides.keras.keras3 import Keras3, Layer, attributes
 from divergence.sides.patching import patched
 
@@ -58,7 +58,7 @@ class Keras2(Keras3):
             member for member in super().family(layer) if not isinstance(member, self.keras.metrics.Metric)
         ]
 
-    def cells(self, layer: Layer) -> Iterator[Cell]:
+    def cells(self, layer: Layer) -> Iterator[WeightCell]:
         held, weights = self._tensorflow_variables(layer), set(map(id, layer._trainable_weights))
         states = self.flatten(vars(layer).get("_states"))
         every = (*layer._trainable_weights, *layer._non_trainable_weights, *states)
@@ -67,9 +67,9 @@ class Keras2(Keras3):
                 continue  # it counts steps
             places = held[key][1] if key in held else [({"variable": variable}, ("variable",))]
             trainable = key in weights and variable.trainable and not variable.dtype.is_integer
-            yield Cell(plain_name(variable.name), variable, places, trainable)
+            yield WeightCell(plain_name(variable.name), variable, places, trainable)
 
-    def bystanders(self, model: Layer) -> Iterator[Cell]:
+    def bystanders(self, model: Layer) -> Iterator[WeightCell]:
         for metric in getattr(model, "metrics", ()):
             yield from self.cells(metric)
 
@@ -85,7 +85,7 @@ class Keras2(Keras3):
     def without_unused_draws(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def holding(self, cell: Cell, tensor: Tensor, layer: Layer) -> Any:
+    def holding(self, cell: WeightCell, tensor: Tensor, layer: Layer) -> Any:
         if hasattr(cell.variable, "_should_cast"):  # a weight of a layer in mixed precision
             return self.cast(tensor, layer.compute_dtype)
         if not cell.trainable:
@@ -103,7 +103,7 @@ class Keras2(Keras3):
         return tensor
 
     @contextmanager
-    def variables_as_tensors(self, cells: list[Cell], dtypes: dict[Cell, str]) -> Iterator[None]:
+    def variables_as_tensors(self, cells: list[WeightCell], dtypes: dict[WeightCell, str]) -> Iterator[None]:
         yield
 
     def set_policy(self, layer: Layer, name: str) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from divergence.numerics.formats import Array, format_of
 from divergence.sides.keras import backends
 from divergence.sides.keras.backends import Backend, Tensor
-from divergence.sides.keras.cells import Cell, GeneratorCell, Place, held_by, plain_name
+from divergence.sides.keras.cells import GeneratorCell, Place, WeightCell, held_by, plain_name
 from divergence.sides.patching import patched
 
 Layer = Any
@@ -28,8 +28,8 @@ def attributes(layer: Layer) -> dict[str, Any]:
     return layer.__dict__
 
 
-def _cell(name: str, variable: Any, trainable: bool = False, is_seed: bool = False) -> Cell:
-    return Cell(name, variable, [(vars(variable), ("_value",))], trainable, is_seed)
+def _cell(name: str, variable: Any, trainable: bool = False, is_seed: bool = False) -> WeightCell:
+    return WeightCell(name, variable, [(vars(variable), ("_value",))], trainable, is_seed)
 
 
 class Keras3:
@@ -50,7 +50,7 @@ class Keras3:
     def is_of_keras(self, layer: Layer) -> bool:
         return type(layer).__module__.partition(".")[0] == self.keras.__name__
 
-    def cells(self, layer: Layer) -> Iterator[Cell]:
+    def cells(self, layer: Layer) -> Iterator[WeightCell]:
         """A layer's own variables, also those that Keras does not track, such as an RNN's states."""
         tracked = {id(v): v for v in (*layer._trainable_variables, *layer._non_trainable_variables)}
         seeds = {id(generator.state): generator.state for generator in layer._seed_generators}
@@ -61,7 +61,7 @@ class Keras3:
             )
         if self.backend.NAME == "tensorflow" and not self.is_of_keras(layer):
             for variable, places in self._tensorflow_variables(layer).values():
-                yield Cell(places[0][1][0], variable, places)
+                yield WeightCell(places[0][1][0], variable, places)
 
     def _tensorflow_variables(self, layer: Layer) -> dict[int, tuple[Any, list[Place]]]:
         found: dict[int, tuple[Any, list[Place]]] = {}
@@ -69,7 +69,7 @@ class Keras3:
             found.setdefault(id(variable), (variable, []))[1].append(place)
         return found
 
-    def bystanders(self, model: Layer) -> Iterator[Cell]:
+    def bystanders(self, model: Layer) -> Iterator[WeightCell]:
         """Variables that a pass may change though they are not the model's: metrics, and global seeds."""
         for variable in getattr(model, "metrics_variables", ()):
             yield _cell("metric", variable)
@@ -105,14 +105,14 @@ class Keras3:
 
         return patched(rnn, "call", self.backend.untraced(call_without_masks))
 
-    def holding(self, cell: Cell, tensor: Tensor, layer: Layer) -> Any:
+    def holding(self, cell: WeightCell, tensor: Tensor, layer: Layer) -> Any:
         """What to put in a cell of `layer` for these values."""
         if isinstance(cell.variable, self.keras.Variable):
             return tensor
         return sys.modules["tensorflow"].Variable(tensor, trainable=False)
 
     @contextmanager
-    def variables_as_tensors(self, cells: list[Cell], dtypes: dict[Cell, str]) -> Iterator[None]:
+    def variables_as_tensors(self, cells: list[WeightCell], dtypes: dict[WeightCell, str]) -> Iterator[None]:
         """Let variables hold plain tensors of these dtypes. To assign to one then replaces its tensor."""
         ours, kind = {id(cell.variable): cell for cell in cells}, self.keras.Variable
         assign, detached = kind._direct_assign, self.backend.detached

@@ -8,7 +8,7 @@ from divergence.errors import DivergenceError
 from divergence.sides import generators
 from divergence.sides.keras import batches, files, values
 from divergence.sides.keras.program import KerasProgram, reason
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.loading.code import Built
 from divergence.sides.loading.data import read_data
 from divergence.sides.taped.program import Batch
@@ -22,7 +22,7 @@ def load(source: Source | None, built: Built | None, need_batch: bool, side: Sid
         if built is None:
             assert source is not None
             built = files.read(source, side, notes)
-        structure = Structure(built.model)
+        structure = KerasStructure(built.model)
         batch, origin = _batch(structure, source, built, need_batch, notes)
         if (
             any(slot.path.endswith(values.TEXT) for slot in batch or {})
@@ -42,16 +42,16 @@ def load(source: Source | None, built: Built | None, need_batch: bool, side: Sid
 
 
 def _batch(
-    structure: Structure, source: Source | None, built: Built, need_batch: bool, notes: list[str]
+    structure: KerasStructure, source: Source | None, built: Built, need_batch: bool, notes: list[str]
 ) -> tuple[Batch | None, str]:
-    fitter = batches.Fitter(structure, notes)
+    fitter = batches.KerasBatchFitter(structure, notes)
     if source and source.image:
         raise DivergenceError(
             "--image needs a Hugging Face model's processor. Save the array, and use --input."
         )
     if source and source.input:
         value, name = read_data(source.input, source.trust)
-        return batches.Fitter(structure, notes, name).fit(value), f"from {name}"
+        return batches.KerasBatchFitter(structure, notes, name).fit(value), f"from {name}"
     if source and source.text:
         return fitter.fit(list(source.text)), "from --text"
     if source and source.shape:
@@ -63,7 +63,7 @@ def _batch(
     return None, ""
 
 
-def _built(structure: Structure, batch: Batch | None, is_ours: bool) -> Structure:
+def _built(structure: KerasStructure, batch: Batch | None, is_ours: bool) -> KerasStructure:
     """Layers make their weights on their first call, which must come before any side copies them."""
     if not is_ours and not structure.model.built:
         raise DivergenceError(
@@ -85,4 +85,4 @@ def _built(structure: Structure, batch: Batch | None, is_ours: bool) -> Structur
             f"Building the model on its batch failed: {reason(error)}\n"
             "Pass the right one with --input or --shape."
         ) from error
-    return Structure(structure.model)
+    return KerasStructure(structure.model)

@@ -13,9 +13,9 @@ from divergence.numerics.measure import same_bits
 from divergence.sides.keras import batches, calls, values
 from divergence.sides.keras.added_losses import AddedLosses
 from divergence.sides.keras.backends import Ends, Tensor
-from divergence.sides.keras.calls import Arguments, Plan
+from divergence.sides.keras.calls import Arguments, KerasCallPlan
 from divergence.sides.keras.draws import Draws
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.keras.values import Tensors
 from divergence.sides.taped.program import Ran, Run, Values, by_path
 from divergence.sides.taped.tape import Tape
@@ -28,11 +28,11 @@ _ROOT = CallKey("", 0)
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class Pass:
+class KerasPass:
     """`loss` is where the backward pass starts if the run has no upstream gradient."""
 
     def __init__(
-        self, structure: Structure, tape: Tape, run: Run, loss: Loss | None, seeds: Values | None
+        self, structure: KerasStructure, tape: Tape, run: Run, loss: Loss | None, seeds: Values | None
     ) -> None:
         self._structure, self._api, self._backend = structure, structure.api, structure.backend
         self._tape, self._run, self._loss, self._seeds = tape, run, loss, seeds
@@ -87,7 +87,11 @@ class Pass:
         for slot, tensor in self._weights.items():
             self._structure.install(slot, tensor)
         inputs = by_path(tensors, _ROOT, "batch")
-        arguments = {"0": batches.packed(self._structure, {path: values.Hole(path) for path in inputs})}
+        arguments = {
+            "0": batches.packed(
+                self._structure, {path: values.KerasTensorPlaceholder(path) for path in inputs}
+            )
+        }
         arguments["training"] = run.train
         added = AddedLosses(self._api, model)
         result = self._watched("", lambda given: self._call_layer(model, given), arguments, inputs, run.train)
@@ -143,7 +147,9 @@ class Pass:
     ) -> Any:
         structure, tape = self._structure, self._tape
         family = structure.family(name)
-        plan = Plan(name, skeleton, train, not (family - {name}) & set(self._run.layers), self._run.layers)
+        plan = KerasCallPlan(
+            name, skeleton, train, not (family - {name}) & set(self._run.layers), self._run.layers
+        )
         if tape.stack:
             self._ran.plans[tape.stack[-1]].children.append(plan)
         self._ran.plans.append(plan)
@@ -180,7 +186,7 @@ class Pass:
             layer = layer.rpartition(".")[0]
         return layer
 
-    def _compute(self, plan: Plan, run: Callable[[Arguments], Any], inputs: Tensors) -> Any:
+    def _compute(self, plan: KerasCallPlan, run: Callable[[Arguments], Any], inputs: Tensors) -> Any:
         def on(tensors: Tensors) -> Any:
             return run(values.join(self._api, plan.arguments, tensors))
 
@@ -222,7 +228,7 @@ class Pass:
             self._crossed[id(new)] = new, backend.version(new), place
         return crossed
 
-    def _cross_added_losses(self, plan: Plan, added: AddedLosses) -> None:
+    def _cross_added_losses(self, plan: KerasCallPlan, added: AddedLosses) -> None:
         tape, places = self._tape, added.places()
         if not self._run.with_added_losses:
             if places:

@@ -14,9 +14,9 @@ from divergence.sides import host
 from divergence.sides.failures import raise_if_ours
 from divergence.sides.keras import batches, training
 from divergence.sides.keras.keras2 import Keras2
-from divergence.sides.keras.passes import Loss, Pass
-from divergence.sides.keras.replay import Replay
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.passes import KerasPass, Loss
+from divergence.sides.keras.replay import KerasReplay
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.loading.data import as_numpy, read_data
 from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Ran, Rerun, Run, Values
@@ -31,7 +31,9 @@ _SETTINGS = ("backend", "dtype", "autocast", "hashseed", "python")
 class KerasProgram:
     """A script's call brings its own `loss`, and the `seeds` that its generators had."""
 
-    def __init__(self, structure: Structure, name: str, weights: Values, batch: Batch | None = None) -> None:
+    def __init__(
+        self, structure: KerasStructure, name: str, weights: Values, batch: Batch | None = None
+    ) -> None:
         self._structure, self._api, self._backend, self._batch = (
             structure,
             structure.api,
@@ -66,7 +68,7 @@ class KerasProgram:
                 "Build it with Keras 3 and do not set KERAS_BACKEND there, or name a saved .keras file."
             )
         known = [name for name in (*_SETTINGS, *backend.SETTINGS) if not (is_keras_2 and name == "autocast")]
-        host.refuse_other_settings(side, known, f"Keras{' 2' * is_keras_2} on {backend.NAME}")
+        host.refuse_other_settings(side, known, f"{'Keras 2' if is_keras_2 else 'Keras'} on {backend.NAME}")
         if side.get("tf32") == "emulate" or side.get("compile") not in (None, "on", "off"):
             raise DivergenceError(
                 f"A Keras model cannot run on {side}. Give tf32= and compile= as on or off."
@@ -101,7 +103,9 @@ class KerasProgram:
             return [{slot: array for slot, array in found[0].items() if slot.role == "batch"}]
         if training.batches:
             value, name = read_data(training.batches)
-            found = batches.Fitter(self._structure, self.notes, f"The batches of {name}").sequence(value)
+            found = batches.KerasBatchFitter(self._structure, self.notes, f"The batches of {name}").sequence(
+                value
+            )
             self.batch_description = batches.describe(found[0], f"the first of {len(found)} from {name}")
         if training.targets:
             value, name = read_data(training.targets)
@@ -117,7 +121,7 @@ class KerasProgram:
         if not run.batch:
             raise DivergenceError("The trace does not hold its batch. Pass the same one with --input.")
         loss = training.make_loss(self._api, run.training) if run.training else self.loss
-        one = Pass(self._structure, tape, run, loss, self.seeds)
+        one = KerasPass(self._structure, tape, run, loss, self.seeds)
         try:
             with _quietly():
                 return one.execute()
@@ -161,7 +165,7 @@ class KerasProgram:
     def replay(self, plan: Any, rerun: Rerun) -> tuple[Values, Values]:
         try:
             with _quietly():
-                return Replay(self._structure, plan, rerun, self.seeds).execute()
+                return KerasReplay(self._structure, plan, rerun, self.seeds).execute()
         except Exception as error:
             raise_if_ours(error)
             raise ReplayError(reason(error)) from error
@@ -174,16 +178,13 @@ class KerasProgram:
 
     def switches(self, side: SideSpec, call: Call) -> Switches:
         with self._backend.applied(side):
-            found = [("compile", "off")] * (side.get("compile") == "on") + list(self._backend.switches(side))
+            found = [*_uncompiled(side), *self._backend.switches(side)]
         wider = wider_than(coarsest([call.dtype, call.inner]))
         return (*found, ("dtype", wider)) if wider else tuple(found)
 
     def steadying_switches(self, side: SideSpec) -> Switches:
         with self._backend.applied(side):
-            return (
-                *self._backend.steadying_switches(side),
-                *[("compile", "off")] * (side.get("compile") == "on"),
-            )
+            return (*self._backend.steadying_switches(side), *_uncompiled(side))
 
     def optimizer(self, side: SideSpec, wanted: Training) -> training.KerasOptimizer:
         return training.KerasOptimizer(self._api, side, wanted)
@@ -209,3 +210,7 @@ def reason(error: BaseException) -> str:
         or re.search(r"([^\n]{1,300})", text.strip())
     )
     return f"{type(error).__name__}: {inner[1]}" if inner else summary(error)
+
+
+def _uncompiled(side: SideSpec) -> Switches:
+    return (("compile", "off"),) if side.get("compile") == "on" else ()

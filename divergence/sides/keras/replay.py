@@ -10,17 +10,19 @@ from divergence.numerics.formats import DTYPES, Array
 from divergence.sides.keras import calls, values
 from divergence.sides.keras.added_losses import AddedLosses
 from divergence.sides.keras.backends import Ends, Tensor
-from divergence.sides.keras.calls import Arguments, Plan
+from divergence.sides.keras.calls import Arguments, KerasCallPlan
 from divergence.sides.keras.draws import Draws
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.keras.values import Tensors
 from divergence.sides.taped.program import Rerun, Values, by_path
 from divergence.terms import WRITTEN_BUFFER, CallKey, Role, Slot
 from divergence.trace.schema import state_name
 
 
-class Replay:
-    def __init__(self, structure: Structure, plan: Plan, rerun: Rerun, seeds: Values | None) -> None:
+class KerasReplay:
+    def __init__(
+        self, structure: KerasStructure, plan: KerasCallPlan, rerun: Rerun, seeds: Values | None
+    ) -> None:
         self._structure, self._api, self._backend = structure, structure.api, structure.backend
         self._plan, self._rerun, self._seeds = plan, rerun, seeds
         self._children = iter(zip(rerun.children, plan.children))

@@ -14,7 +14,7 @@ from divergence.numerics.formats import DTYPES, Array, coarsest, format_of
 from divergence.numerics.seeded import integers
 from divergence.sides import generators
 from divergence.sides.keras import keras2, values
-from divergence.sides.keras.cells import Cell, GeneratorCell, plain_name
+from divergence.sides.keras.cells import GeneratorCell, WeightCell, plain_name
 from divergence.sides.keras.keras3 import Layer, attributes
 from divergence.sides.layers import plain_arguments
 from divergence.sides.taped.program import Values
@@ -35,7 +35,7 @@ _NO_SAY_IN_THE_RESULT = (
 )
 
 
-class Structure:
+class KerasStructure:
     """A built-in layer may call its parts on one device and fuse them on another, so it counts as one."""
 
     def __init__(self, model: Layer) -> None:
@@ -44,10 +44,10 @@ class Structure:
         self.layers: dict[str, Layer] = {"": model}
         self._list_layers(model, "")
         self.names = {id(layer): name for name, layer in self.layers.items()}
-        self.cells: dict[Slot, Cell] = {}
-        self.seeds: dict[Slot, Cell] = {}  # the states of seed generators, which are no weights
+        self.cells: dict[Slot, WeightCell] = {}
+        self.seeds: dict[Slot, WeightCell] = {}  # the states of seed generators, which are no weights
         self.trainable: set[Slot] = set()
-        self._holders: dict[Cell, Layer] = {}
+        self._holders: dict[WeightCell, Layer] = {}
         self._vocabularies: dict[Slot, Layer] = {}
         for name, layer in self.layers.items():
             self._list_cells(name, layer, "")
@@ -109,10 +109,10 @@ class Structure:
     def state_slots(self) -> list[Slot]:
         return [*self.cells, *self._vocabularies]
 
-    def read(self, cell: Cell) -> Array:
+    def read(self, cell: WeightCell) -> Array:
         return self.backend.to_array(cell.get())
 
-    def read_weights(self, read: Callable[[Cell], Array] | None = None) -> Values:
+    def read_weights(self, read: Callable[[WeightCell], Array] | None = None) -> Values:
         """With each vocabulary as text: a model is as wrong with another one as with other weights."""
         weights = {slot: (read or self.read)(cell) for slot, cell in self.cells.items()}
         for slot, layer in self._vocabularies.items():
@@ -121,10 +121,10 @@ class Structure:
             )
         return weights
 
-    def read_seeds(self, read: Callable[[Cell], Array] | None = None) -> Values:
+    def read_seeds(self, read: Callable[[WeightCell], Array] | None = None) -> Values:
         return {slot: (read or self.read)(cell) for slot, cell in self.seed_cells().items()}
 
-    def seed_cells(self) -> dict[Slot, Cell]:
+    def seed_cells(self) -> dict[Slot, WeightCell]:
         others = {Slot("", 0, "state", c.name): c for c in self.api.bystanders(self.model) if c.is_seed}
         return {**self.seeds, **others}
 

@@ -19,7 +19,7 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Hole:
+class KerasTensorPlaceholder:
     """Stands where a tensor was."""
 
     path: str
@@ -57,14 +57,14 @@ def split(api: Keras3, value: Any) -> tuple[Any, Tensors, list[tuple[str, Any]]]
         tensors[path] = part
         if api.backend.is_tensor(mask := api.mask_of(part)):
             tensors[MASK_OF + path] = mask
-        return Hole(path)
+        return KerasTensorPlaceholder(path)
 
     return mapped(value, cut), tensors, others
 
 
 def join(api: Keras3, skeleton: Any, tensors: Tensors) -> Any:
     def fill(_: str, part: Any) -> Any:
-        if not isinstance(part, Hole):
+        if not isinstance(part, KerasTensorPlaceholder):
             return part
         if (mask := tensors.get(MASK_OF + part.path)) is not None:
             api.set_mask(tensors[part.path], mask)

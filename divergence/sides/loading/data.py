@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from divergence.sides.loading import code
-from divergence.sides.loading.formats import Format, identify
+from divergence.sides.loading.formats import FileFormat, identify
 from divergence.sides.loading.numpy_files import read_numpy
 
 
@@ -17,7 +17,7 @@ def read_data(text: str, trust: bool = False) -> tuple[Any, str]:
     if reference := code.CodeReference.parse(text):
         return code.evaluate(reference), reference.short
     path = Path(text).expanduser()
-    if identify(path) in (Format.NPY, Format.NPZ):
+    if identify(path) in (FileFormat.NPY, FileFormat.NPZ):
         return read_numpy(path), path.name
     from divergence.sides.torch.loaders import read_value
 

@@ -24,7 +24,7 @@ USE_A_DUMP = (
 _FILE = r".*\.(pt2?|pth|bin|ckpt|safetensors|h5|hdf5|keras|np[yz]|pkl|onnx|tar|gz|zip|jit|ts|json|gguf|xml)"
 
 
-class Format(enum.Enum):
+class FileFormat(enum.Enum):
     TORCH = "a torch.save file"
     LEGACY = "a legacy torch.save file"
     PICKLE = "a plain pickle"
@@ -56,7 +56,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
         ) from error
 
 
-def identify(path: Path) -> Format:
+def identify(path: Path) -> FileFormat:
     if path.is_dir():
         raise DivergenceError(f"{path} is a folder. Name a file in it.")
     if not path.exists():
@@ -72,14 +72,14 @@ def identify(path: Path) -> Format:
     if head.startswith(b"\x89HDF\r\n\x1a\n"):
         return _hdf5(path)
     if head.startswith(b"\x93NUMPY"):
-        return Format.NPY
+        return FileFormat.NPY
     if head[4:9] == b"\0\0\0\0{":  # before pickles: a header's length can start as they do
-        return Format.SAFETENSORS
+        return FileFormat.SAFETENSORS
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return Format.LEGACY if _LEGACY_MAGIC in head[:32] else Format.PICKLE
+        return FileFormat.LEGACY if _LEGACY_MAGIC in head[:32] else FileFormat.PICKLE
     # Its first field is the version of its format, and the next one of a few others. A SavedModel's is 1.
     if re.match(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head):
-        return Format.ONNX
+        return FileFormat.ONNX
     raise DivergenceError(f"{path} {_stranger(head)}")
 
 
@@ -91,9 +91,9 @@ def framework_of_file(path: Path) -> Framework:
             else "torch"
         )
     kind = identify(path) if path.exists() else None
-    if kind in (Format.KERAS, Format.KERAS_H5, Format.KERAS_WEIGHTS):
+    if kind in (FileFormat.KERAS, FileFormat.KERAS_H5, FileFormat.KERAS_WEIGHTS):
         return "keras"
-    return "onnx" if kind is Format.ONNX else "torch"
+    return "onnx" if kind is FileFormat.ONNX else "torch"
 
 
 def _stranger(head: bytes) -> str:
@@ -119,7 +119,7 @@ def _stranger(head: bytes) -> str:
     )
 
 
-def _archive(path: Path) -> Format:
+def _archive(path: Path) -> FileFormat:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -129,19 +129,19 @@ def _archive(path: Path) -> Format:
         ) from None
     inside = {name.partition("/")[2] for name in names}  # torch puts everything in one folder
     if "archive_format" in inside or "serialized_exported_program.json" in names:
-        return Format.EXPORTED
+        return FileFormat.EXPORTED
     if "data.pkl" in inside:
-        return Format.TORCHSCRIPT if "constants.pkl" in inside else Format.TORCH
+        return FileFormat.TORCHSCRIPT if "constants.pkl" in inside else FileFormat.TORCH
     if {"config.json", "metadata.json"} <= set(names):
-        return Format.KERAS
+        return FileFormat.KERAS
     if all(name.endswith(".npy") for name in names):
-        return Format.NPZ
+        return FileFormat.NPZ
     raise DivergenceError(
         f"{path} is a zip archive of other files ({', '.join(names[:3])}). Unpack it, and name one."
     )
 
 
-def _hdf5(path: Path) -> Format:
+def _hdf5(path: Path) -> FileFormat:
     import h5py
 
     with reading(path, "HDF5"), h5py.File(path, "r", locking=False) as file:
@@ -150,9 +150,9 @@ def _hdf5(path: Path) -> Format:
                 f"{path} is a trace or result. Use `divergence report {path}`, or pass it with --against."
             )
         if "model_config" in file.attrs:
-            return Format.KERAS_H5
+            return FileFormat.KERAS_H5
         if "layer_names" in file.attrs or "vars" in file:
-            return Format.KERAS_WEIGHTS
+            return FileFormat.KERAS_WEIGHTS
     raise DivergenceError(f"{path} is an HDF5 file with no Keras model in it. Save a batch as .npy or .pt.")
 
 

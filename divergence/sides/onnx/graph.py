@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from divergence.errors import DivergenceError
-from divergence.sides.loading.formats import Format, reading
+from divergence.sides.loading.formats import FileFormat, reading
 
 Node = Any
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -68,7 +68,7 @@ def _tensors(model: Any) -> Iterator[Any]:
 
 def read(path: Path) -> Any:
     """With its external weights, which must lie in its own folder or below."""
-    with reading(path, Format.ONNX.value):
+    with reading(path, FileFormat.ONNX.value):
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise ValueError("it holds no graph")
@@ -89,7 +89,7 @@ def read(path: Path) -> Any:
             raise DivergenceError(
                 f"{path} has a {node.op_type} node, which loads code. Export it without that."
             )
-    with reading(path, Format.ONNX.value):
+    with reading(path, FileFormat.ONNX.value):
         onnx.load_external_data_for_model(model, str(folder))
     return model
 

@@ -39,7 +39,7 @@ _MOST_IN_LOOPS = 50_000  # elements
 
 
 @dataclass(frozen=True)
-class Plan:
+class NodeCall:
     node: Node
     operands: dict[str, Slot]
 
@@ -224,7 +224,7 @@ class OnnxProgram:
             }
             weights = [slot for slot in slots.values() if slot.role == "state"]
             tape.begin(_call(layer, node, weights, self._quantised.get(layer)))
-            ran.plans.append(Plan(node, slots))
+            ran.plans.append(NodeCall(node, slots))
             given = {
                 name: cross("input", s.path, name) if s.role == "input" else values[name]
                 for name, s in slots.items()
@@ -242,7 +242,7 @@ class OnnxProgram:
         tape.end()
         return ran
 
-    def replay(self, plan: Plan | None, rerun: Rerun) -> tuple[Values, Values]:
+    def replay(self, plan: NodeCall | None, rerun: Rerun) -> tuple[Values, Values]:
         if plan is None or not all(slot in rerun.values for slot in plan.operands.values()):
             raise ReplayError("it works on something that is no tensor")
         node, given = plan.node, {name: _plain(rerun.values[slot]) for name, slot in plan.operands.items()}

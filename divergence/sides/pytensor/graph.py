@@ -55,14 +55,14 @@ def in_order(outputs: Sequence[Variable], ends: Collection[Variable] = ()) -> li
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Subgraph:
     """The graph from some operands to some results. Its weights are among its operands."""
 
     operands: tuple[Variable, ...]
     results: tuple[Variable, ...]
 
     @classmethod
-    def between(cls, cuts: Sequence[Variable], results: Sequence[Variable]) -> Piece:
+    def between(cls, cuts: Sequence[Variable], results: Sequence[Variable]) -> Subgraph:
         ends = set(cuts)
         reached = (v for v in in_order(results, ends) if v in ends or v.owner is None)
         return cls(tuple(v for v in reached if is_array(v) and not isinstance(v, Constant)), tuple(results))
@@ -74,7 +74,7 @@ class Piece:
         return list(dict.fromkeys(type(getattr(op, "scalar_op", op)).__name__.lower() for op in made))
 
 
-def _on_new_inputs(piece: Piece, wide: bool) -> tuple[list[Variable], list[Variable]]:
+def _on_new_inputs(piece: Subgraph, wide: bool) -> tuple[list[Variable], list[Variable]]:
     inputs = {v: widening.wide_input(v) if wide else v.type() for v in piece.operands}
     if not wide:
         return list(inputs.values()), clone_replace(list(piece.results), inputs)
@@ -88,20 +88,24 @@ def _compiled(inputs: list[Variable], results: list[Variable], backend: str) -> 
         raise DivergenceError("backend=c needs a C++ compiler, and PyTensor found none. Install g++.")
     mode = get_mode(base)
     if backend != "numba":
-        mode = pytensor.Mode(linker, "fast_run").excluding(*["cxx_only"] * (backend == "python"))
+        mode = pytensor.Mode(linker, "fast_run")
+    if backend == "python":
+        mode = mode.excluding("cxx_only")
     # Without updates, every call draws the same random numbers, on every side.
     function = pytensor.function(inputs, results, mode, on_unused_input="ignore", no_default_updates=True)
     return lambda *values: [np.array(result) for result in function(*values)]
 
 
 @cache
-def forward(piece: Piece, backend: str, wide: bool) -> Function:
+def forward(piece: Subgraph, backend: str, wide: bool) -> Function:
     """From the operands to the results. `wide` is in float64."""
     return _compiled(*_on_new_inputs(piece, wide), backend)
 
 
 @cache
-def backward(piece: Piece, backend: str, wide: bool, seeded: tuple[int, ...]) -> tuple[list[int], Function]:
+def backward(
+    piece: Subgraph, backend: str, wide: bool, seeded: tuple[int, ...]
+) -> tuple[list[int], Function]:
     """The operands that have a gradient, and a function of the operands and the `seeded` gradients."""
     inputs, results = _on_new_inputs(piece, wide)
     seeds = [

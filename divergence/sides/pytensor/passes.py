@@ -9,7 +9,7 @@ import numpy as np
 
 from divergence.numerics.formats import Array
 from divergence.sides.pytensor import graph
-from divergence.sides.pytensor.graph import Piece, Variable
+from divergence.sides.pytensor.graph import Subgraph, Variable
 from divergence.sides.taped.program import Ran, Run
 from divergence.sides.taped.tape import Tape
 from divergence.terms import Role, Slot
@@ -19,23 +19,23 @@ OnGradient = Callable[[Array], Array | None]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SubgraphCall:
     """One call: its piece, and the slots of that piece's operands and results."""
 
-    piece: Piece
+    piece: Subgraph
     operands: list[Slot]
     results: list[Slot]
     handed_on: dict[Slot, Slot] = field(default_factory=dict)  # its children's inputs, and what each one is
 
 
 @dataclass
-class Layout:
+class GraphLayout:
     """A graph as layers. The model's own code is what lies between the named variables and its outputs."""
 
     inputs: dict[Variable, str]  # with their paths
     weights: dict[Variable, Slot]
-    layers: dict[str, Piece]  # in the order in which they run
-    root: Piece
+    layers: dict[str, Subgraph]  # in the order in which they run
+    root: Subgraph
     output_paths: list[str]
 
 
@@ -43,14 +43,14 @@ class Layout:
 class _Done:
     """What a call's backward pass needs."""
 
-    piece: Piece
+    piece: Subgraph
     operands: list[np.ndarray] = field(default_factory=list)
     on_operands: list[OnGradient | None] = field(default_factory=list)
     on_results: list[OnGradient] = field(default_factory=list)
 
 
 def gradients_of(
-    piece: Piece, backend: str, wide: bool, operands: list[np.ndarray], seeds: dict[int, np.ndarray]
+    piece: Subgraph, backend: str, wide: bool, operands: list[np.ndarray], seeds: dict[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
     """By the operands' positions, from the gradients of some results by theirs."""
     if not seeds or not any(map(graph.is_float, piece.operands)):
@@ -59,8 +59,8 @@ def gradients_of(
     return dict(zip(positions, function(*operands, *seeds.values())))
 
 
-class Pass:
-    def __init__(self, layout: Layout, tape: Tape, run: Run, backend: str) -> None:
+class PyTensorPass:
+    def __init__(self, layout: GraphLayout, tape: Tape, run: Run, backend: str) -> None:
         self._layout, self._tape, self._run, self._backend = layout, tape, run, backend
         self._wide = run.side.get("dtype") == "float64"
         self._values = {variable: run.weights[slot] for variable, slot in layout.weights.items()}
@@ -87,7 +87,7 @@ class Pass:
             self._backward(root, done, on_inputs)
         return self._ran
 
-    def _call(self, name: str, piece: Piece) -> Call:
+    def _call(self, name: str, piece: Subgraph) -> Call:
         weights = (self._layout.weights[v] for v in piece.operands if v in self._layout.weights)
         kind = type(piece.results[0].owner.op).__name__ if name else "graph"
         ops = piece.ops()
@@ -106,7 +106,7 @@ class Pass:
             self._values[variable], self._places[variable] = replacement or array, place
         return (replacement or array).data, on_gradient
 
-    def _layer(self, name: str, piece: Piece) -> _Done:
+    def _layer(self, name: str, piece: Subgraph) -> _Done:
         tape, done, slots = self._tape, _Done(piece), []
         tape.begin(self._call(name, piece))
         for position, variable in enumerate(piece.operands):
@@ -117,7 +117,7 @@ class Pass:
                 array, on_gradient = self._cross("input", str(position), variable, self._values[variable])
             done.operands.append(array)
             done.on_operands.append(on_gradient)
-        self._ran.plans[tape.stack[-1]] = Plan(piece, slots, [Slot(name, 0, "output", "")])
+        self._ran.plans[tape.stack[-1]] = SubgraphCall(piece, slots, [Slot(name, 0, "output", "")])
         tape.failed = name
         (result,) = graph.forward(piece, self._backend, self._wide)(*done.operands)
         tape.failed = None
@@ -140,7 +140,9 @@ class Pass:
             for position, variable in enumerate(each.operands)
             if variable not in layout.weights
         }
-        self._ran.plans[0] = Plan(piece, [slots[variable] for variable in piece.operands], results, handed_on)
+        self._ran.plans[0] = SubgraphCall(
+            piece, [slots[variable] for variable in piece.operands], results, handed_on
+        )
         done = _Done(piece, [self._values[variable].data for variable in piece.operands])
         done.on_operands = [
             self._tape.weight(slots[v]) if v in layout.weights else None for v in piece.operands

@@ -17,8 +17,8 @@ from divergence.sides.failures import raise_if_ours
 from divergence.sides.loading.code import Built
 from divergence.sides.loading.formats import listed
 from divergence.sides.pytensor import graph
-from divergence.sides.pytensor.graph import Piece, Variable
-from divergence.sides.pytensor.passes import Layout, Pass, Plan, gradients_of
+from divergence.sides.pytensor.graph import Subgraph, Variable
+from divergence.sides.pytensor.passes import GraphLayout, PyTensorPass, SubgraphCall, gradients_of
 from divergence.sides.sinks import Guide
 from divergence.sides.taped.program import Batch, Optimizer, Ran, Rerun, Run, Values
 from divergence.sides.taped.runner import TapedRunner
@@ -66,7 +66,7 @@ class PytensorProgram:
         }
         shapes = [f"{list(array.shape)} {array.dtype}" for array in self._batch.values()]
         self.batch_description = f"{listed(shapes, 4) or 'none'}, from the model's code"
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], GraphLayout] = {}
 
     def _inputs_among(self, variables: list[Variable], values: Mapping[Variable, Any]) -> dict[Variable, str]:
         inputs = [v for v in variables if v.owner is None and not isinstance(v, Constant | SharedVariable)]
@@ -85,21 +85,21 @@ class PytensorProgram:
         users = [next((name for name, piece in pieces.items() if v in piece.operands), "") for v in arrays]
         return {variable: Slot(user, 0, "state", path) for variable, user, path in zip(arrays, users, paths)}
 
-    def _pieces(self, layers: Collection[str]) -> dict[str, Piece]:
+    def _pieces(self, layers: Collection[str]) -> dict[str, Subgraph]:
         cuts = {name: variable for name, variable in self._named.items() if name in layers}
         return {
-            name: Piece.between([other for other in cuts.values() if other is not variable], [variable])
+            name: Subgraph.between([other for other in cuts.values() if other is not variable], [variable])
             for name, variable in cuts.items()
         }
 
-    def _layout(self, layers: Collection[str]) -> Layout:
+    def _layout(self, layers: Collection[str]) -> GraphLayout:
         """Kept, because its pieces are what compiled functions are cached by."""
         if (key := tuple(layers)) not in self._layouts:
             pieces = self._pieces(layers)
-            root = Piece.between(
+            root = Subgraph.between(
                 [piece.results[0] for piece in pieces.values()], list(self._outputs.values())
             )
-            self._layouts[key] = Layout(self._inputs, self._weights, pieces, root, list(self._outputs))
+            self._layouts[key] = GraphLayout(self._inputs, self._weights, pieces, root, list(self._outputs))
         return self._layouts[key]
 
     def needs_process(self, side: SideSpec) -> bool:
@@ -151,7 +151,7 @@ class PytensorProgram:
             )
         try:
             with np.errstate(all="ignore"):
-                return Pass(self._layout(run.layers), tape, run, _backend(run.side)).execute()
+                return PyTensorPass(self._layout(run.layers), tape, run, _backend(run.side)).execute()
         except DivergenceError:
             raise
         except Exception as error:
@@ -164,7 +164,7 @@ class PytensorProgram:
             )
             raise DivergenceError(f"{where} failed on {run.side}: {summary(error)}\n{remedy}") from error
 
-    def replay(self, plan: Plan, rerun: Rerun) -> tuple[Values, Values]:
+    def replay(self, plan: SubgraphCall, rerun: Rerun) -> tuple[Values, Values]:
         backend, wide, given = _backend(rerun.side), rerun.side.get("dtype") == "float64", rerun.values
         operands = [given[slot].data for slot in plan.operands]
         totals = (given.get(slot.with_role("output_grad")) for slot in plan.results)

@@ -20,7 +20,7 @@ from divergence.sides.sinks import Follower, Guide, Measurer, Passing, Recorder,
 from divergence.sides.state import check_update, fingerprint
 from divergence.sides.taped.noise import Control
 from divergence.sides.taped.program import Batch, Optimizer, Program, Run, Values
-from divergence.sides.taped.stage import Stage, in_dtype
+from divergence.sides.taped.stage import TapedPass, in_dtype
 from divergence.sides.taped.tape import Tape
 from divergence.spec import Job, SideSpec, Switches, Tolerance, Variant
 from divergence.terms import ADDED_LOSS, CallKey, Slot
@@ -47,7 +47,7 @@ class TapedRunner:
         self._train, self._trained = bool(job.train), set(program.trainable)
         self._with_added_losses = True
         self._loaded = program.weights
-        self._kept: dict[int, Stage] = {}  # this step's passes, by number
+        self._kept: dict[int, TapedPass] = {}  # this step's passes, by number
         self._count = 0
         self.reset()
 
@@ -151,7 +151,7 @@ class TapedRunner:
         ran = self._program.run(tape, run)
         guide = Guide(values or tape.recording, self._store)
         guide.complete(tape.recording)
-        self._kept[self._count] = Stage(self._program, run, ran, tape, guide)
+        self._kept[self._count] = TapedPass(self._program, run, ran, tape, guide)
         self._count += 1
         return self._count - 1, tape.recording
 

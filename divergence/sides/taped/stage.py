@@ -40,7 +40,7 @@ def on_a_grid(values: Values, weight_bits: int, input_bits: int | None) -> Value
 
 
 @dataclass
-class Stage:
+class TapedPass:
     program: Program
     run: Run
     ran: Ran

@@ -107,5 +107,5 @@ def grid_of(model: nn.Module) -> Grid:
 def parallelism(model: nn.Module, grid: Grid) -> str:
     """The layout in words."""
     data = "FSDP" if fsdp_shards(model.modules()) else "data parallel"
-    words = [f"{data} over {grid.data_size}"] * (grid.data_size > 1)
-    return ", ".join(words + [f"tensor parallel over {grid.model_size}"] * (grid.model_size > 1))
+    sizes = {data: grid.data_size, "tensor parallel": grid.model_size}
+    return ", ".join(f"{kind} over {size}" for kind, size in sizes.items() if size > 1)

@@ -60,7 +60,7 @@ class _Redirected(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class Concessions:
+class DeviceWorkarounds:
     """With none, the model gets what `model.to(device)` gives it."""
 
     moves_attributes: bool = False  # tensors in plain attributes, which `.to` leaves on the host
@@ -97,7 +97,11 @@ class Concessions:
         return {**state, **convert(moving, lambda tensor: tensor.to(device))}
 
 
-ALL_CONCESSIONS = (Concessions(True, False), Concessions(False, True), Concessions(True, True))
+ALL_CONCESSIONS = (
+    DeviceWorkarounds(True, False),
+    DeviceWorkarounds(False, True),
+    DeviceWorkarounds(True, True),
+)
 
 
 def with_lengths_as_lists(ctc_loss: Callable[..., Any]) -> Callable[..., Any]:

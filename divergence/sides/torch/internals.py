@@ -478,7 +478,9 @@ ATTENTION = "_attn_implementation_internal"  # of a Hugging Face configuration
 
 def modules_kept_in_float32(model: Any, is_float16: bool) -> list[str]:
     """Patterns for the parts of a Hugging Face model that its library never narrows."""
-    names = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * is_float16]
+    names = ["_keep_in_fp32_modules_strict"]
+    if is_float16:
+        names.append("_keep_in_fp32_modules")
     return [pattern for name in names for pattern in getattr(model, name, None) or ()]
 
 

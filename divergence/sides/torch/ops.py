@@ -30,7 +30,7 @@ _NO_VALUES = re.compile(
 
 
 @dataclass(frozen=True)
-class Facts:
+class OpFacts:
     name: str
     overload: str = "default"
     parameters: tuple[tuple[str, Any], ...] = ()  # names and defaults
@@ -57,13 +57,13 @@ class Facts:
 
 
 @cache
-def facts(op: Any) -> Facts:
+def facts(op: Any) -> OpFacts:
     if not isinstance(op, internals.OpOverload):
-        return Facts(str(op))
+        return OpFacts(str(op))
     schema, name = internals.op_schema(op), op.overloadpacket.__name__
     parameters = tuple((a.name, a.default_value) for a in schema.arguments)
     gives_indices = name.startswith("arg") or len(schema.returns) == 2
-    return Facts(
+    return OpFacts(
         name,
         internals.overload_name(op),
         parameters,

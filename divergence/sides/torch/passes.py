@@ -35,7 +35,7 @@ from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.device_parity import device_parity
 from divergence.sides.torch.fixed_devices import (
     ALL_CONCESSIONS,
-    Concessions,
+    DeviceWorkarounds,
     is_about_devices,
     require_device,
     with_lengths_as_lists,
@@ -68,14 +68,14 @@ class Outcome:
     # In training, the modules and their state as the pass left them: where the next step starts.
     attributes: list[Snapshot] = field(default_factory=list)
     state: Placement = field(default_factory=dict)
-    loss_arguments: loss_ops.Arguments | None = None
+    loss_arguments: loss_ops.LossArguments | None = None
 
 
 class Passes:
     def __init__(self, subject: Subject, side: SideSpec, job: Job) -> None:
         self._subject, self._side, self._job = subject, side, job
         host.refuse_other_settings(side, settings.NAMES, "a torch model")
-        self.device, self.concessions = environment.require(side), Concessions()
+        self.device, self.concessions = environment.require(side), DeviceWorkarounds()
         self._layers = select(subject.layers, job.layers, job.depth)
         self.compiled = pieces.compiled_on(side, subject.model, subject.anatomy.compiled())
         self.quantised = [name for name, layer in subject.layers.items() if quantisation_of(layer)]
@@ -203,7 +203,7 @@ class Passes:
             leaves += [tensor for tensor in state.values() if tensor.requires_grad]
             if backward and job.training:
                 if keep and capture and not noise:
-                    outcome.loss_arguments = loss_ops.Arguments((result, targets))
+                    outcome.loss_arguments = loss_ops.LossArguments((result, targets))
                 self._from_loss(self._loss(result, targets), outcome, leaves)
                 outcome.attributes = [Snapshot(layer) for layer in subject.layers.values()]
                 outcome.state = subject.state()
@@ -300,7 +300,7 @@ class Passes:
     def on_device(self, state: Placement) -> Placement:
         return self.concessions.placed(self._subject, state, self.device)
 
-    def diagnose_loss(self, arguments: loss_ops.Arguments, store: Store) -> list[Diagnosis]:
+    def diagnose_loss(self, arguments: loss_ops.LossArguments, store: Store) -> list[Diagnosis]:
         with self.explained(), settings.applied(self._side, self.flags), settings.seeded(self.device, 0):
             return arguments.diagnoses(self._loss, store)
 

@@ -32,7 +32,7 @@ from divergence.sides.torch.language import library
 from divergence.sides.torch.ops import tensors_in
 from divergence.sides.torch.passes import Outcome, Passes
 from divergence.sides.torch.placing import Placer
-from divergence.sides.torch.replay.replay import Replay, Stage
+from divergence.sides.torch.replay.replay import PassWithModel, Replay
 from divergence.sides.torch.replay.rounding_noise import RoundingNoise
 from divergence.sides.torch.replay.single_calls import SingleCalls
 from divergence.sides.torch.subject import Placement, Subject, convert, fingerprints, with_values
@@ -59,7 +59,7 @@ class TorchRunner(SingleCalls):
         self._passes = Passes(subject, side, job)
         self._placer = Placer(subject, side, job, not (self._passes.compiled or self._passes.quantised))
         self._loaded = subject.state()
-        self._kept: dict[int, tuple[Stage, Outcome]] = {}  # this step's passes, by number
+        self._kept: dict[int, tuple[PassWithModel, Outcome]] = {}  # this step's passes, by number
         self._count = 0
         self._optimizer_state: list[torch.Tensor] = []  # what of it goes to the device for a step
 
@@ -190,7 +190,9 @@ class TorchRunner(SingleCalls):
         outcome.outputs, recording = [], outcome.capture.recording
         guide = Guide(values or recording, self._store)
         guide.complete(recording)
-        stage = Stage(self._side, outcome.capture, guide, self._subject, self._passes, placement, step)
+        stage = PassWithModel(
+            self._side, outcome.capture, guide, self._subject, self._passes, placement, step
+        )
         self._kept[self._count] = stage, outcome
         self._count += 1
         return self._count - 1, recording
@@ -298,7 +300,7 @@ class TorchRunner(SingleCalls):
         return self._plain(stage, backward=True)[1] if backward and graph != outcome.graph else found
 
     def _plain(
-        self, stage: Stage, backward: bool, inference: bool = False
+        self, stage: PassWithModel, backward: bool, inference: bool = False
     ) -> tuple[list[str], dict[Slot, Array]]:
         # Shared draws, and parameters that must be restored, cannot do without the layer boundaries.
         drew = self._job.share_draws and bool(stage.guide.recording.role("draw"))
@@ -355,7 +357,7 @@ class TorchRunner(SingleCalls):
 
     # Single calls
 
-    def _stored(self, number: int) -> Stage:
+    def _stored(self, number: int) -> PassWithModel:
         return self._kept[number][0]
 
     def _attempts(self, number: int, key: CallKey, variant: Variant) -> Iterator[Replay]:

@@ -48,7 +48,7 @@ class Cell:
         return self.holder[self.key]
 
 
-class Anatomy:
+class ModelStructure:
     """Where a model's layers and state are. A framework that hides them from torch overrides this."""
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -82,7 +82,7 @@ class Subject:
     batch_description: str = ""
     notes: list[str] = field(default_factory=list)  # every conversion that was made
     targets: Any = None  # labels that came with the batch
-    anatomy: Anatomy = field(default_factory=Anatomy)
+    anatomy: ModelStructure = field(default_factory=ModelStructure)
     missing: list[str] = field(default_factory=list)  # the weights that its checkpoint lacks
     batch_is_a_guess: bool = False
 

@@ -27,7 +27,7 @@ Batch = tuple[tuple[Any, ...], dict[str, Any]]
 Leaves = list[tuple[str, torch.Tensor]]
 
 
-class Hole:
+class TensorPlaceholder:
     """Stands where a tensor was."""
 
 
@@ -59,7 +59,7 @@ def _is_whole(value: Any) -> bool:
 
 
 def _map(value: Any, leaf: Visit, other: Visit, path: str, parents: tuple[int, ...]) -> Any:
-    if isinstance(value, torch.Tensor | Hole):
+    if isinstance(value, torch.Tensor | TensorPlaceholder):
         return leaf(path, value)
     if id(value) in parents or len(parents) > _DEPTH:
         return value
@@ -121,16 +121,16 @@ def split(value: Any, walk: Callable[..., Any] = map_leaves, other: Visit = _ign
     """A skeleton with holes, and the tensors that fill them."""
     leaves: Leaves = []
 
-    def cut(path: str, tensor: torch.Tensor) -> Hole:
+    def cut(path: str, tensor: torch.Tensor) -> TensorPlaceholder:
         leaves.append((path, tensor))
-        return Hole()
+        return TensorPlaceholder()
 
     return walk(value, cut, other), leaves
 
 
 def to_json(skeleton: Any) -> Any:
     """A skeleton of plain containers as JSON. Raises TypeError for anything else."""
-    if isinstance(skeleton, Hole):
+    if isinstance(skeleton, TensorPlaceholder):
         return {"tensor": None}
     if isinstance(skeleton, float):
         return {"float": repr(skeleton)}
@@ -150,7 +150,7 @@ def from_json(data: Any) -> Any:
         return data
     ((kind, content),) = data.items()
     if kind in ("tensor", "float"):
-        return Hole() if kind == "tensor" else float(content)
+        return TensorPlaceholder() if kind == "tensor" else float(content)
     if kind == "dict":
         return {key: from_json(item) for key, item in content.items()}
     items = [from_json(item) for item in content]

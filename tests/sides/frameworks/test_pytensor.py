@@ -102,7 +102,9 @@ def test_the_outputs_are_those_of_the_whole_graph_with_its_rewrites():
         devices="cpu+backend=python,cpu+backend=python",
         backward=False,
     )
-    assert result.verdict == "identical" and any("Recording the layers moves" in note for note in result.notes)
+    assert result.verdict == "identical" and any(
+        "Recording the layers moves" in note for note in result.notes
+    )
 
 
 def test_the_default_linker_is_pytensors():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
 
-from divergence.diagnosis.align.shards.readings import Piece
+from divergence.diagnosis.align.shards.readings import RankTensor
 from divergence.numerics import sketch
 from divergence.sides.placed import spans_all_ranks
 from divergence.terms import CallKey, Slot
@@ -44,17 +44,19 @@ class Group:
         made = [{call.key for call in recording.calls} for recording in self.recordings.values()]
         return set.union(*made) - set.intersection(*made)
 
-    def pieces(self, slot: Slot) -> list[Piece]:
+    def pieces(self, slot: Slot) -> list[RankTensor]:
         """Empty unless every rank that should have one does."""
         entries = self.entries.get(slot, {})
         rank, entry = next(iter(entries.items()), (0, None))
         if entry and self is not self.whole and spans_all_ranks(entry.tensor, self.whole.grids[rank]):
             return self.whole.pieces(slot)
         if entry and slot.role == "update" and len(entries) == 1 and not entry.tensor.shard:
-            return [Piece(rank, Grid(), entry.tensor)]  # a sharded optimizer steps each weight on one rank
+            return [
+                RankTensor(rank, Grid(), entry.tensor)
+            ]  # a sharded optimizer steps each weight on one rank
         if len(entries) < len(self.grids):
             return []
-        return [Piece(rank, self.grids[rank], entry.tensor) for rank, entry in entries.items()]
+        return [RankTensor(rank, self.grids[rank], entry.tensor) for rank, entry in entries.items()]
 
     @cached_property
     def reduced_later(self) -> set[Slot]:

@@ -8,8 +8,15 @@ from dataclasses import dataclass, field, replace
 from divergence.diagnosis.align.shards import merging, rows, unread
 from divergence.diagnosis.align.shards.editing import without
 from divergence.diagnosis.align.shards.group import Group
-from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.align.shards.matching import WEIGHT_ROLES, Match, Pieces, Rows, closest, mismatched
+from divergence.diagnosis.align.shards.level import RoundingLevel
+from divergence.diagnosis.align.shards.matching import (
+    WEIGHT_ROLES,
+    Pieces,
+    RowAssignment,
+    ShardMatch,
+    closest,
+    mismatched,
+)
 from divergence.diagnosis.align.shards.readings import Sketches
 from divergence.diagnosis.index import Index
 from divergence.numerics import sketch
@@ -28,19 +35,19 @@ class Joined:
     dropped_calls: set[CallKey]  # those that only some ranks made
     obstacle: str | None  # why only the weights, their gradients and their updates can be compared
     recordings: list[Recording] = field(default_factory=list)
-    matches: dict[Slot, Match] = field(default_factory=dict)  # in the order in which they came about
+    matches: dict[Slot, ShardMatch] = field(default_factory=dict)  # in the order in which they came about
     tensors: dict[Slot, list[Stored]] = field(default_factory=dict)  # each side's whole
     # Far further apart than rounding has taken the sides. True if their operands are not.
     jumps: dict[Slot, bool] = field(default_factory=dict)
     unread: dict[Slot, str] = field(default_factory=dict)  # left out of both sides, with the reason
-    reordered: dict[Slot, Match] = field(default_factory=dict)  # the unread that have the right elements
+    reordered: dict[Slot, ShardMatch] = field(default_factory=dict)  # the unread that have the right elements
     shares_rows: list[bool] = field(default_factory=lambda: [False, False])  # each rank has its own rows
 
 
 class Joiner:
     """For one call. `level` follows how far apart the sides are."""
 
-    def __init__(self, sketches: Sketches, level: Level) -> None:
+    def __init__(self, sketches: Sketches, level: RoundingLevel) -> None:
         self._sketches, self._level = sketches, level
         self._stored: dict[tuple[object, ...], list[Stored]] = {}
         self._first: Joined | None = None
@@ -51,7 +58,11 @@ class Joiner:
         dropped = groups[0].calls_of_only_some() | groups[1].calls_of_only_some()
         joined = Joined(groups, [Index(group.first) for group in groups], dropped, obstacle)
         pieces, lone_gradients = self._pieces(joined)
-        sharing = rows.sharing(pieces, self._sketches) if pieces and not obstacle else (Rows(), Rows())
+        sharing = (
+            rows.sharing(pieces, self._sketches)
+            if pieces and not obstacle
+            else (RowAssignment(), RowAssignment())
+        )
         for slot in sorted(pieces, key=lambda slot: slot.role not in ("state", "batch")):
             if joined.obstacle and slot.role not in WEIGHT_ROLES:
                 joined.unread[slot] = joined.obstacle
@@ -91,7 +102,7 @@ class Joiner:
                 lone_gradients.add(slot)
         return pieces, lone_gradients
 
-    def _read(self, slot: Slot, pieces: Pieces, sharing: Sequence[Rows], joined: Joined) -> None:
+    def _read(self, slot: Slot, pieces: Pieces, sharing: Sequence[RowAssignment], joined: Joined) -> None:
         match = closest(slot, pieces, sharing, self._sketches)
         if match and any(slot in group.whole.reduced_later for group in joined.groups):
             match = closest(slot, pieces, sharing, self._sketches, as_terms=True) or match
@@ -123,7 +134,7 @@ class Joiner:
         for side, reading in enumerate(match.readings if slot.role == "batch" else ()):
             joined.shares_rows[side] |= reading.how.guess.data.kind == "shard"
 
-    def _excuse(self, slot: Slot, match: Match, joined: Joined) -> str | None:
+    def _excuse(self, slot: Slot, match: ShardMatch, joined: Joined) -> str | None:
         if slot.role == "batch":
             return unread.of_the_batch(match, any(joined.shares_rows))
         if slot.role == "param_grad":
@@ -133,7 +144,7 @@ class Joiner:
             return None  # flattening cannot reorder them if the rows come first
         return unread.as_reordered(slot, match, joined.originals[1].calls.get(slot.call_key), self._level)
 
-    def _tensors(self, slot: Slot, match: Match) -> list[Stored]:
+    def _tensors(self, slot: Slot, match: ShardMatch) -> list[Stored]:
         key = tuple((copy.how, *(piece.tensor for piece in copy.pieces)) for copy in match.copies)
         if key not in self._stored:  # one tensor may cross many boundaries
             self._stored[key] = [copy.stored() for copy in match.copies]

@@ -9,7 +9,7 @@ from divergence.numerics.limits import Limit, inherited_limit, output_limit
 from divergence.numerics.measure import Difference
 
 
-class Level:
+class RoundingLevel:
     """`dtype` is the coarsest that the sides compute in."""
 
     def __init__(self, dtype: str | None) -> None:

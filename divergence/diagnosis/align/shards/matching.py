@@ -10,7 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from divergence.diagnosis.align.shards.readings import Copy, How, Piece, Reading, Sketches, read, whole_shape
+from divergence.diagnosis.align.shards.readings import (
+    Copy,
+    How,
+    RankTensor,
+    ShardLayout,
+    Sketches,
+    read,
+    whole_shape,
+)
 from divergence.numerics import sketch
 from divergence.numerics.formats import format_of
 from divergence.numerics.measure import Difference
@@ -20,11 +28,11 @@ from divergence.terms import PHASE_OF, Slot
 
 SUM, MEAN = Split("sum"), Split("mean")
 WEIGHT_ROLES = ("state", "param_grad", "update")  # equal on all replicas, once the gradients are reduced
-Pieces = tuple[Sequence[Piece], Sequence[Piece]]
+Pieces = tuple[Sequence[RankTensor], Sequence[RankTensor]]
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowAssignment:
     """How one side's ranks share the batch of one call."""
 
     in_turns: int = 1  # if each has every nth row, how many it has
@@ -33,10 +41,10 @@ class Rows:
 
 
 @dataclass
-class Match:
+class ShardMatch:
     """Two readings of one tensor. Where replicas differ, `copies` are the two that are furthest apart."""
 
-    readings: tuple[Reading, Reading]
+    readings: tuple[ShardLayout, ShardLayout]
     copies: tuple[Copy, Copy]
     difference: Difference
 
@@ -64,26 +72,26 @@ def apart(a: Copy, b: Copy) -> Difference | None:
     return sketch.estimate(a.sketch, b.sketch)
 
 
-def _pairs_of_copies(a: Reading, b: Reading) -> list[tuple[Copy, Copy]]:
+def _pairs_of_copies(a: ShardLayout, b: ShardLayout) -> list[tuple[Copy, Copy]]:
     """Where both sides' replicas differ in the same places, as buffers may, each is held to its like."""
     alike = [copy.ranks for copy in a.copies] == [copy.ranks for copy in b.copies]
     return list(zip(a.copies, b.copies) if alike else product(a.copies, b.copies))
 
 
-def matched(a: Reading, b: Reading) -> Match | None:
+def matched(a: ShardLayout, b: ShardLayout) -> ShardMatch | None:
     pairs = _pairs_of_copies(a, b)
-    found = [Match((a, b), both, difference) for both in pairs if (difference := apart(*both))]
+    found = [ShardMatch((a, b), both, difference) for both in pairs if (difference := apart(*both))]
     return max(found, key=lambda match: match.difference.gap) if len(found) == len(pairs) else None
 
 
-def _shapes(pieces: Sequence[Piece], ways: Iterable[How]) -> dict[How, tuple[int, ...]]:
+def _shapes(pieces: Sequence[RankTensor], ways: Iterable[How]) -> dict[How, tuple[int, ...]]:
     shapes = ((how, whole_shape(pieces, how.guess)) for how in ways)
     return {how: shape for how, shape in shapes if shape is not None}
 
 
 def closest(
-    slot: Slot, pieces: Pieces, rows: Sequence[Rows], sketches: Sketches, as_terms: bool = False
-) -> Match | None:
+    slot: Slot, pieces: Pieces, rows: Sequence[RowAssignment], sketches: Sketches, as_terms: bool = False
+) -> ShardMatch | None:
     """None if no two readings have one shape, or the traces lack the sketches for them.
 
     With `as_terms`, the replicas of a weight's gradient may be terms of a mean or a sum.
@@ -102,9 +110,9 @@ def closest(
     return next((match for match in matches if match.difference.gap <= 2 * least + slack), None)
 
 
-def mismatched(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
+def mismatched(slot: Slot, pieces: Pieces, sketches: Sketches) -> ShardMatch | None:
     """The plainest readings of a tensor, if its shapes differ under all of them."""
-    ways = [_shapes(own, _ways(slot, own, Rows())) for own in pieces]
+    ways = [_shapes(own, _ways(slot, own, RowAssignment())) for own in pieces]
     is_ragged = (
         any(len({piece.tensor.shape[1:] for piece in own}) > 1 for own in pieces) and slot.role != "state"
     )
@@ -114,7 +122,7 @@ def mismatched(slot: Slot, pieces: Pieces, sketches: Sketches) -> Match | None:
     return matched(a, b) if a and b else None
 
 
-def _ways(slot: Slot, pieces: Sequence[Piece], rows: Rows) -> Iterator[How]:
+def _ways(slot: Slot, pieces: Sequence[RankTensor], rows: RowAssignment) -> Iterator[How]:
     grid, tensor = pieces[0].grid, pieces[0].tensor
     if slot.role in WEIGHT_ROLES:
         yield How()

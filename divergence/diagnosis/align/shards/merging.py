@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import product
 
 from divergence.diagnosis.align.shards.group import Group
-from divergence.diagnosis.align.shards.matching import Rows, closest
-from divergence.diagnosis.align.shards.readings import Piece, Sketches
+from divergence.diagnosis.align.shards.matching import RowAssignment, closest
+from divergence.diagnosis.align.shards.readings import RankTensor, Sketches
 from divergence.diagnosis.index import Index
 from divergence.numerics.formats import coarsest
 from divergence.terms import Slot
@@ -19,7 +19,7 @@ def add_other_facts(
     wholes: list[Recording],
     groups: Sequence[Group],
     originals: Sequence[Index],
-    sharing: Sequence[Rows],
+    sharing: Sequence[RowAssignment],
     sketches: Sketches,
 ) -> None:
     """So far, `wholes` have those of each side's first rank."""
@@ -61,13 +61,16 @@ def _possible_losses(group: Group) -> list[float]:
 
 
 def _computed(
-    groups: Sequence[Group], sharing: Sequence[Rows], sketches: Sketches
+    groups: Sequence[Group], sharing: Sequence[RowAssignment], sketches: Sketches
 ) -> dict[str, list[Stored]]:
     """What the scripts made of the outputs, where every rank made it, and not as a statistic of its rows."""
     found, every = {}, [r.computed for group in groups for r in group.recordings.values()]
     for name in (name for name in every[-1] if all(name in each for each in every)):
         a, b = (
-            [Piece(rank, grid, group.recordings[rank].computed[name]) for rank, grid in group.grids.items()]
+            [
+                RankTensor(rank, grid, group.recordings[rank].computed[name])
+                for rank, grid in group.grids.items()
+            ]
             for group in groups
         )
         match = closest(Slot("", 0, "output", name), (a, b), sharing, sketches)

@@ -20,7 +20,7 @@ from divergence.sides.placed import AS_DECLARED, WHOLE, Guess
 from divergence.trace.schema import Grid, Store, Stored
 
 
-class Piece(NamedTuple):
+class RankTensor(NamedTuple):
     """One rank's part of a tensor."""
 
     rank: int
@@ -44,7 +44,7 @@ class Sketches:
 
 
 class _Held(NamedTuple):
-    piece: Piece
+    piece: RankTensor
     axes: list[Axis]
 
     def places(self, *kinds: str) -> tuple[int, ...]:
@@ -75,7 +75,7 @@ class Copy:
             self._terms.setdefault(each.places("sum", "mean"), []).append(each)
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[RankTensor]:
         return [each.piece for each in self._held]
 
     @property
@@ -171,7 +171,7 @@ def _outer_shape(tensor: Stored) -> tuple[int, ...]:
 
 
 @dataclass
-class Reading:
+class ShardLayout:
     """One way to put the pieces together. Of equal copies it has one, which lists all their ranks."""
 
     how: How
@@ -186,7 +186,7 @@ class Reading:
         return sorted(rank for copy in self.copies for rank in copy.ranks)
 
 
-def whole_shape(pieces: Sequence[Piece], guess: Guess) -> tuple[int, ...] | None:
+def whole_shape(pieces: Sequence[RankTensor], guess: Guess) -> tuple[int, ...] | None:
     """None if the pieces cannot lie like that."""
     shapes, grid = [_outer_shape(piece.tensor) for piece in pieces], pieces[0].grid
     if any(split.kind == "shard" and split.dim >= len(shape) for split in guess for shape in shapes):
@@ -203,7 +203,7 @@ def whole_shape(pieces: Sequence[Piece], guess: Guess) -> tuple[int, ...] | None
     return (*shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :])
 
 
-def read(pieces: Sequence[Piece], how: How, sketches: Sketches) -> Reading | None:
+def read(pieces: Sequence[RankTensor], how: How, sketches: Sketches) -> ShardLayout | None:
     """None if the pieces cannot be put together like that."""
     shape, held = whole_shape(pieces, how.guess), _with_axes(pieces, how.guess)
     if shape is None or held is None:
@@ -219,10 +219,10 @@ def read(pieces: Sequence[Piece], how: How, sketches: Sketches) -> Reading | Non
             copies[bits].ranks += [each.piece.rank for each in group]
         else:
             copies[bits] = Copy(group, shape, how, sketches)
-    return Reading(how, list(copies.values()))
+    return ShardLayout(how, list(copies.values()))
 
 
-def _with_axes(pieces: Sequence[Piece], guess: Guess) -> list[_Held] | None:
+def _with_axes(pieces: Sequence[RankTensor], guess: Guess) -> list[_Held] | None:
     """None unless the ranks agree on what the tensor is, and every place in the layout has one piece."""
     kinds = {(t.dtype, t.shard and (t.shard.mesh, t.shard.splits)) for t in (p.tensor for p in pieces)}
     if len(kinds) > 1:

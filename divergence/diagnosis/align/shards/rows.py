@@ -9,12 +9,12 @@ from itertools import product
 import numpy as np
 
 from divergence.diagnosis.align.shards.group import Group
-from divergence.diagnosis.align.shards.matching import Match, Pieces, Rows, closest
-from divergence.diagnosis.align.shards.readings import Piece, Sketches
+from divergence.diagnosis.align.shards.matching import Pieces, RowAssignment, ShardMatch, closest
+from divergence.diagnosis.align.shards.readings import RankTensor, Sketches
 from divergence.numerics import sketch
 from divergence.terms import Slot
 
-Both = tuple[Rows, Rows]
+Both = tuple[RowAssignment, RowAssignment]
 _LAST_BITS = sketch.resolution("float32")
 _MOST_TRIED = 4  # tensors of the batch, or gradients
 
@@ -25,7 +25,7 @@ def sharing(pieces: Mapping[Slot, Pieces], sketches: Sketches) -> Both:
     any_pieces = next(iter(pieces.values()))
     sizes = [own[0].grid.data_size for own in any_pieces]
     if sizes == [1, 1]:
-        return Rows(), Rows()
+        return RowAssignment(), RowAssignment()
     first, second = (_orders([both[side] for both in batch.values()]) for side in (0, 1))
     rows = _best(list(product(first, second)), batch, sketches)
     if not _are_equal(rows, batch, sketches):
@@ -64,10 +64,13 @@ def _batch(groups: Sequence[Group]) -> dict[Slot, Pieces]:
     return {slot: (a, b) for slot, a, b in found if a and b}
 
 
-def _orders(batch: Sequence[Sequence[Piece]]) -> list[Rows]:
+def _orders(batch: Sequence[Sequence[RankTensor]]) -> list[RowAssignment]:
     """Blocks of rows, or turns. The number of rows is one of a tensor's first two sizes."""
     shared = (own[0].tensor.shape[:2] for own in batch[:_MOST_TRIED] if own[0].grid.data_size > 1)
-    return [Rows(in_turns) for in_turns in dict.fromkeys([1, *(n for sizes in shared for n in sizes if n)])]
+    return [
+        RowAssignment(in_turns)
+        for in_turns in dict.fromkeys([1, *(n for sizes in shared for n in sizes if n)])
+    ]
 
 
 def _distance(rows: Both, pieces: Mapping[Slot, Pieces], sketches: Sketches) -> float:
@@ -90,13 +93,17 @@ def _shuffled(batch: Mapping[Slot, Pieces], sketches: Sketches, sizes: list[int]
     """The orders in which a batch that is held in full has the other side's very rows."""
     side, found = sizes.index(max(sizes)), []
     for slot, both in list(batch.items())[:_MOST_TRIED]:
-        match = closest(slot, both, (Rows(), Rows()), sketches)
+        match = closest(slot, both, (RowAssignment(), RowAssignment()), sketches)
         if match and (order := _order_of_rows(match, side)):
-            found.append((Rows(order=order), Rows()) if side == 0 else (Rows(), Rows(order=order)))
+            found.append(
+                (RowAssignment(order=order), RowAssignment())
+                if side == 0
+                else (RowAssignment(), RowAssignment(order=order))
+            )
     return found
 
 
-def _order_of_rows(match: Match, side: int) -> tuple[int, ...] | None:
+def _order_of_rows(match: ShardMatch, side: int) -> tuple[int, ...] | None:
     split = match.readings[side].how.guess.data
     if split.kind != "shard" or not all(copy.has_values for copy in match.copies):
         return None

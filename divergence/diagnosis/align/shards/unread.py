@@ -1,4 +1,4 @@
-"""Why a tensor that no reading brings near the other side's may still be a healthy run's."""
+"""Harmless reasons why a tensor's shards cannot be matched with the other side."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from divergence.diagnosis.align.shards.group import Group
-from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.align.shards.matching import Match
+from divergence.diagnosis.align.shards.level import RoundingLevel
+from divergence.diagnosis.align.shards.matching import ShardMatch
 from divergence.numerics import sketch, thresholds
 from divergence.numerics.limits import Limit
 from divergence.sides.placed import WHOLE, is_of_a_weight
@@ -26,7 +26,7 @@ OWN_STATISTIC = "each rank computes its own from its rows"
 _NOT_REDUCED_YET = "no optimizer took them, so the script may have gone on to reduce them"
 
 
-def of_the_batch(match: Match, has_other_rows: bool) -> str | None:
+def of_the_batch(match: ShardMatch, has_other_rows: bool) -> str | None:
     """Sketches cannot follow rows in any order, and such a batch has the other's norm.
 
     If another input `has_other_rows` on each rank, one that is the same on all counts from each rank's start.
@@ -39,14 +39,16 @@ def of_the_batch(match: Match, has_other_rows: bool) -> str | None:
     return ROWS_NOT_MATCHED if is_reordered or is_local else None
 
 
-def of_a_gradient(match: Match, groups: Sequence[Group]) -> str | None:
+def of_a_gradient(match: ShardMatch, groups: Sequence[Group]) -> str | None:
     for group, reading in zip(groups, match.readings):
         if len(reading.copies) > 1 and not all(r.gradients_are_final for r in group.recordings.values()):
             return _NOT_REDUCED_YET
     return None
 
 
-def as_a_statistic(slot: Slot, match: Match, shares_rows: Sequence[bool], level: Level) -> str | None:
+def as_a_statistic(
+    slot: Slot, match: ShardMatch, shares_rows: Sequence[bool], level: RoundingLevel
+) -> str | None:
     """It has no rows, it differs from rank to rank, and neither their sum nor their mean is the whole."""
     rounding = Limit.nominal(match.copies[0].dtype).rel + thresholds.CLEARLY * level.gap
     if is_of_a_weight(slot) or slot.role in ("batch", "target", "draw") or match.difference.gap <= rounding:
@@ -59,7 +61,7 @@ def as_a_statistic(slot: Slot, match: Match, shares_rows: Sequence[bool], level:
     return None
 
 
-def _could_be_of_all_rows(match: Match, side: int) -> bool:
+def _could_be_of_all_rows(match: ShardMatch, side: int) -> bool:
     """A maximum, norm or variance of all rows is no further from the ranks' own than their sum is."""
     own = [share for copy in match.readings[side].copies for share in copy.shares() or ()]
     if not own or (whole := match.copies[1 - side].sketch) is None:
@@ -68,14 +70,14 @@ def _could_be_of_all_rows(match: Match, side: int) -> bool:
     return min(norms) / len(own) <= whole.norm <= sum(norms) or match.difference.distance <= 8 * spread
 
 
-def as_reordered(slot: Slot, match: Match, call: Call | None, level: Level) -> str | None:
+def as_reordered(slot: Slot, match: ShardMatch, call: Call | None, level: RoundingLevel) -> str | None:
     is_normalised = call is not None and traits.uses_batch_statistics(call)  # that fixes the norm too
     if is_of_a_weight(slot) or slot.role == "draw" or is_normalised:
         return None
     return OTHER_ORDER if _has_same_elements(match, level.of_norms) else None
 
 
-def _has_same_elements(match: Match, tolerance: float) -> bool:
+def _has_same_elements(match: ShardMatch, tolerance: float) -> bool:
     """As far as the norms show, and only where the pieces' places were guessed."""
     is_guessed = any(split.kind == "shard" for reading in match.readings for split in reading.how.guess)
     difference = match.difference

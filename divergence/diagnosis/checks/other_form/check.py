@@ -11,7 +11,7 @@ from divergence.diagnosis.align.by_value import LineUp
 from divergence.diagnosis.checks import configuration
 from divergence.diagnosis.checks.other_form import findings
 from divergence.diagnosis.checks.two_models.search import searched
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck
+from divergence.diagnosis.checks.two_models.tensor_pairs import TensorPair, TensorPairCheck
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
@@ -45,19 +45,19 @@ class OtherFormCheck:
         if not (is_certain or _has_other_calls_to_no_effect(pair)):
             return None
         leader, follower = passes[self._lead], passes[1 - self._lead]
-        is_guided, cuts = follower.runner is not None and leader.can_lead, []
+        is_guided, tensor_pairs = follower.runner is not None and leader.can_lead, []
         is_due = is_guided or pair.called not in self._paired or not findings.outputs_agree(pair)
         if is_due and has_same_values and not any(found.cause == "inputs" for found in by_name.findings):
-            cuts = self._cuts(pair, leader, follower)
-        if not is_certain and any(cut.is_fault for cut in cuts):
+            tensor_pairs = self._judged_pairs(pair, leader, follower)
+        if not is_certain and any(tensor_pair.is_fault for tensor_pair in tensor_pairs):
             return None
-        ledger = _ledger_of(pair, by_name, cuts, self._lead, is_guided)
-        if cuts and not self._paired:
+        ledger = _ledger_of(pair, by_name, tensor_pairs, self._lead, is_guided)
+        if tensor_pairs and not self._paired:
             ledger.note(_note(pair, by_name, self.versions))
         self._paired.add(pair.called)
         return ledger
 
-    def _cuts(self, pair: Pair, leader: Pass, follower: Pass) -> list[Cut]:
+    def _judged_pairs(self, pair: Pair, leader: Pass, follower: Pass) -> list[TensorPair]:
         self._progress("Pairing the tensors by their values")
         noisiest = coarsest([leader.noise_dtype, follower.noise_dtype])
         self._sides[self._lead].add_control(pair.step, leader.as_noisy_as(noisiest), everywhere=True)
@@ -104,25 +104,27 @@ def _is_shared(pair: Pair, key: CallKey) -> bool:
     return all(key in side.calls for side in pair.sides)
 
 
-def _ledger_of(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> Ledger:
+def _ledger_of(
+    pair: Pair, by_name: Ledger, tensor_pairs: list[TensorPair], lead: int, is_guided: bool
+) -> Ledger:
     """What names showed to agree still does."""
     ledger = Ledger()
     ledger.open_calls(pair)
     ledger.note(*by_name.notes)
-    sound = {cut.call.key: cut for cut in cuts if cut.is_rounding}
-    faults = {cut.call.key for cut in cuts if not cut.is_rounding}
+    sound = {tensor_pair.call.key: tensor_pair for tensor_pair in tensor_pairs if tensor_pair.is_rounding}
+    faults = {tensor_pair.call.key for tensor_pair in tensor_pairs if not tensor_pair.is_rounding}
     for line in (line for line in ledger.calls if line in by_name):
         if by_name.status(line) == "agreed":
             error, limit = by_name.figures(line)
             ledger.agree(line, 0.0, 0.0)
             ledger.measure(line, error or 0.0, limit)
-        elif line[1] == "forward" and line[0] not in faults and (cut := sound.get(line[0])):
-            ledger.agree(line, cut.limit.load(cut.error), 1.0)
-            ledger.measure(line, cut.error.rel, cut.limit.rel)
+        elif line[1] == "forward" and line[0] not in faults and (tensor_pair := sound.get(line[0])):
+            ledger.agree(line, tensor_pair.limit.load(tensor_pair.error), 1.0)
+            ledger.measure(line, tensor_pair.error.rel, tensor_pair.limit.rel)
         else:
             ledger.unknown(line, Gap.OTHER_FORM)
             ledger.inherit(line)
-    ledger.add(findings.reviewed(pair, by_name, cuts, lead, is_guided))
+    ledger.add(findings.reviewed(pair, by_name, tensor_pairs, lead, is_guided))
     return ledger
 
 

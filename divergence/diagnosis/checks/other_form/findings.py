@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from divergence.diagnosis.checks import one_sided
 from divergence.diagnosis.checks.setup_findings import SetUp
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
+from divergence.diagnosis.checks.two_models.tensor_pairs import TensorPair
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import CallPhase, Ledger
@@ -73,9 +73,15 @@ def _first_that_persists(pair: Pair, by_name: Ledger, faults: Collection[CallKey
     return None
 
 
-def reviewed(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided: bool) -> list[Finding]:
+def reviewed(
+    pair: Pair, by_name: Ledger, tensor_pairs: list[TensorPair], lead: int, is_guided: bool
+) -> list[Finding]:
     found = [each for each in by_name.findings if stands_in_any_form(pair, each)]
-    faults = {cut.call.key: cut for cut in reversed(cuts) if cut.is_fault and not cut.is_drawn}
+    faults = {
+        tensor_pair.call.key: tensor_pair
+        for tensor_pair in reversed(tensor_pairs)
+        if tensor_pair.is_fault and not tensor_pair.is_drawn
+    }
     is_unexplained = not is_guided and not any(each.phase == "setup" for each in found)
     if is_unexplained and (persisting := _first_that_persists(pair, by_name, faults.keys())):
         return found if persisting in found else [*found, persisting]
@@ -87,32 +93,34 @@ def reviewed(pair: Pair, by_name: Ledger, cuts: list[Cut], lead: int, is_guided:
         backward = [each for each in by_name.findings + new_ones if each not in found]
         return found + [each for each in backward if _is_wrong_backward(pair, by_name, each)]
     # State that no checkpoint holds may be in another form too, unless the layer that reads it has parted.
-    sound = {cut.call.layer for cut in cuts if cut.is_rounding}
+    sound = {tensor_pair.call.layer for tensor_pair in tensor_pairs if tensor_pair.is_rounding}
     unsaved = (each for each in by_name.findings if each.unsaved and each.layer not in sound)
     found += [each for each in unsaved if each.difference and not each.difference.mismatched]
     known = {each.layer for each in found if each.phase != "backward" and each.reason != "tf32"}
     if known and not is_guided:  # all that follows a fault differs there
         return found
-    new = (cut for cut in faults.values() if cut.call.layer not in known)
-    return found + [_finding(pair, by_name, cut, lead, is_guided) for cut in new]
+    new = (tensor_pair for tensor_pair in faults.values() if tensor_pair.call.layer not in known)
+    return found + [_finding(pair, by_name, tensor_pair, lead, is_guided) for tensor_pair in new]
 
 
-def _finding(pair: Pair, by_name: Ledger, cut: Cut, lead: int, is_guided: bool) -> Finding:
+def _finding(pair: Pair, by_name: Ledger, tensor_pair: TensorPair, lead: int, is_guided: bool) -> Finding:
     """If names led to the same call, they say more about why."""
-    call: Call = cut.other if cut.is_extra else cut.call
+    call: Call = tensor_pair.other if tensor_pair.is_extra else tensor_pair.call
     named = [f for f in by_name.findings if (f.layer, f.call) == call.key and f.phase != "backward"]
-    if named and not cut.before:
+    if named and not tensor_pair.before:
         return named[0]
-    slot = None if cut.is_extra else pair.sides[lead].recording.entries[cut.place].slot
+    slot = None if tensor_pair.is_extra else pair.sides[lead].recording.entries[tensor_pair.place].slot
     detail = "the sides have other forms, and their values part here"
-    if cut.before:
-        detail += f" or before, in {listed(cut.before)}, whose outputs have no counterpart"
-    found = pair.finding(call, "forward", "code", slot, detail=detail, limit=cut.limit, order=cut.place)
+    if tensor_pair.before:
+        detail += f" or before, in {listed(tensor_pair.before)}, whose outputs have no counterpart"
+    found = pair.finding(
+        call, "forward", "code", slot, detail=detail, limit=tensor_pair.limit, order=tensor_pair.place
+    )
     return replace(
         found,
-        difference=cut.error.reversed() if lead else cut.error,
-        stretch=list(dict.fromkeys(cut.before)),
-        confirmed=is_guided and not cut.before,
+        difference=tensor_pair.error.reversed() if lead else tensor_pair.error,
+        stretch=list(dict.fromkeys(tensor_pair.before)),
+        confirmed=is_guided and not tensor_pair.before,
     )
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from divergence.diagnosis.align.shards.calls import SharedCall
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.align.shards.matching import Match
+from divergence.diagnosis.align.shards.level import RoundingLevel
+from divergence.diagnosis.align.shards.matching import ShardMatch
 from divergence.diagnosis.checks.ranks import faults, in_layers, unread_tensors
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.checks.ranks.in_gradients import GradientCheck
@@ -41,7 +41,7 @@ class RankCheck:
         self._first_fault: Finding | None = None  # of the ranks. All that comes after it is its effect
         self._has_diverged = False  # by more than lost precision
 
-    def run(self, shares: list[Share], call: SharedCall, level: Level) -> None:
+    def run(self, shares: list[Share], call: SharedCall, level: RoundingLevel) -> None:
         """After the checks of the layers. The first of the shares has the gradients and updates of all."""
         for number, share in enumerate(shares):
             is_covered = call.has_later_gradients or bool(number and call.has_gradients)
@@ -59,7 +59,9 @@ class RankCheck:
                 share.ledger.measure(line, finding.difference.rel)
         self._has_diverged |= any(f.cause != "precision" for share in shares for f in share.ledger.findings)
 
-    def _faults(self, shares: list[Share], call: SharedCall, level: Level) -> list[tuple[Share, Finding]]:
+    def _faults(
+        self, shares: list[Share], call: SharedCall, level: RoundingLevel
+    ) -> list[tuple[Share, Finding]]:
         """The first kind that shows, in the order in which a step goes."""
         first = shares[0]
         joined, pair = first.joined, first.pair
@@ -105,7 +107,7 @@ def _unexplained_jump(share: Share) -> Finding | None:
     return None
 
 
-def _layout_fault(match: Match) -> Fault:
+def _layout_fault(match: ShardMatch) -> Fault:
     detail = "what it is given agrees and its result does not, as if its code took a shard for the whole"
     return Fault("ranks_layout", detail, *faults.ranks_of(match), confirmed=False)
 

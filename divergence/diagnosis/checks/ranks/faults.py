@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from divergence.diagnosis.align.shards.matching import Match, apart
+from divergence.diagnosis.align.shards.matching import ShardMatch, apart
 from divergence.diagnosis.pair import Pair
 from divergence.numerics import shards, sketch, thresholds
 from divergence.numerics.sketch import Sketch
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
         return {**known, "ranks": sorted(self.ranks)}
 
 
-def of_a_tensor(pair: Pair, entry: Entry, match: Match, fault: Fault) -> Finding:
+def of_a_tensor(pair: Pair, entry: Entry, match: ShardMatch, fault: Fault) -> Finding:
     index = pair.sides[1]
     call = index.recording.calls[max(entry.owner, 0)]
     order = index.order(call, entry.phase, None, entry.slot)
@@ -57,7 +57,7 @@ def users(pair: Pair, weight: Slot) -> list[Call]:
     return [call for call in pair.sides[1].recording.calls if name in call.uses]
 
 
-def of_a_weight(pair: Pair, slot: Slot, phase: Phase, match: Match, fault: Fault, what: str) -> Finding:
+def of_a_weight(pair: Pair, slot: Slot, phase: Phase, match: ShardMatch, fault: Fault, what: str) -> Finding:
     start = max((call.start for call in users(pair, slot)), default=0)
     call = pair.sides[1].calls.get(CallKey(slot.layer, 0), Call(slot.layer, 0, ""))
     finding = pair.finding(call, phase, fault.reason, None, **fault.fields())
@@ -65,7 +65,7 @@ def of_a_weight(pair: Pair, slot: Slot, phase: Phase, match: Match, fault: Fault
     return replace(finding, tensor=what, difference=match.difference, order=order)
 
 
-def factors_of_ranks(match: Match, side: int) -> list[float] | None:
+def factors_of_ranks(match: ShardMatch, side: int) -> list[float] | None:
     """If each rank's piece is a multiple of its part of the other side's tensor: what undoes those."""
     shares, other = match.copies[side].shares(), match.copies[1 - side].sketch
     if not shares or not other or not 1 < len(shares) <= len(other.projections) / 2:
@@ -82,7 +82,7 @@ def factors_of_ranks(match: Match, side: int) -> list[float] | None:
     )
 
 
-def explains(match: Match, side: int, candidate: Sketch) -> bool:
+def explains(match: ShardMatch, side: int, candidate: Sketch) -> bool:
     """Whether the sides would agree if that side had this in place of its tensor."""
     other = match.copies[1 - side].sketch
     return (
@@ -91,14 +91,14 @@ def explains(match: Match, side: int, candidate: Sketch) -> bool:
     )
 
 
-def ranks_of(match: Match) -> tuple[int | None, list[int]]:
+def ranks_of(match: ShardMatch) -> tuple[int | None, list[int]]:
     """The side that has several ranks, or None if both have, and those ranks."""
     many = [side for side in (0, 1) if len(match.readings[side].ranks) > 1]
     ranks = max((reading.ranks for reading in match.readings), key=len)
     return many[0] if len(many) == 1 else None, ranks
 
 
-def scaled(match: Match, counts: Iterable[int], what: str, reason: Reason) -> Fault | None:
+def scaled(match: ShardMatch, counts: Iterable[int], what: str, reason: Reason) -> Fault | None:
     """One side has the other's tensor times a number of ranks."""
     side, ranks = ranks_of(match)
     for count in sorted(set(counts) - {1}):
@@ -116,7 +116,9 @@ def scaled(match: Match, counts: Iterable[int], what: str, reason: Reason) -> Fa
     return None
 
 
-def replicas_apart(match: Match, what: str, least: float, reason: Reason = "ranks_replicas") -> Fault | None:
+def replicas_apart(
+    match: ShardMatch, what: str, least: float, reason: Reason = "ranks_replicas"
+) -> Fault | None:
     """One side's replicas are more than the distance `least` apart, and the other side's are not."""
     spreads = [spread(match, side) for side in (0, 1)]
     side = spreads.index(max(spreads))
@@ -135,7 +137,7 @@ def replicas_apart(match: Match, what: str, least: float, reason: Reason = "rank
     return Fault(reason, detail, side, wrong)
 
 
-def spread(match: Match, side: int) -> float:
+def spread(match: ShardMatch, side: int) -> float:
     """The furthest that one of a side's replicas is from its first."""
     first, *others = match.readings[side].copies
     found = [apart(first, copy) for copy in others]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.matching import Match
-from divergence.diagnosis.align.shards.readings import Piece
+from divergence.diagnosis.align.shards.matching import ShardMatch
+from divergence.diagnosis.align.shards.readings import RankTensor
 from divergence.diagnosis.checks.ranks import faults
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
@@ -38,7 +38,7 @@ def other_rows(joined: Joined, pair: Pair, slot: Slot) -> Finding | None:
     return None
 
 
-def _batch_of(joined: Joined, side: int) -> list[list[Piece]]:
+def _batch_of(joined: Joined, side: int) -> list[list[RankTensor]]:
     group = joined.groups[side]
     return [group.pieces(slot) for slot in group.entries if slot.role == "batch"]
 
@@ -56,7 +56,7 @@ def rows_over_the_model(joined: Joined, pair: Pair, slot: Slot) -> Finding | Non
     return None
 
 
-def uneven_loss(match: Match, pair: Pair) -> Finding | None:
+def uneven_loss(match: ShardMatch, pair: Pair) -> Finding | None:
     """For the first gradient that has rows."""
     outputs = min(pair.pooled("output"), 1.0)
     is_apart = match.difference.gap > max(

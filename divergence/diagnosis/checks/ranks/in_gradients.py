@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.align.shards.matching import Match
+from divergence.diagnosis.align.shards.level import RoundingLevel
+from divergence.diagnosis.align.shards.matching import ShardMatch
 from divergence.diagnosis.checks.ranks import faults, partial_sums
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
@@ -42,7 +42,7 @@ class GradientCheck:
                 self._inherited[name] = max([self._inherited.get(name, 0.0), *gaps])
             self._unseen.update(call.uses if any(slot in joined.unread for slot in slots) else ())
 
-    def run(self, joined: Joined, pair: Pair, level: Level) -> Iterator[Finding]:
+    def run(self, joined: Joined, pair: Pair, level: RoundingLevel) -> Iterator[Finding]:
         """For a step in which no layer is at fault."""
         matches = {slot: match for slot, match in joined.matches.items() if slot.role == "param_grad"}
         largest: dict[str, float] = {}  # the norm of each layer's largest gradient
@@ -67,7 +67,7 @@ class GradientCheck:
             if fault:
                 yield faults.of_a_weight(pair, slot, "backward", match, fault, what)
 
-    def _is_apart(self, slot: Slot, match: Match, level: Level, largest_of_layer: float) -> bool:
+    def _is_apart(self, slot: Slot, match: ShardMatch, level: RoundingLevel, largest_of_layer: float) -> bool:
         """A gradient that is much smaller than its layer's others has lost digits as its terms cancelled.
 
         Neither that nor a kink makes a multiple of it.
@@ -87,14 +87,14 @@ class GradientCheck:
         return gap > max(level.limit_after(max(level.gap, inherited, unseen)) * cancellation, 2 * control)
 
 
-def _is_a_multiple(match: Match) -> bool:
+def _is_a_multiple(match: ShardMatch) -> bool:
     own, difference = match.copies[1].sketch, match.difference
     if own is None or not difference.other_scale:
         return False
     return faults.explains(match, 1, shards.scaled(own, difference.scale / difference.other_scale))
 
 
-def _counts(match: Match) -> list[int]:
+def _counts(match: ShardMatch) -> list[int]:
     """The numbers of ranks over which a gradient may have been reduced."""
     counts = []
     for piece in (copy.pieces[0] for copy in match.copies):
@@ -103,7 +103,7 @@ def _counts(match: Match) -> list[int]:
     return counts
 
 
-def _from_partial_sums(joined: Joined, pair: Pair, slot: Slot, match: Match) -> Finding | None:
+def _from_partial_sums(joined: Joined, pair: Pair, slot: Slot, match: ShardMatch) -> Finding | None:
     """The replicas' gradients differ because the layer was handed terms of a sum."""
     for side, reading in enumerate(match.readings):
         for call in faults.users(pair, slot) if len(reading.copies) > 1 else ():
@@ -112,7 +112,7 @@ def _from_partial_sums(joined: Joined, pair: Pair, slot: Slot, match: Match) -> 
     return None
 
 
-def _unreduced(match: Match, what: str) -> Fault | None:
+def _unreduced(match: ShardMatch, what: str) -> Fault | None:
     for side, reading in enumerate(match.readings):
         sketches = [copy.sketch for copy in reading.copies if copy.sketch]
         if len(sketches) < 2:
@@ -127,7 +127,7 @@ def _unreduced(match: Match, what: str) -> Fault | None:
     return None
 
 
-def _narrow(match: Match, level: Level) -> Fault | None:
+def _narrow(match: ShardMatch, level: RoundingLevel) -> Fault | None:
     """Every value fits a narrower format than the layers compute in, and the error is that format's."""
     if match.difference.gap <= Limit.nominal(level.dtype).rel + thresholds.CLEARLY * level.gap:
         return None
@@ -138,12 +138,13 @@ def _narrow(match: Match, level: Level) -> Fault | None:
         return None
     if coarsest([narrow, level.dtype]) == level.dtype or match.difference.gap > Limit.nominal(narrow).rel:
         return None
-    detail = f"the ranks{' of both sides' * (len(sides) > 1)} reduce their gradients in {narrow}"
+    who = "the ranks of both sides" if len(sides) > 1 else "the ranks"
+    detail = f"{who} reduce their gradients in {narrow}"
     ranks = match.readings[sides[-1]].ranks
     return Fault("ranks_narrow", detail, sides[0] if len(sides) == 1 else None, ranks)
 
 
-def _unexplained(match: Match, what: str, joined: Joined) -> Fault:
+def _unexplained(match: ShardMatch, what: str, joined: Joined) -> Fault:
     if fault := faults.replicas_apart(match, what, match.difference.distance / thresholds.CLEARLY):
         return fault._replace(reason="ranks_gradient")
     detail = f"the layer's inputs and its outputs' gradients agree, but {what} does not when the step uses it"

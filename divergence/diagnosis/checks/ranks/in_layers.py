@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.matching import Match
+from divergence.diagnosis.align.shards.matching import ShardMatch
 from divergence.diagnosis.align.shards.unread import OWN_STATISTIC
 from divergence.diagnosis.checks.ranks import faults, in_batch, partial_sums
 from divergence.diagnosis.checks.ranks.faults import Fault
@@ -87,7 +87,7 @@ def _after_another_order(joined: Joined, pair: Pair, entry: Entry) -> Finding | 
     return None
 
 
-def _from_a_statistic(joined: Joined, match: Match) -> Fault | None:
+def _from_a_statistic(joined: Joined, match: ShardMatch) -> Fault | None:
     """A loss that is no mean over the rows, such as one that balances experts, has other gradients."""
     own = (
         slot for slot, reason in joined.unread.items() if reason == OWN_STATISTIC and slot.role == "output"

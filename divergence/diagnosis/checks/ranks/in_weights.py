@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from divergence.diagnosis.align.shards.group import ByRank
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.level import Level
-from divergence.diagnosis.align.shards.matching import Match
+from divergence.diagnosis.align.shards.level import RoundingLevel
+from divergence.diagnosis.align.shards.matching import ShardMatch
 from divergence.diagnosis.checks.ranks import faults
 from divergence.diagnosis.checks.ranks.faults import Fault
 from divergence.diagnosis.pair import Pair
@@ -27,7 +27,7 @@ class WeightCheck:
         self._gradient_gaps: dict[Slot, float] = {}  # the widest so far, since optimizers remember them
         self._own_state: dict[str, float] = {}  # written from each rank's own rows, with the limit back then
 
-    def note(self, joined: Joined, level: Level) -> None:
+    def note(self, joined: Joined, level: RoundingLevel) -> None:
         """Take in a call's gradients and the state that it wrote."""
         for slot, match in joined.matches.items():
             if slot.role == "param_grad":
@@ -52,7 +52,7 @@ class WeightCheck:
             if fault:
                 yield faults.of_a_weight(pair, slot, "setup", match, fault, slot.path)
 
-    def updates(self, joined: Joined, pair: Pair, level: Level) -> Iterator[Finding]:
+    def updates(self, joined: Joined, pair: Pair, level: RoundingLevel) -> Iterator[Finding]:
         """For a step whose gradients agree."""
         for slot, match in ((slot, match) for slot, match in joined.matches.items() if slot.role == "update"):
             if weight := joined.matches.get(slot.with_role("state")):
@@ -63,13 +63,15 @@ class WeightCheck:
                 if fault:
                     yield faults.of_a_weight(pair, slot, "optimizer", match, fault, what)
 
-    def _drift(self, slot: Slot, match: Match, weight: Match, what: str) -> Fault | None:
+    def _drift(self, slot: Slot, match: ShardMatch, weight: ShardMatch, what: str) -> Fault | None:
         if slot.with_role("state") in self._noisy:
             return None
         size = max(weight.difference.scale, weight.difference.other_scale, match.difference.scale)
         return faults.replicas_apart(match, what, thresholds.REPLICA_DRIFT * size, "ranks_replica_weights")
 
-    def _by_shard(self, slot: Slot, match: Match, weight: Match, level: Level) -> Fault | None:
+    def _by_shard(
+        self, slot: Slot, match: ShardMatch, weight: ShardMatch, level: RoundingLevel
+    ) -> Fault | None:
         """An optimizer that float64 could not check. Only matrices count, since a bias may be all noise."""
         difference, copy = match.difference, weight.copies[0]
         gap = self._gradient_gaps.get(slot.with_role("state"), math.inf)
@@ -105,7 +107,7 @@ def _has_an_effect(joined: Joined, pair: Pair, state: Slot, limit: float) -> boo
     return any(match and match.difference.gap > limit for match in results)
 
 
-def clipping(sides: Sequence[ByRank], pair: Pair, level: Level) -> Finding | None:
+def clipping(sides: Sequence[ByRank], pair: Pair, level: RoundingLevel) -> Finding | None:
     """The gradients agree, yet some ranks clip them by another norm."""
     clipped = [{rank: r.clipping for rank, r in side.items() if r.clipping} for side in sides]
     norms = [{rank: how.norm for rank, how in side.items() if how.norm} for side in clipped]

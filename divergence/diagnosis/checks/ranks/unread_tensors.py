@@ -6,7 +6,7 @@ import math
 
 from divergence.diagnosis.align.shards import unread
 from divergence.diagnosis.align.shards.joining import Joined
-from divergence.diagnosis.align.shards.level import Level
+from divergence.diagnosis.align.shards.level import RoundingLevel
 from divergence.diagnosis.checks.coverage import OUTPUTS
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed, result_name
@@ -32,7 +32,9 @@ def calls_with_gaps(joined: Joined) -> dict[CallKey, str]:
     return found
 
 
-def enter(joined: Joined, pair: Pair, ledger: Ledger, level: Level, has_later_gradients: bool) -> None:
+def enter(
+    joined: Joined, pair: Pair, ledger: Ledger, level: RoundingLevel, has_later_gradients: bool
+) -> None:
     """With `has_later_gradients`, another call or share of this step has the reduced gradients."""
     gaps = calls_with_gaps(joined)
     _leave_calls(joined, pair, ledger, level, gaps)
@@ -60,7 +62,7 @@ def _is_aside(slot: Slot, reason: str, pair: Pair) -> bool:
     return slot.role == "update" or slot.is_effect or is_statistic
 
 
-def _gradients_vouch(joined: Joined, pair: Pair, level: Level, has_later_gradients: bool) -> bool:
+def _gradients_vouch(joined: Joined, pair: Pair, level: RoundingLevel, has_later_gradients: bool) -> bool:
     """The weights' gradients depend on all that a call does."""
     if not all(index.recording.backward for index in joined.originals):
         return False
@@ -69,7 +71,9 @@ def _gradients_vouch(joined: Joined, pair: Pair, level: Level, has_later_gradien
     return pair.pooled("param_grad") <= level.limit_behind_gaps
 
 
-def _leave_calls(joined: Joined, pair: Pair, ledger: Ledger, level: Level, gaps: dict[CallKey, str]) -> None:
+def _leave_calls(
+    joined: Joined, pair: Pair, ledger: Ledger, level: RoundingLevel, gaps: dict[CallKey, str]
+) -> None:
     """A call that lacks only operands can still agree, if all its results are within rounding."""
     for key, phase in ledger.calls:
         if key in gaps:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from divergence.diagnosis.align.batches import Aligned
-from divergence.diagnosis.checks.summaries.series import Series, apart
+from divergence.diagnosis.checks.summaries.series import SummarySeries, apart
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.numerics import thresholds
@@ -14,7 +14,7 @@ from divergence.numerics.measure import Difference
 from divergence.trace.summaries import BACKWARD, StepSummary, UpdateSummary
 
 
-def enter_gaps(series: Series, aligned: Aligned) -> None:
+def enter_gaps(series: SummarySeries, aligned: Aligned) -> None:
     """Without a backward pass, the outputs are all that there is to agree."""
     assert aligned.b is not None
     for (_, calls), joined in zip(aligned.groups, aligned.joined):
@@ -43,7 +43,7 @@ def _gradients_apart(a: UpdateSummary, b: UpdateSummary) -> Difference | None:
     return before if x and y and before.gap > difference.gap else difference
 
 
-def check(series: Series, a: StepSummary, b: StepSummary) -> None:
+def check(series: SummarySeries, a: StepSummary, b: StepSummary) -> None:
     """Run it after the step's calls. A script may divide its gradients in place of its losses."""
     if (
         series.is_explained
@@ -77,7 +77,7 @@ def check(series: Series, a: StepSummary, b: StepSummary) -> None:
         series.find(model, "optimizer", "accumulation", detail, tensor="the gradients", difference=gradients)
 
 
-def _gradient_limit(series: Series, rounding: float) -> float:
+def _gradient_limit(series: SummarySeries, rounding: float) -> float:
     """On equal weights. One value on the other side of a kink moves a gradient far."""
     return max(thresholds.CLEARLY * rounding, thresholds.GROSS if series.summary.has_a_kink else 0.0)
 

@@ -11,7 +11,7 @@ import numpy as np
 from divergence.diagnosis.checks.losses import OutputErrors, other_loss, other_loss_options
 from divergence.diagnosis.checks.setup import mode_detail
 from divergence.diagnosis.checks.summaries.inputs import DataCheck, Use
-from divergence.diagnosis.checks.summaries.series import Series, apart, paired
+from divergence.diagnosis.checks.summaries.series import SummarySeries, apart, paired
 from divergence.diagnosis.explain.lookalike import describe_targets
 from divergence.diagnosis.gaps import Gap
 from divergence.numerics import thresholds
@@ -37,7 +37,7 @@ def _moved_on_one_side(a: CallSummary, b: CallSummary) -> str | None:
 
 
 class CallCheck:
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: SummarySeries) -> None:
         self._series, self.data = series, DataCheck(series)
         self._loss_gaps: dict[Hashable, float] = {}  # the widest so far
         self._element_sizes: dict[Hashable, float] = {}  # of each output, lately

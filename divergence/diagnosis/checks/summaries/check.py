@@ -9,7 +9,7 @@ from divergence.diagnosis.align.batches import Aligned
 from divergence.diagnosis.align.steps import by_kind, grouped
 from divergence.diagnosis.checks.summaries import accumulation
 from divergence.diagnosis.checks.summaries.calls import CallCheck
-from divergence.diagnosis.checks.summaries.series import Series
+from divergence.diagnosis.checks.summaries.series import SummarySeries
 from divergence.diagnosis.checks.summaries.updates import UpdateCheck
 from divergence.diagnosis.checks.tokens import option_changes
 from divergence.diagnosis.gaps import Gap
@@ -25,7 +25,7 @@ class SummaryCheck:
 
     def __init__(self, summary: Summary, forms_differ: bool, rank: int = 0, stride: int = 1) -> None:
         self._summary, self._rank, self._stride = summary, rank, stride
-        self.series = Series(summary, forms_differ)
+        self.series = SummarySeries(summary, forms_differ)
         self._is_out_of_step = False  # the sides' steps no longer hold the same calls
         self._calls, self._updates = CallCheck(self.series), UpdateCheck(self.series)
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterator
 from typing import Literal, NamedTuple
 
 from divergence.diagnosis.checks.inputs import is_the_same_data
-from divergence.diagnosis.checks.summaries.series import Series, apart, paired
+from divergence.diagnosis.checks.summaries.series import SummarySeries, apart, paired
 from divergence.diagnosis.gaps import Gap
 from divergence.numerics import thresholds
 from divergence.numerics.formats import coarsest, format_of
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 class DataCheck:
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: SummarySeries) -> None:
         self._series = series
         self._equal_calls: Counter[tuple[Hashable, bool]] = Counter()  # while the outputs differed
         self._computed: set[tuple[Hashable, bool]] = set()

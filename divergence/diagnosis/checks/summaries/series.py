@@ -55,7 +55,7 @@ def apart(a: Stored, b: Stored) -> Difference:
     )
 
 
-class Series:
+class SummarySeries:
     """What the checks of two scripts' summaries share, and how they write to the ledger of the step at hand.
 
     If `forms_differ`, the sides are two models or two layouts of ranks, and some of their tensors differ even

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from divergence.diagnosis.checks.optimizer import other_clipping, other_loss_scale, other_options
-from divergence.diagnosis.checks.summaries.series import Series, apart, numbers
+from divergence.diagnosis.checks.summaries.series import SummarySeries, apart, numbers
 from divergence.diagnosis.checks.weight_moves import LOOK_AT_THE_STEP
 from divergence.diagnosis.gaps import Gap
 from divergence.numerics import summary, thresholds
@@ -78,7 +78,7 @@ class Moves:
 
 
 class UpdateCheck:
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: SummarySeries) -> None:
         self._series = series
         self._moves: dict[Hashable, Moves] = {}
         self._largest: dict[Hashable, float] = {}  # the norm of the gradients so far

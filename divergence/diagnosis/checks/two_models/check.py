@@ -21,7 +21,11 @@ from divergence.diagnosis.checks.two_models import quantised
 from divergence.diagnosis.checks.two_models.findings import Findings
 from divergence.diagnosis.checks.two_models.gradients import GradientPairs
 from divergence.diagnosis.checks.two_models.search import searched
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut, TensorPairCheck, differs_beyond_a_cast
+from divergence.diagnosis.checks.two_models.tensor_pairs import (
+    TensorPair,
+    TensorPairCheck,
+    differs_beyond_a_cast,
+)
 from divergence.diagnosis.explain import exclusion, ranking, rounding
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
@@ -57,7 +61,7 @@ class TwoModels:
         self._summary, self._passes, self._store, self._progress = summary, passes, store, progress
         self._a, self._b = passes[0].recording, passes[1].recording
         self._line_up = LineUp(passes, store)
-        self._cuts = TensorPairCheck(self._line_up, passes, store)
+        self._pair_check = TensorPairCheck(self._line_up, passes, store)
         self._is_dump = traits.is_dump(passes[1].info)
 
     def judge(self, asked: tuple[str, ...]) -> list[Finding]:
@@ -74,7 +78,7 @@ class TwoModels:
             forced = {**self._by_name(reweighted), **forced}
             match = line_up.run(forced) if forced != match.forced else match
         if line_up.is_guided or not (reweighted or any(call.quantisation for call in self._b.calls)):
-            match = searched(line_up, self._cuts, match, self._progress)
+            match = searched(line_up, self._pair_check, match, self._progress)
         if len(match.forced) - len(forced) >= MOST_CUTS and line_up.open_ends(match):
             self._summary.skip("the later layers", Gap.SEARCH_ENDED, count=MOST_CUTS)
         return self.judge_pairs(match, asked, reweighted)
@@ -82,11 +86,15 @@ class TwoModels:
     def judge_pairs(
         self, match: Match, asked: tuple[str, ...], reweighted: dict[str, list[Entry]]
     ) -> list[Finding]:
-        line_up, cuts, summary = self._line_up, self._cuts, self._summary
+        line_up, pair_check, summary = self._line_up, self._pair_check, self._summary
         pair, ledger = self._ledger(match)
-        judged = cuts.judge(match)
+        judged = pair_check.judge(match)
         _enter(ledger, judged)
-        if loose := [cut.call.layer for cut in judged if cut.is_rounding and cut.place in cuts.not_replayed]:
+        if loose := [
+            tensor_pair.call.layer
+            for tensor_pair in judged
+            if tensor_pair.is_rounding and tensor_pair.place in pair_check.not_replayed
+        ]:
             ledger.skip(f"small faults in {listed(loose)}", Gap.ONLY_THE_CONTROL)
         as_shipped = float64.optimisation_faults(
             [self._a, self._b], lambda side, node: self._name_for(node, match) if side else node
@@ -298,7 +306,7 @@ class TwoModels:
         if wrong := [position for position, (mine, _) in enumerate(entries) if mine.slot in apart]:
             ledger.add([paired.where_they_part(wrong, self._line_up.dtype)])
 
-    def _pairing(self, match: Match, asked: tuple[str, ...], judged: list[Cut]) -> list[Partners]:
+    def _pairing(self, match: Match, asked: tuple[str, ...], judged: list[TensorPair]) -> list[Partners]:
         """Layers whose outputs are paired. Of several names for one tensor, each side's innermost stands."""
         named = {word.partition("=")[2] for word in asked}
         sources_by_call = [{call.key: call.source for call in each.calls} for each in (self._a, self._b)]
@@ -316,27 +324,34 @@ class TwoModels:
                 sources = (own.get(each.slot.call_key) for own, each in zip(sources_by_call, (mine, entry)))
                 found.setdefault((mine.layer, entry.layer), Partners(mine.layer, entry.layer, how, *sources))
         paired = {layer for layer, _ in found}
-        for cut in judged:  # a fault's counterpart may be code that is no layer of its own
-            if cut.is_fault and cut.call.layer not in paired and cut.call.layer and cut.other.layer:
-                names = cut.call.layer, cut.other.layer
-                found.setdefault(names, Partners(*names, "by values", cut.call.source, cut.other.source))
+        for tensor_pair in judged:  # a fault's counterpart may be code that is no layer of its own
+            if (
+                tensor_pair.is_fault
+                and tensor_pair.call.layer not in paired
+                and tensor_pair.call.layer
+                and tensor_pair.other.layer
+            ):
+                names = tensor_pair.call.layer, tensor_pair.other.layer
+                found.setdefault(
+                    names, Partners(*names, "by values", tensor_pair.call.source, tensor_pair.other.source)
+                )
         return list(found.values())
 
 
-def _enter(ledger: Ledger, judged: list[Cut]) -> None:
+def _enter(ledger: Ledger, judged: list[TensorPair]) -> None:
     """A call with no pair of its own only hands on a tensor, which was judged where it was made."""
-    makers = {(cut.call.key, "forward") for cut in judged}
+    makers = {(tensor_pair.call.key, "forward") for tensor_pair in judged}
     for line in (line for line in ledger.calls if line not in makers):
         ledger.agree(line, 0.0, 0.0)
-    for cut in judged:
-        line = cut.call.key, "forward"
+    for tensor_pair in judged:
+        line = tensor_pair.call.key, "forward"
         if line not in ledger:
             continue
-        ledger.measure(line, cut.error.rel, cut.limit.rel)
-        if cut.is_drawn:
+        ledger.measure(line, tensor_pair.error.rel, tensor_pair.limit.rel)
+        if tensor_pair.is_drawn:
             ledger.unknown(line, Gap.UNSHARED_DRAWS)
-        elif cut.is_rounding:
-            ledger.agree(line, cut.limit.load(cut.error), 1.0)
+        elif tensor_pair.is_rounding:
+            ledger.agree(line, tensor_pair.limit.load(tensor_pair.error), 1.0)
         else:
             ledger.unknown(line, Gap.NOT_COMPARED)
             ledger.inherit(line)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from divergence.diagnosis.checks.two_models.tensor_pairs import Cut
+from divergence.diagnosis.checks.two_models.tensor_pairs import TensorPair
 from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
@@ -18,7 +18,7 @@ from divergence.trace.schema import ON_QUANTISED_TENSORS
 def add_finding(
     ledger: Ledger,
     passes: list[Pass],
-    cuts: list[Cut],
+    tensor_pairs: list[TensorPair],
     ranked: list[Ranked],
     pair: Pair,
     is_open: bool,
@@ -29,8 +29,12 @@ def add_finding(
     if not calls or (bits := calls[0].quantisation) is None:
         return
     leader = pair.sides[0]
-    if within := [cut for cut in cuts if cut.is_within_its_bits and cut.has_own_error]:
-        names = dict.fromkeys(cut.call.layer for cut in within)
+    if within := [
+        tensor_pair
+        for tensor_pair in tensor_pairs
+        if tensor_pair.is_within_its_bits and tensor_pair.has_own_error
+    ]:
+        names = dict.fromkeys(tensor_pair.call.layer for tensor_pair in within)
         layers = [each.layer for each in ranked if each.layer in names] or list(names)
         detail = f"side 1 keeps these layers in {bits.format}"
         found = pair.finding(
@@ -38,11 +42,13 @@ def add_finding(
         )
         found.quantised = {call.type: call.quantisation.format for call in calls if call.quantisation}
         found.excluded = excluded
-        found.confirmed = all(cut.limit.rel < math.inf for cut in within)
+        found.confirmed = all(tensor_pair.limit.rel < math.inf for tensor_pair in within)
         found.layers, found.difference, found.tensor = layers, within[0].error, "its output"
         _add(ledger, found, pair)
         return
-    if not is_open or any(cut.other.quantisation and not cut.is_rounding for cut in cuts):
+    if not is_open or any(
+        tensor_pair.other.quantisation and not tensor_pair.is_rounding for tensor_pair in tensor_pairs
+    ):
         return
     first = next(
         (leader.calls[call.key] for call in calls if call.key in leader.calls), leader.calls[CallKey("", 0)]

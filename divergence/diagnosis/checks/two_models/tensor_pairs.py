@@ -26,8 +26,8 @@ _MOST_DOUBTS = 8  # each takes a pass of the second model
 
 
 @dataclass
-class Cut:
-    """A pair. `call` made the first model's tensor, at `place`, and `other` the second's."""
+class TensorPair:
+    """One tensor of each model. `call` made the first's, at `place`, and `other` the second's."""
 
     place: int
     entry: Entry
@@ -66,10 +66,12 @@ class Cut:
         return self.is_quantised and self.error.gap <= self.limit.rel
 
 
-def _only_hidden(dropped: Cut, others: list[Cut]) -> bool:
+def _only_hidden(dropped: TensorPair, others: list[TensorPair]) -> bool:
     """Whether the next pair is in TF32, whose limit would admit this one's error as it is."""
     following = min(
-        (cut for cut in others if cut.place > dropped.place), key=lambda cut: cut.place, default=None
+        (tensor_pair for tensor_pair in others if tensor_pair.place > dropped.place),
+        key=lambda tensor_pair: tensor_pair.place,
+        default=None,
     )
     tf32 = Limit.nominal("tf32").rel
     return following is not None and following.dtype == "tf32" != dropped.dtype and dropped.error.rel < tf32
@@ -95,12 +97,16 @@ class TensorPairCheck:
     def without_false_pairs(self, match: Match) -> Match:
         """A tensor may be near another by chance, as before a slight adapter. Such a pair does harm."""
         for _ in range(_MOST_DOUBTS if self._line_up.is_guided else 0):
-            faults = [cut for cut in self.judge(match) if cut.is_fault]
-            if not (doubted := [cut for cut in faults if cut.entry.slot not in match.forced]):
+            faults = [tensor_pair for tensor_pair in self.judge(match) if tensor_pair.is_fault]
+            if not (
+                doubted := [
+                    tensor_pair for tensor_pair in faults if tensor_pair.entry.slot not in match.forced
+                ]
+            ):
                 break
             trial = self._line_up.run({**match.forced, doubted[0].entry.slot: None})
             judged = self.judge(trial)
-            left = [cut for cut in judged if cut.is_fault]
+            left = [tensor_pair for tensor_pair in judged if tensor_pair.is_fault]
             is_better = len(left) < len(faults) and not self._line_up.open_ends(trial)
             is_better &= not _only_hidden(doubted[0], judged)
             match = (
@@ -110,20 +116,22 @@ class TensorPairCheck:
             )
         return match
 
-    def judge(self, match: Match) -> list[Cut]:
+    def judge(self, match: Match) -> list[TensorPair]:
         self._stretches = stretches(self._pair.sides[0], {place for place, _ in match.pairs()})
-        cuts, since = [], []  # the second model's calls since its last pair
+        tensor_pairs, since = [], []  # the second model's calls since its last pair
         for entry in match.recording.entries:
             if entry.is_own_work:
                 since.append(match.recording.calls[entry.owner])
             if entry.partner is not None and entry.owner >= 0:
-                cuts.append(
-                    self._cut(match, entry.partner, entry, since or [match.recording.calls[entry.owner]])
+                tensor_pairs.append(
+                    self._judged_pair(
+                        match, entry.partner, entry, since or [match.recording.calls[entry.owner]]
+                    )
                 )
                 since = []
-        return cuts
+        return tensor_pairs
 
-    def _cut(self, match: Match, place: int, entry: Entry, since: list[Call]) -> Cut:
+    def _judged_pair(self, match: Match, place: int, entry: Entry, since: list[Call]) -> TensorPair:
         theirs, error = self._leader.entries[place], entry.own_error or IDENTICAL
         call, other = self._leader.calls[max(theirs.owner, 0)], match.recording.calls[entry.owner]
         if entry.slot in match.forced and not other.quantisation:  # it may follow a quantised node
@@ -137,7 +145,7 @@ class TensorPairCheck:
             call = next(filter(None, map(self._pair.sides[0].calls.get, names)), call)
             before = [entry.layer for entry in self._unpaired_before(place) if entry.layer != call.layer]
             limit = self._bit_width(place, other.quantisation)
-            return Cut(place, entry, call, other, error, limit, False, before=before)
+            return TensorPair(place, entry, call, other, error, limit, False, before=before)
         twins = (e for p, e in match.pairs() if p == place and e is not entry)
         is_extra = entry.slot in match.forced and any(e.tensor.shape == entry.tensor.shape for e in twins)
         if is_extra:
@@ -165,7 +173,9 @@ class TensorPairCheck:
         start = min(self._stretches[place], default=self._leader.calls[max(theirs.owner, 0)].start)
         is_drawn = not is_rounding and self._line_up.has_unshared_draws(self._after_last_pair(start), place)
         before = [entry.layer for entry in self._unpaired_before(place)] if not is_extra else []
-        return Cut(place, entry, call, other, error, limit, is_rounding, is_drawn, dtype, before, is_extra)
+        return TensorPair(
+            place, entry, call, other, error, limit, is_rounding, is_drawn, dtype, before, is_extra
+        )
 
     def _dtypes_since_last_pair(self, place: int, since: list[Call]) -> list[str | None]:
         """Each side's arithmetic in the calls since the pairs before. A dump has its own for each tensor."""

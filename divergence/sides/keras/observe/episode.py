@@ -16,10 +16,10 @@ from divergence.numerics.formats import Array
 from divergence.numerics.limits import output_limit
 from divergence.numerics.measure import measure, same_bits
 from divergence.sides.keras import batches, values
-from divergence.sides.keras.cells import Cell
+from divergence.sides.keras.cells import WeightCell
 from divergence.sides.keras.observe.first_values import FirstValues
 from divergence.sides.keras.observe.guarded import GuardedProgram
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.keras.training import options_of
 from divergence.sides.keras.values import Tensors
 from divergence.sides.loading.data import as_numpy
@@ -45,11 +45,11 @@ from divergence.trace.schema import (
 Known = dict[tuple[int, Slot], tuple[Array, Stored]]  # the latest values of each model's weights
 
 
-class Episode:
+class RecordedKerasCall:
     """Make it just before the script's call, which may change the weights and the seeds."""
 
     def __init__(
-        self, key: Key, structure: Structure, wanted: Watchlist, store: Store | None, known: Known
+        self, key: Key, structure: KerasStructure, wanted: Watchlist, store: Store | None, known: Known
     ) -> None:
         self.key, self.is_full, self.recording = key, store is not None, Recording()
         self._wanted, self._store, self._known = wanted, store or Sketcher(), known
@@ -73,10 +73,10 @@ class Episode:
                 "its step calls only parts of the model. Give the model a `call`, and call it once first."
             )
         if self._first_values:
-            self._start_from(Structure(self.structure.model), self._first_values.read)
+            self._start_from(KerasStructure(self.structure.model), self._first_values.read)
             self._first_values = None
 
-    def _start_from(self, structure: Structure, read: Callable[[Cell], Array]) -> None:
+    def _start_from(self, structure: KerasStructure, read: Callable[[WeightCell], Array]) -> None:
         self.structure, known = structure, self._known
         self._weights, self._marks = structure.read_weights(read), list[Entry]()
         for slot, array in self._weights.items():
@@ -99,7 +99,7 @@ class Episode:
     ) -> None:
         """With `targets`, it ends in the model's loss. That is where a `backward` pass starts."""
         structure, wanted = self.structure, self._wanted
-        batch = batches.Fitter(structure, []).fit(x, with_labels=False)
+        batch = batches.KerasBatchFitter(structure, []).fit(x, with_labels=False)
         if targets is not None:
             batch.update(self._as_targets(targets))
             self._program.loss = lambda x, result, given: self._loss(x, result, given, train)

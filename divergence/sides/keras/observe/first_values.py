@@ -11,16 +11,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from divergence.numerics.formats import Array
-from divergence.sides.keras.cells import Cell
+from divergence.sides.keras.cells import WeightCell
 from divergence.sides.keras.keras3 import Layer
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.patching import patched
 
 
 class FirstValues:
     """Make it before that call."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: KerasStructure) -> None:
         self._api, self._backend = structure.api, structure.backend
         self._values: dict[int, tuple[Any, Array]] = {}  # by the id of their variable, which is kept alive
         self._twins: dict[int, tuple[Any, Any]] = {}
@@ -28,7 +28,7 @@ class FirstValues:
         for cell in (*structure.cells.values(), *structure.seed_cells().values()):
             self._note(cell)
 
-    def _note(self, cell: Cell) -> None:
+    def _note(self, cell: WeightCell) -> None:
         held = cell.get()
         if held is not None and id(cell.variable) not in self._values and id(held) not in self._twins:
             with self._backend.eagerly():
@@ -58,7 +58,7 @@ class FirstValues:
                 stack.enter_context(tensorflow_state.twins_of_traced_variables(self._twins))
             yield
 
-    def read(self, cell: Cell) -> Array:
+    def read(self, cell: WeightCell) -> Array:
         if self._failure:
             raise self._failure
         if id(cell.variable) in self._values:

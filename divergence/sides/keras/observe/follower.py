@@ -17,7 +17,7 @@ from divergence.trace.schema import Stored
 from divergence.trace.summaries import CallSummary, LossSummary, UpdateSummary
 
 
-class Follower:
+class KerasStepSummariser:
     def __init__(self, api: Keras3, steps: Steps) -> None:
         self._api, self._steps = api, steps
         self._rows = Rows(0, 0)  # of the latest call

@@ -16,7 +16,7 @@ from divergence.errors import ReplayError
 from divergence.numerics.measure import same_bits
 from divergence.sides.keras.observe.reach import Reach, contents_of
 from divergence.sides.keras.program import KerasProgram
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.taped.program import Ran, Rerun, Run, Values
 from divergence.sides.taped.tape import Tape
 
@@ -27,7 +27,7 @@ _ABSENT = object()
 class GuardedProgram(KerasProgram):
     """Whatever the user's code changes in a pass is put back. With an `obstacle`, it must not be run."""
 
-    def __init__(self, structure: Structure, name: str, weights: Values) -> None:
+    def __init__(self, structure: KerasStructure, name: str, weights: Values) -> None:
         super().__init__(structure, name, weights)
         reach = Reach(structure, structure.api.family(structure.model))
         self.obstacle, self._user_code = reach.obstacle, reach.user_code

@@ -15,10 +15,10 @@ from divergence.errors import DivergenceError, summary
 from divergence.sides.base import Receiver
 from divergence.sides.keras import batches, keras2, values
 from divergence.sides.keras.keras3 import Layer
-from divergence.sides.keras.observe.episode import Episode, Known
-from divergence.sides.keras.observe.follower import Follower
-from divergence.sides.keras.observe.steps import Step, steps_routed
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.observe.episode import Known, RecordedKerasCall
+from divergence.sides.keras.observe.follower import KerasStepSummariser
+from divergence.sides.keras.observe.steps import KerasStep, steps_routed
+from divergence.sides.keras.structure import KerasStructure
 from divergence.sides.numbering import Numbering
 from divergence.sides.patching import patched
 from divergence.sides.summaries import Steps
@@ -39,7 +39,7 @@ def _loss_in(logs: Any) -> Any:
     return {"loss": logs["loss"]} if isinstance(logs, Mapping) and "loss" in logs else {}
 
 
-class Observer:
+class KerasObserver:
     """With a `model`, it records that one only. `local.inside` is set while a thread runs any model."""
 
     def __init__(
@@ -60,9 +60,9 @@ class Observer:
         self._chosen, self._local, self._process, self._busy = model, local, os.getpid(), threading.Lock()
         self._numbering = Numbering(wanted)
         self._steps = Steps(self._numbering, receiver.summarised)
-        self._follower = Follower(self._api, self._steps)
-        self._open: list[Episode] = []  # those that an optimizer may still add to
-        self._full: list[Episode] = []
+        self._follower = KerasStepSummariser(self._api, self._steps)
+        self._open: list[RecordedKerasCall] = []  # those that an optimizer may still add to
+        self._full: list[RecordedKerasCall] = []
         self._known: Known = {}
         self._called: dict[int, weakref.ref[Layer]] = {}  # by id
         self._names: list[str] = []
@@ -125,7 +125,7 @@ class Observer:
 
     # Steps of predict, evaluate and fit
 
-    def step(self, step: Step, run: Callable[[], None]) -> None:
+    def step(self, step: KerasStep, run: Callable[[], None]) -> None:
         with self._outermost() as is_outermost:
             if not is_outermost or not self._is_wanted(step.model):
                 return run()
@@ -134,7 +134,7 @@ class Observer:
                 return run()
             self._followed_step(step, run)
 
-    def _followed_step(self, step: Step, run: Callable[[], None]) -> None:
+    def _followed_step(self, step: KerasStep, run: Callable[[], None]) -> None:
         model, trains = step.model, step.kind == "train"
         episode = followed = update = None
         x, y, weights = self._api.keras.utils.unpack_x_y_sample_weight(
@@ -167,7 +167,7 @@ class Observer:
         if trains:
             self._numbering.optimizer_stepped()
 
-    def _add_step(self, episode: Episode, step: Step, x: Any, targets: dict[str, Any]) -> None:
+    def _add_step(self, episode: RecordedKerasCall, step: KerasStep, x: Any, targets: dict[str, Any]) -> None:
         model, name, options = step.model, f"{step.kind}_step", episode.recording.optimizer
         is_usual = getattr(type(model), name) is getattr(self._api.keras.Model, name)
         trains = step.kind == "train"
@@ -213,7 +213,7 @@ class Observer:
 
     def _begin_call(
         self, model: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Episode | None, CallSummary | None]:
+    ) -> tuple[RecordedKerasCall | None, CallSummary | None]:
         if not self._can_be_seen(model, args, kwargs):
             return None, None
         episode = self._begin(model, args[0], False)
@@ -238,7 +238,7 @@ class Observer:
             return False
         return True
 
-    def _record_call(self, episode: Episode, x: Any, kwargs: dict[str, Any]) -> None:
+    def _record_call(self, episode: RecordedKerasCall, x: Any, kwargs: dict[str, Any]) -> None:
         self._introduce(episode, False)
         declared = inspect.signature(episode.structure.model.call).parameters.get("training")
         default = declared and declared.default is not declared.empty and declared.default
@@ -291,19 +291,21 @@ class Observer:
             for episode in {*self._open, *self._full}:
                 episode.key = keys[episode.key]
 
-    def _begin(self, model: Layer, x: Any, with_gradients: bool) -> Episode | None:
+    def _begin(self, model: Layer, x: Any, with_gradients: bool) -> RecordedKerasCall | None:
         key = self._numbering.next_call(model, with_gradients)
         self._close(lambda episode: episode.key.step < self._numbering.step)
         if key is None:
             return None
         shapes = tuple(tuple(getattr(part, "shape", ())) for part in batches.flattened(x).values())
         in_full = self._numbering.keeps_in_full(key, (id(model), with_gradients, shapes))
-        episode = Episode(key, Structure(model), self._wanted, self._store if in_full else None, self._known)
+        episode = RecordedKerasCall(
+            key, KerasStructure(model), self._wanted, self._store if in_full else None, self._known
+        )
         self._open.append(episode)
         self._full += [episode] * in_full
         return episode
 
-    def _introduce(self, episode: Episode, compiled: bool) -> None:
+    def _introduce(self, episode: RecordedKerasCall, compiled: bool) -> None:
         """Once its model is built."""
         episode.take_built_model()
         if not self._names:
@@ -311,12 +313,12 @@ class Observer:
         name = type(episode.structure.model).__name__
         self._names += [] if name in self._names else [name]
 
-    def _send(self, episode: Episode) -> None:
+    def _send(self, episode: RecordedKerasCall) -> None:
         """A call in full is sent at once, so that a hard crash leaves it."""
         if episode.is_full and episode.recording.calls:
             self._receiver.take(episode.key, episode.recording, True)
 
-    def _close(self, is_over: Callable[[Episode], bool]) -> None:
+    def _close(self, is_over: Callable[[RecordedKerasCall], bool]) -> None:
         over, self._open = [e for e in self._open if is_over(e)], [e for e in self._open if not is_over(e)]
         for episode in over:
             if episode.recording.calls:

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from divergence.sides.keras.structure import Structure
+from divergence.sides.keras.structure import KerasStructure
 
 # Their code is not read. It computes, unless it is asked for by one of the `_WAYS_OUT`.
 _LIBRARIES = {
@@ -102,7 +102,7 @@ def _own_classes(kind: type) -> list[type]:
 class Reach:
     """`starts` are what a pass calls. With no `obstacle`, they can change only what is listed here."""
 
-    def __init__(self, structure: Structure, starts: Iterable[Any]) -> None:
+    def __init__(self, structure: KerasStructure, starts: Iterable[Any]) -> None:
         self._structure = structure
         self.obstacle: str | None = None
         self.data: list[Any] = []  # containers, arrays, tensors, variables and closures' cells

@@ -18,7 +18,7 @@ Kind = Literal["predict", "test", "train"]
 
 
 @dataclass
-class Step:
+class KerasStep:
     model: Layer
     kind: Kind
     api: Keras3
@@ -67,13 +67,13 @@ class Step:
             yield
 
 
-class Listener(Protocol):
-    def step(self, step: Step, run: Callable[[], None]) -> None:
+class KerasStepListener(Protocol):
+    def step(self, step: KerasStep, run: Callable[[], None]) -> None:
         """`run` takes the step, and fills in its result."""
 
 
 @contextmanager
-def steps_routed(api: Keras3, listener: Listener) -> Iterator[None]:
+def steps_routed(api: Keras3, listener: KerasStepListener) -> Iterator[None]:
     """Keras makes one function for each kind of step, and asks for it again as each loop begins."""
     wrapped: list[tuple[weakref.ref[Any], str, Any, Any]] = []
 
@@ -81,7 +81,7 @@ def steps_routed(api: Keras3, listener: Listener) -> Iterator[None]:
         reference = weakref.ref(model)
 
         def take(*args: Any) -> Any:
-            step = Step(reference(), kind, api, args)
+            step = KerasStep(reference(), kind, api, args)
             listener.step(step, lambda: setattr(step, "result", function(*step.args)))
             return step.result
 

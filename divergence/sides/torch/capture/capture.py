@@ -52,7 +52,7 @@ _HIDDEN_DROPOUT = (
 
 
 @dataclass
-class Plan:
+class CallPlan:
     """What it takes to make one call again, less the values of its tensors."""
 
     layer: nn.Module
@@ -87,7 +87,7 @@ class Capture:
         keep_parameter_grads: bool = False,
     ) -> None:
         self.recording = Recording(holds_state=True)
-        self.plans: list[Plan] = []
+        self.plans: list[CallPlan] = []
         self.traits: dict[int, tuple[torch.device, bool]] = {}  # a forward entry's device and requires_grad
         self.modes: dict[int, bool] = {}  # whether each module, by id, was in train mode
         self.counts: Counter[str] = Counter()
@@ -272,7 +272,7 @@ class Capture:
         self.counts[name] += 1
         self.recording.calls.append(call)
         self.children.append(0)
-        self.plans.append(Plan(layer, Snapshot(layer), skeleton, torch.is_grad_enabled(), autocast))
+        self.plans.append(CallPlan(layer, Snapshot(layer), skeleton, torch.is_grad_enabled(), autocast))
         self._cross(position, "input", inputs, parent)
         if parent < 0:
             self.writes.since_last_look(self._families[name])

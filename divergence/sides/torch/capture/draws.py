@@ -9,7 +9,7 @@ import torch
 
 from divergence.numerics import seeded
 from divergence.numerics.sketch import stream
-from divergence.sides.torch.ops import Facts, map_tensors, tensors_in
+from divergence.sides.torch.ops import OpFacts, map_tensors, tensors_in
 
 
 def uniform(key: str, shape: Sequence[int]) -> torch.Tensor:
@@ -28,18 +28,18 @@ def upstream(path: str, shape: Sequence[int], is_complex: bool) -> torch.Tensor:
     return torch.from_numpy(seeded.upstream(path, shape, is_complex))
 
 
-def drawn_part(facts: Facts, bound: dict[str, Any], result: Any) -> torch.Tensor:
+def drawn_part(facts: OpFacts, bound: dict[str, Any], result: Any) -> torch.Tensor:
     """The tensor that holds an op's randomness."""
     if facts.name == "native_dropout":
         return result[1]
     return bound["noise"] if "noise" in facts.writes else next(tensors_in(result))
 
 
-def is_mask(facts: Facts) -> bool:
+def is_mask(facts: OpFacts) -> bool:
     return facts.name.startswith(("bernoulli", "native_dropout"))
 
 
-def shared(key: str, op: Any, facts: Facts, bound: dict[str, Any], drawn: torch.Tensor) -> torch.Tensor:
+def shared(key: str, op: Any, facts: OpFacts, bound: dict[str, Any], drawn: torch.Tensor) -> torch.Tensor:
     """What the op draws on every device. Dropout's mask is the same however a device spells dropout."""
     name, shape = facts.name.rstrip("_").removesuffix("_like"), drawn.shape
     if name == "native_dropout":
@@ -67,7 +67,7 @@ def shared(key: str, op: Any, facts: Facts, bound: dict[str, Any], drawn: torch.
         return drawn_part(facts, given, op(**given))
 
 
-def recompute(facts: Facts, bound: dict[str, Any], result: Any, drawn: torch.Tensor) -> None:
+def recompute(facts: OpFacts, bound: dict[str, Any], result: Any, drawn: torch.Tensor) -> None:
     """Bring the rest of an op's result in line with a changed draw."""
     if facts.name == "native_dropout":
         result[0].copy_(bound["input"] * drawn * (1 / (1 - bound["p"]) if bound["p"] < 1 else 0.0))

@@ -12,7 +12,7 @@ from divergence.numerics.formats import MASK, coarsest
 from divergence.sides.torch import internals, signs, tensors
 from divergence.sides.torch.capture import draws
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.ops import Facts, facts, falls_back, picked, tensors_in
+from divergence.sides.torch.ops import OpFacts, facts, falls_back, picked, tensors_in
 from divergence.sides.torch.subject import Placement
 from divergence.terms import Role, Slot
 from divergence.trace.schema import COLLECTIVE, OWN_KERNEL, Call, is_jump
@@ -97,7 +97,7 @@ class Watch(internals.Mode):
                     self._share_signs(position, op, result)
         return result
 
-    def note(self, function: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def note(self, function: OpFacts, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """For a function whose ops were not seen."""
         call = self._capture.recording.calls[self._capture.stack[-1]]
         self._before(call, function, args, kwargs)
@@ -107,7 +107,7 @@ class Watch(internals.Mode):
         ops = self._capture.op_recorder
         return ops.run_op(func, args, kwargs) if ops else func(*args, **kwargs)
 
-    def _before(self, call: Call, op: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before(self, call: Call, op: OpFacts, args: Any, kwargs: dict[str, Any]) -> None:
         self._unfilled.difference_update(map(storage, op.written(args, kwargs) if self._unfilled else ()))
         for tensor in tensors_in((args, kwargs)):
             self.used(
@@ -120,7 +120,7 @@ class Watch(internals.Mode):
         for tensor in op.written(args, kwargs) + op.written_undeclared(args, kwargs) if op.computes else ():
             self._capture.writes.in_place(tensor)
 
-    def _after(self, call: Call, op: Facts, args: Any, result: Any) -> None:
+    def _after(self, call: Call, op: OpFacts, args: Any, result: Any) -> None:
         name = COLLECTIVE if op.collective else op.name
         if (
             (op.computes or op.name == "lift_fresh")
@@ -138,7 +138,7 @@ class Watch(internals.Mode):
                     tensor.element_size() == 2 and op.is_aten and internals.was_under_autocast(tensor)
                 )
 
-    def _note_storages(self, func: Any, op: Facts, args: Any, result: Any) -> None:
+    def _note_storages(self, func: Any, op: OpFacts, args: Any, result: Any) -> None:
         if "empty" in op.name and isinstance(result, torch.Tensor) and result.numel():
             self._unfilled.add(storage(result))
         elif op.computes and self._unfilled:
@@ -161,7 +161,7 @@ class Watch(internals.Mode):
             notes[:] = [note for note in notes if not note.startswith(start)]
             notes.append(f"{start}{', '.join(self._fallbacks)}.")
 
-    def _share_order(self, position: int, op: Facts, result: Any) -> None:
+    def _share_order(self, position: int, op: OpFacts, result: Any) -> None:
         """The order of eigenvalues is a choice too."""
         slot, (order, keys) = self._slot(position, "index", op.name), signs.order(result)
         places = order.argsort()
@@ -170,7 +170,7 @@ class Watch(internals.Mode):
         self._capture.recording.used_indices.append(len(self._capture.recording.entries) - 1)
         signs.reorder(result, order.gather(-1, places))
 
-    def _share_signs(self, position: int, op: Facts, result: Any) -> None:
+    def _share_signs(self, position: int, op: OpFacts, result: Any) -> None:
         """Each vector's sign is a choice, like an index among equal values, and is shared in the same way."""
         if (along := signs.leanings(op.name, result)) is None:
             return
@@ -185,7 +185,7 @@ class Watch(internals.Mode):
         self._ordinals[position, kind] += 1
         return Slot(call.layer, call.call, role, f"{kind} {self._ordinals[position, kind] - 1}".strip())
 
-    def _draw(self, position: int, func: Any, op: Facts, bound: dict[str, Any], result: Any) -> None:
+    def _draw(self, position: int, func: Any, op: OpFacts, bound: dict[str, Any], result: Any) -> None:
         drawn = draws.drawn_part(op, bound, result)
         if (
             not tensors.is_dense(drawn)
@@ -205,7 +205,7 @@ class Watch(internals.Mode):
             drawn.copy_(values)
             draws.recompute(op, bound, result, drawn)
 
-    def _pick(self, position: int, _: Any, op: Facts, bound: dict[str, Any], result: Any) -> None:
+    def _pick(self, position: int, _: Any, op: OpFacts, bound: dict[str, Any], result: Any) -> None:
         """Share the indices, so that a tie that breaks the other way is one finding and not many."""
         *values, indices = tensors_in(result)
         if not tensors.is_dense(bound["self"]) or not indices.numel():

@@ -11,7 +11,7 @@ import torch
 
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
-from divergence.sides.torch.ops import Facts
+from divergence.sides.torch.ops import OpFacts
 
 if TYPE_CHECKING:
     from divergence.sides.torch.capture.capture import Capture
@@ -37,7 +37,7 @@ def installed(capture: Capture) -> Iterator[None]:
                     recorder.run_function(function, args, kwargs) if recorder else function(*args, **kwargs)
                 )
             with capture.own_work():
-                capture.watch.note(Facts(function.__name__, computes=True), args, kwargs, result)
+                capture.watch.note(OpFacts(function.__name__, computes=True), args, kwargs, result)
             return result
 
         return run

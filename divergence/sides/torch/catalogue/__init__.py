@@ -6,11 +6,11 @@ import torch
 
 from divergence.sides import generators
 from divergence.sides.torch.catalogue import elementwise, indexing, layers, products, reductions, training
-from divergence.sides.torch.catalogue.entry import Entry
+from divergence.sides.torch.catalogue.entry import CatalogueEntry
 
 _FAMILIES = (products, layers, elementwise, reductions, indexing, training)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CatalogueEntry]:
     with generators.seeded(0, torch):
         return [entry for family in _FAMILIES for entry in family.entries()]

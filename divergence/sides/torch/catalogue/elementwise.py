@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
 from divergence.sides.torch.catalogue.entry import (
-    Entry,
+    CatalogueEntry,
     Function,
     case,
     channels_last,
@@ -67,16 +67,16 @@ def _off_the_kinks(x: Tensor) -> Tensor:
     return torch.where((x.bfloat16() * 2).frac() == 0, x * 1.03, x)
 
 
-def _of_one(name: str, function: Function, plain: Tensor, **others: Tensor) -> Entry:
+def _of_one(name: str, function: Function, plain: Tensor, **others: Tensor) -> CatalogueEntry:
     cases = {
         kind: case(function, _off_the_kinks(values)) for kind, values in {"plain": plain, **others}.items()
     }
     cases["transposed"] = laid_out(transposed, function, _off_the_kinks(plain))
     cases["channels last"] = laid_out(channels_last, function, _off_the_kinks(plain).view(1, 3, 3, -1))
-    return Entry(name, cases)
+    return CatalogueEntry(name, cases)
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[CatalogueEntry]:
     for name, (function, large) in _OF_ANY_NUMBER.items():
         yield _of_one(name, function, randn(_SHAPE), small=randn(_SHAPE) * 1e-4, large=randn(_SHAPE) * large)
     for name, function in _OF_POSITIVE_NUMBERS.items():
@@ -91,9 +91,9 @@ def entries() -> Iterator[Entry]:
         cases["transposed"] = case(lambda x, y, function=function: function(transposed(x), y), x, y)
         if name not in _QUICK_TO_OVERFLOW:
             cases |= {"small": case(function, x * 1e-2, y * 1e-2), "large": case(function, x * 100, y * 100)}
-        yield Entry(name, {**cases, "strided": laid_out(strided, function, x, y)})
+        yield CatalogueEntry(name, {**cases, "strided": laid_out(strided, function, x, y)})
     x = randn(4, 6, 12)
-    yield Entry("prelu", {"plain": case(F.prelu, x, rand(6))})
+    yield CatalogueEntry("prelu", {"plain": case(F.prelu, x, rand(6))})
     parts = randn(_SHAPE), randn(_SHAPE)
     with_complex_numbers = {
         "polar": case(lambda size, angle: torch.view_as_real(torch.polar(size.exp(), angle)), *parts),
@@ -103,9 +103,9 @@ def entries() -> Iterator[Entry]:
         "size": case(lambda x, y: torch.complex(x, y).abs(), *parts),
         "angle": case(lambda x, y: torch.complex(x, y).angle(), *parts),
     }
-    yield Entry("complex numbers", with_complex_numbers, dtypes=("float32",))
-    yield Entry("glu", {"plain": case(F.glu, x), "transposed": laid_out(transposed, F.glu, x)})
-    yield Entry("dropout", {"plain": case(F.dropout, x), "by channel": case(F.dropout1d, x)})
+    yield CatalogueEntry("complex numbers", with_complex_numbers, dtypes=("float32",))
+    yield CatalogueEntry("glu", {"plain": case(F.glu, x), "transposed": laid_out(transposed, F.glu, x)})
+    yield CatalogueEntry("dropout", {"plain": case(F.dropout, x), "by channel": case(F.dropout1d, x)})
     tests = {
         "comparisons": case(
             lambda x, y: [x < y, x <= y, x > y, x >= y, x == y, x != y], x.round(), x.flip(0).round()
@@ -122,10 +122,10 @@ def entries() -> Iterator[Entry]:
             x,
         ),
     }
-    yield Entry("tests and counts", tests, Job(backward=False), ("float32",))
+    yield CatalogueEntry("tests and counts", tests, Job(backward=False), ("float32",))
     casts = {
         "to float16": case(lambda x: x.half().to(x.dtype), x),
         "to bfloat16": case(lambda x: x.bfloat16().to(x.dtype), x),
         "to whole numbers": case(lambda x: x.long() + x, x * 100),
     }
-    yield Entry("casts", casts, dtypes=("float32",))
+    yield CatalogueEntry("casts", casts, dtypes=("float32",))

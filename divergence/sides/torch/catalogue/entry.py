@@ -16,15 +16,15 @@ DTYPES = ("float32", "float16", "bfloat16")
 Function = Callable[..., Any]
 
 
-class Case(NamedTuple):
+class CatalogueCase(NamedTuple):
     """`function` may be a layer. Every floating operand gets a gradient, unless it is `constant`."""
 
     function: Function
     operands: tuple[Tensor, ...]
 
 
-def case(function: Function, *operands: Tensor) -> Case:
-    return Case(function, operands)
+def case(function: Function, *operands: Tensor) -> CatalogueCase:
+    return CatalogueCase(function, operands)
 
 
 class Constant(torch.Tensor):
@@ -49,7 +49,7 @@ def channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def laid_out(layout: Callable[[Tensor], Tensor], function: Function, *operands: Tensor) -> Case:
+def laid_out(layout: Callable[[Tensor], Tensor], function: Function, *operands: Tensor) -> CatalogueCase:
     """With its floating operands and its result's gradient in that layout, which is made on the device."""
 
     def run(*given: Tensor) -> Any:
@@ -59,17 +59,17 @@ def laid_out(layout: Callable[[Tensor], Tensor], function: Function, *operands: 
         # A contiguous gradient reaches the function through this view, and so has the other layout.
         return result.movedim(1, -1) if layout is channels_last else result.mT
 
-    return Case(run, operands)
+    return CatalogueCase(run, operands)
 
 
-def in_each_layout(function: Function, *operands: Tensor) -> dict[str, Case]:
+def in_each_layout(function: Function, *operands: Tensor) -> dict[str, CatalogueCase]:
     layouts = {"transposed": transposed, "strided": strided}
     layouts |= {"channels last": channels_last} if operands[0].dim() > 3 else {}
     others = {name: laid_out(layout, function, *operands) for name, layout in layouts.items()}
-    return {"plain": Case(function, operands), **others}
+    return {"plain": CatalogueCase(function, operands), **others}
 
 
-class Op(nn.Module):
+class OpLayer(nn.Module):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self._function = function
@@ -86,9 +86,9 @@ class Cases(nn.Module):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     name: str
-    cases: dict[str, Case]
+    cases: dict[str, CatalogueCase]
     job: Job = field(default_factory=lambda: Job(train=True))
     dtypes: tuple[str, ...] = DTYPES
 
@@ -98,7 +98,7 @@ class Entry:
         for name in names:
             function, operands = self.cases[name]
             model.add_module(
-                name, copy.deepcopy(function) if isinstance(function, nn.Module) else Op(function)
+                name, copy.deepcopy(function) if isinstance(function, nn.Module) else OpLayer(function)
             )
             batch.append([_as_input(operand) for operand in operands])
         return model, tuple(batch)

@@ -9,22 +9,24 @@ import torch
 import torch.nn.functional as F
 from torch import randint, randn
 
-from divergence.sides.torch.catalogue.entry import Entry, Function, case, in_each_layout
+from divergence.sides.torch.catalogue.entry import CatalogueEntry, Function, case, in_each_layout
 from divergence.spec import Job
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[CatalogueEntry]:
     table, ids = randn(11, 24), randint(11, (400,))
     values, places = randn(400, 24), randint(11, (400, 24))
     padded = {"padding": case(lambda table, ids: F.embedding(ids, table, padding_idx=3), table, ids)}
-    yield Entry("embedding", in_each_layout(lambda table, ids: F.embedding(ids, table), table, ids) | padded)
+    yield CatalogueEntry(
+        "embedding", in_each_layout(lambda table, ids: F.embedding(ids, table), table, ids) | padded
+    )
     bags = {
         mode: case(
             lambda table, ids, mode=mode: F.embedding_bag(ids, table, mode=mode), table, ids.view(80, 5)
         )
         for mode in ("sum", "mean")
     }
-    yield Entry("embedding_bag", bags)
+    yield CatalogueEntry("embedding_bag", bags)
     lookups: dict[str, Function] = {
         "index": lambda table, ids: table[ids],
         "index_select": lambda table, ids: table.index_select(0, ids),
@@ -32,8 +34,10 @@ def entries() -> Iterator[Entry]:
         "take": torch.take,
     }
     for name, function in lookups.items():
-        yield Entry(name, in_each_layout(function, table, ids))
-    yield Entry("gather", in_each_layout(lambda table, places: table.gather(0, places), table, places))
+        yield CatalogueEntry(name, in_each_layout(function, table, ids))
+    yield CatalogueEntry(
+        "gather", in_each_layout(lambda table, places: table.gather(0, places), table, places)
+    )
     scatters: dict[str, Function] = {
         "index_add": lambda table, values, places: table.index_add(0, places[:, 0], values),
         "index_put": lambda table, values, places: table.index_put((places[:, 0],), values, accumulate=True),
@@ -41,7 +45,7 @@ def entries() -> Iterator[Entry]:
         "scatter_reduce": lambda table, values, places: table.scatter_reduce(0, places, values, "mean"),
     }
     for name, function in scatters.items():
-        yield Entry(name, in_each_layout(function, table, values, places))
+        yield CatalogueEntry(name, in_each_layout(function, table, values, places))
     order = torch.rand(11, 24).argsort(1)
     distinct = (torch.randperm(11 * 24).view(11, 24) - 128) / 16
     overwritten = {
@@ -52,11 +56,13 @@ def entries() -> Iterator[Entry]:
             lambda x, order: x.scatter_reduce(1, order // 4, x, "amax", include_self=False), distinct, order
         ),
     }
-    yield Entry("writing by index", overwritten)
-    yield Entry(
+    yield CatalogueEntry("writing by index", overwritten)
+    yield CatalogueEntry(
         "scatter", in_each_layout(lambda x, order: torch.zeros_like(x).scatter(1, order, x), table, order)
     )
-    yield Entry("masked_select", in_each_layout(torch.masked_select, table, torch.rand(11, 24) < 0.5))
+    yield CatalogueEntry(
+        "masked_select", in_each_layout(torch.masked_select, table, torch.rand(11, 24) < 0.5)
+    )
     counts = {
         "nonzero": case(torch.nonzero, table > 0.5),
         "one_hot": case(partial(F.one_hot, num_classes=11), ids),
@@ -64,7 +70,7 @@ def entries() -> Iterator[Entry]:
         "unique": case(partial(torch.unique, return_counts=True), ids),
         "searchsorted": case(torch.searchsorted, table[0].sort().values, values[:8]),
     }
-    yield Entry("finding and counting", counts, Job(backward=False), ("float32",))
+    yield CatalogueEntry("finding and counting", counts, Job(backward=False), ("float32",))
     copies: dict[str, Function] = {
         "cat": lambda x: torch.cat([x, x[:, :2].flip(0), x], 1),
         "stack": lambda x: torch.stack([x, x * 2], 2),
@@ -80,4 +86,4 @@ def entries() -> Iterator[Entry]:
         "triu": partial(torch.triu, diagonal=1),
     }
     for name, function in copies.items():
-        yield Entry(name, in_each_layout(function, randn(3, 5, 7, 6)))
+        yield CatalogueEntry(name, in_each_layout(function, randn(3, 5, 7, 6)))

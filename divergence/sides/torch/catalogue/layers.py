@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, rand, randn
 
-from divergence.sides.torch.catalogue.entry import Entry, Function, case, constant, in_each_layout
+from divergence.sides.torch.catalogue.entry import CatalogueEntry, Function, case, constant, in_each_layout
 from divergence.spec import Job
 
 
-def _normalisations() -> Iterator[Entry]:
+def _normalisations() -> Iterator[CatalogueEntry]:
     image, rows = randn(6, 8, 7, 5), randn(5, 7, 37)
     of_channels, of_features = (rand(8) + 0.5, randn(8)), (rand(37) + 0.5, randn(37))
     kinds: dict[str, tuple[Function, Tensor, tuple[Tensor, ...]]] = {
@@ -31,20 +31,22 @@ def _normalisations() -> Iterator[Entry]:
     for name, (function, x, affine) in kinds.items():
         values = {"large mean": case(function, x + 30, *affine), "small": case(function, x / 300, *affine)}
         values["many"] = case(function, randn(2, 8, 37, 29) if x is image else randn(521, 37), *affine)
-        yield Entry(name, in_each_layout(function, x, *affine) | values)
+        yield CatalogueEntry(name, in_each_layout(function, x, *affine) | values)
     scaled = nn.utils.parametrizations.weight_norm(nn.Linear(37, 9))
-    yield Entry("weight_norm", {"plain": case(scaled, rows)})
-    yield Entry("layer_norm long", {"plain": case(lambda x: F.layer_norm(x, (8195,)), randn(3, 8195) + 1)})
+    yield CatalogueEntry("weight_norm", {"plain": case(scaled, rows)})
+    yield CatalogueEntry(
+        "layer_norm long", {"plain": case(lambda x: F.layer_norm(x, (8195,)), randn(3, 8195) + 1)}
+    )
     running = {
         "images": case(nn.BatchNorm2d(8), image * 2 + 1),
         "few rows": case(nn.BatchNorm1d(8), randn(3, 8)),
     }
-    yield Entry("batch_norm statistics", running)
+    yield CatalogueEntry("batch_norm statistics", running)
     stored = constant(randn(8)), constant(rand(8) + 0.5)
-    yield Entry("batch_norm in eval", in_each_layout(F.batch_norm, image, *stored, *of_channels))
+    yield CatalogueEntry("batch_norm in eval", in_each_layout(F.batch_norm, image, *stored, *of_channels))
 
 
-def _pooling() -> Iterator[Entry]:
+def _pooling() -> Iterator[CatalogueEntry]:
     x = randn(3, 6, 13, 11)
     distinct = (
         torch.rand(3, 6, 13 * 11).argsort(-1).reshape(x.shape) - 200
@@ -52,15 +54,15 @@ def _pooling() -> Iterator[Entry]:
     window: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
     ragged = {"ceil mode": case(partial(F.max_pool2d, kernel_size=2, ceil_mode=True), distinct)}
     ragged["dilated"] = case(partial(F.max_pool2d, kernel_size=3, dilation=2), distinct)
-    yield Entry("max_pool2d", in_each_layout(partial(F.max_pool2d, **window), distinct) | ragged)
+    yield CatalogueEntry("max_pool2d", in_each_layout(partial(F.max_pool2d, **window), distinct) | ragged)
     inner = {"padding left out": case(partial(F.avg_pool2d, **window, count_include_pad=False), x)}
     inner["ceil mode"] = case(partial(F.avg_pool2d, kernel_size=2, ceil_mode=True), x)
-    yield Entry("avg_pool2d", in_each_layout(partial(F.avg_pool2d, **window), x) | inner)
+    yield CatalogueEntry("avg_pool2d", in_each_layout(partial(F.avg_pool2d, **window), x) | inner)
     whole = {"global": case(partial(F.adaptive_avg_pool2d, output_size=1), x)}
-    yield Entry(
+    yield CatalogueEntry(
         "adaptive_avg_pool2d", in_each_layout(partial(F.adaptive_avg_pool2d, output_size=(5, 4)), x) | whole
     )
-    yield Entry(
+    yield CatalogueEntry(
         "adaptive_max_pool2d", in_each_layout(partial(F.adaptive_max_pool2d, output_size=(5, 4)), distinct)
     )
     volumes = {
@@ -69,28 +71,28 @@ def _pooling() -> Iterator[Entry]:
         "adaptive maximum": case(partial(F.adaptive_max_pool3d, output_size=3), distinct[None]),
         "adaptive mean": case(partial(F.adaptive_avg_pool3d, output_size=3), x[None]),
     }
-    yield Entry("pool3d", volumes, dtypes=("float32",))
+    yield CatalogueEntry("pool3d", volumes, dtypes=("float32",))
 
 
-def _resizing() -> Iterator[Entry]:
+def _resizing() -> Iterator[CatalogueEntry]:
     x = randn(2, 4, 9, 7)
     for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"):
         cases = in_each_layout(partial(F.interpolate, scale_factor=2, mode=mode), x)
         cases["to a size"] = case(partial(F.interpolate, size=(14, 5), mode=mode), x)
         if "nearest" not in mode:
             cases["aligned"] = case(partial(F.interpolate, size=(20, 16), mode=mode, align_corners=True), x)
-        yield Entry(f"resize {mode}", cases)
+        yield CatalogueEntry(f"resize {mode}", cases)
     smaller = partial(F.interpolate, size=(4, 3), mode="bilinear", antialias=True)
-    yield Entry("resize antialiased", {"plain": case(smaller, x)}, dtypes=("float32",))
+    yield CatalogueEntry("resize antialiased", {"plain": case(smaller, x)}, dtypes=("float32",))
     along_time = {
         mode: case(partial(F.interpolate, size=16, mode=mode), x[0]) for mode in ("nearest", "linear")
     }
-    yield Entry("resize 1d", along_time)
+    yield CatalogueEntry("resize 1d", along_time)
     volumes = {
         mode: case(partial(F.interpolate, scale_factor=2, mode=mode), x[None])
         for mode in ("nearest", "trilinear")
     }
-    yield Entry("resize 3d", volumes)
+    yield CatalogueEntry("resize 3d", volumes)
     grid = rand(2, 6, 5, 2) * 2.4 - 1.2
     sampled = {
         padding: case(partial(F.grid_sample, padding_mode=padding, align_corners=False), x, grid)
@@ -101,14 +103,14 @@ def _resizing() -> Iterator[Entry]:
     sampled["volume"] = case(
         partial(F.grid_sample, align_corners=False), x[None], rand(1, 3, 4, 5, 3) * 2 - 1
     )
-    yield Entry("grid_sample", sampled, dtypes=("float32",))
+    yield CatalogueEntry("grid_sample", sampled, dtypes=("float32",))
     for mode in ("constant", "reflect", "replicate", "circular"):
         cases = in_each_layout(partial(F.pad, pad=(2, 1, 0, 3), mode=mode), x)
         cases["one dimension"] = case(partial(F.pad, pad=(3, 1), mode=mode), x[0])
         cases["three dimensions"] = case(partial(F.pad, pad=(1, 2, 2, 0, 1, 1), mode=mode), x[None])
-        yield Entry(f"pad {mode}", cases)
-    yield Entry("pixel_shuffle", in_each_layout(partial(F.pixel_shuffle, upscale_factor=2), x))
-    yield Entry("unfold", in_each_layout(partial(F.unfold, kernel_size=3, padding=1, stride=2), x))
+        yield CatalogueEntry(f"pad {mode}", cases)
+    yield CatalogueEntry("pixel_shuffle", in_each_layout(partial(F.pixel_shuffle, upscale_factor=2), x))
+    yield CatalogueEntry("unfold", in_each_layout(partial(F.unfold, kernel_size=3, padding=1, stride=2), x))
 
 
 class _OnPacked(nn.Module):
@@ -120,7 +122,7 @@ class _OnPacked(nn.Module):
         return self.layer(nn.utils.rnn.pack_padded_sequence(x, [7, 5, 2, 1]))[0].data
 
 
-def _sequences() -> Iterator[Entry]:
+def _sequences() -> Iterator[CatalogueEntry]:
     x = randn(7, 4, 16)
     for name, kind in (("lstm", nn.LSTM), ("gru", nn.GRU)):
         cases = {
@@ -128,14 +130,14 @@ def _sequences() -> Iterator[Entry]:
             "deep, both ways": case(kind(16, 16, 2, batch_first=True, bidirectional=True), x),
             "packed": case(_OnPacked(kind(16, 16, bidirectional=True)), x),
         }
-        yield Entry(name, cases)
-    yield Entry("rnn", {"plain": case(nn.RNN(16, 16), x)})
-    yield Entry(
+        yield CatalogueEntry(name, cases)
+    yield CatalogueEntry("rnn", {"plain": case(nn.RNN(16, 16), x)})
+    yield CatalogueEntry(
         "recurrent cells", {"lstm": case(nn.LSTMCell(16, 16), x[0]), "gru": case(nn.GRUCell(16, 16), x[0])}
     )
     encoder = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
-    yield Entry("encoder in inference", {"plain": case(encoder, x)}, Job(backward=False))
+    yield CatalogueEntry("encoder in inference", {"plain": case(encoder, x)}, Job(backward=False))
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[CatalogueEntry]:
     yield from (*_normalisations(), *_pooling(), *_resizing(), *_sequences())

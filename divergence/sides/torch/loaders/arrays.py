@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from divergence.errors import DivergenceError
-from divergence.sides.loading.formats import Format, reading
+from divergence.sides.loading.formats import FileFormat, reading
 
 
 def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
@@ -17,7 +17,7 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         from safetensors.torch import load_file
     except ImportError:  # in the environment of a side with python=
         raise DivergenceError(f"{path} needs safetensors. Install it for {sys.executable}.") from None
-    with reading(path, Format.SAFETENSORS.value):
+    with reading(path, FileFormat.SAFETENSORS.value):
         return load_file(path)
 
 

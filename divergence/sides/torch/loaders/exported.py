@@ -25,7 +25,7 @@ import torch
 from torch import fx, nn
 
 from divergence.errors import DivergenceError, summary
-from divergence.sides.loading.formats import Format, reading
+from divergence.sides.loading.formats import FileFormat, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import graphs
 from divergence.sides.torch.loaders.graphs import GraphAnatomy, GraphLayer
@@ -211,7 +211,7 @@ def _signature(program: _Program) -> inspect.Signature:
 def read(path: Path) -> tuple[nn.Module, GraphAnatomy, Batch | None]:
     """The model, and the example that it was exported with. This can run code from the file."""
     level = logging.root.manager.disable
-    with reading(path, Format.EXPORTED.value), path.open("rb") as file:
+    with reading(path, FileFormat.EXPORTED.value), path.open("rb") as file:
         logging.disable(logging.WARNING)  # torch logs a traceback before it raises
         try:
             exported = torch.export.load(_on_cpu(file))

@@ -25,7 +25,7 @@ _NARROW = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, tor
 
 
 @dataclass(frozen=True)
-class Reading:
+class BatchReading:
     """One way to understand what was given."""
 
     batch: Batch
@@ -77,38 +77,40 @@ def _are_labels(inputs: Any, labels: Any) -> bool:
     )
 
 
-def _arrangements(value: Any, signature: inspect.Signature) -> Iterator[Reading]:
+def _arrangements(value: Any, signature: inspect.Signature) -> Iterator[BatchReading]:
     """Ways to make arguments of the value, the documented one first."""
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            yield Reading(((), dict(value)))
+            yield BatchReading(((), dict(value)))
         key = next((k for k in value if k in _LABELS and k not in signature.parameters), None)
         if key and len(value) > 1 and isinstance(value[key], torch.Tensor):
             note = f"The batch's {key!r} was taken as labels, not as an input."
             for inner in _arrangements({k: item for k, item in value.items() if k != key}, signature):
-                yield Reading(inner.batch, as_targets(value[key]), [note, *inner.notes])
+                yield BatchReading(inner.batch, as_targets(value[key]), [note, *inner.notes])
         if len(value) == 1:
-            yield Reading(
+            yield BatchReading(
                 (tuple(value.values()), {}),
                 notes=[f"The batch's {next(iter(value))!r} is the only argument."],
             )
-        yield Reading(((value,), {}), notes=[_WHOLE_DICT])
+        yield BatchReading(((value,), {}), notes=[_WHOLE_DICT])
     elif type(value) in (tuple, list):
         if type(value) is tuple:
-            yield Reading((value, {}))
+            yield BatchReading((value, {}))
         if len(value) > 1 and _are_labels(value[0], value[-1]):
             note = "The batch's last item was taken as labels, not as an input."
             for inner in _arrangements(value[0] if len(value) == 2 else tuple(value[:-1]), signature):
                 if inner.targets is None:
-                    yield Reading(inner.batch, as_targets(torch.as_tensor(value[-1])), [note, *inner.notes])
+                    yield BatchReading(
+                        inner.batch, as_targets(torch.as_tensor(value[-1])), [note, *inner.notes]
+                    )
         if type(value) is list:
-            yield Reading((tuple(value), {}))
-        yield Reading(((value,), {}))
+            yield BatchReading((tuple(value), {}))
+        yield BatchReading(((value,), {}))
     else:
-        yield Reading(((value,), {}))
+        yield BatchReading(((value,), {}))
 
 
-def _changed(reading: Reading, change: Callable[[torch.Tensor], torch.Tensor]) -> Reading:
+def _changed(reading: BatchReading, change: Callable[[torch.Tensor], torch.Tensor]) -> BatchReading:
     notes = []
 
     def leaf(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -125,7 +127,7 @@ def _changed(reading: Reading, change: Callable[[torch.Tensor], torch.Tensor]) -
         return replace(reading, batch=trees.map_batch(reading.batch, leaf), notes=reading.notes + notes)
 
 
-def _conversions(reading: Reading, dtypes: list[torch.dtype]) -> Iterator[Reading]:
+def _conversions(reading: BatchReading, dtypes: list[torch.dtype]) -> Iterator[BatchReading]:
     """The reading in the model's dtypes, and then the further changes that might make it run."""
 
     def usual(tensor: torch.Tensor) -> torch.Tensor:
@@ -152,7 +154,7 @@ def _conversions(reading: Reading, dtypes: list[torch.dtype]) -> Iterator[Readin
         yield replace(_changed(each, lambda tensor: tensor[None]), targets=targets)
 
 
-class Fitter:
+class BatchFitter:
     """With `saved`, values come from a file. What code hands over is converted only if it is NumPy's."""
 
     def __init__(self, subject: Subject, saved: bool, origin: str) -> None:
@@ -161,7 +163,7 @@ class Fitter:
         self._lazy = is_lazy(subject.model)
         self._chosen: tuple[str, ...] = ()  # how the first batch of a sequence was read
 
-    def fit(self, given: Any) -> Reading:
+    def fit(self, given: Any) -> BatchReading:
         notes: list[str] = []
         value = with_tensors(given, notes)
         convert = self._saved or _has_arrays(given)
@@ -180,9 +182,9 @@ class Fitter:
         chosen = self._choose(readings, value)
         return replace(chosen, notes=list(dict.fromkeys(notes + chosen.notes)))
 
-    def _choose(self, readings: list[Reading], value: Any) -> Reading:
+    def _choose(self, readings: list[BatchReading], value: Any) -> BatchReading:
         """The first that runs. If none does, the comparison itself will say where the likeliest fails."""
-        unique: dict[tuple[str, ...], Reading] = {}
+        unique: dict[tuple[str, ...], BatchReading] = {}
         for reading in readings:
             unique.setdefault(_identity(reading), reading)
         distinct = list(unique.values())
@@ -206,7 +208,7 @@ class Fitter:
         )
 
 
-def _identity(reading: Reading) -> tuple[str, ...]:
+def _identity(reading: BatchReading) -> tuple[str, ...]:
     leaves = trees.split(reading.batch, trees.map_batch)[1]
     return (*reading.notes, *(path for path, _ in leaves))
 

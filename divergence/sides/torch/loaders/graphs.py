@@ -18,14 +18,14 @@ from torch import nn
 from divergence.errors import DivergenceError
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals, trees
-from divergence.sides.torch.subject import Anatomy
+from divergence.sides.torch.subject import ModelStructure
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _DTYPE_CODES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16}  # TorchScript's
 
 
 @dataclass
-class GraphAnatomy(Anatomy):
+class GraphAnatomy(ModelStructure):
     """Shared by all the layers of one graph."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))

@@ -17,10 +17,10 @@ from torch import nn
 from divergence.errors import DivergenceError
 from divergence.sides.loading import code
 from divergence.sides.loading.code import CodeReference
-from divergence.sides.loading.formats import Format, identify
+from divergence.sides.loading.formats import FileFormat, identify
 from divergence.sides.torch import settings, trees
 from divergence.sides.torch.loaders import exported, inference, media, models, torchscript
-from divergence.sides.torch.loaders.fitting import Fitter, as_targets, describe, with_tensors
+from divergence.sides.torch.loaders.fitting import BatchFitter, as_targets, describe, with_tensors
 from divergence.sides.torch.loaders.methods import entered_by, require_forward
 from divergence.sides.torch.loaders.models import Loaded
 from divergence.sides.torch.loaders.probe import CPU, is_lazy
@@ -29,7 +29,14 @@ from divergence.sides.torch.subject import Subject, convert, install
 from divergence.sides.torch.trees import Batch
 from divergence.spec import Source
 
-_DATA = (Format.TORCH, Format.LEGACY, Format.PICKLE, Format.SAFETENSORS, Format.NPY, Format.NPZ)
+_DATA = (
+    FileFormat.TORCH,
+    FileFormat.LEGACY,
+    FileFormat.PICKLE,
+    FileFormat.SAFETENSORS,
+    FileFormat.NPY,
+    FileFormat.NPZ,
+)
 _MOST_BATCHES = 1000
 
 
@@ -121,7 +128,7 @@ def _set(subject: Subject, batch: Batch, origin: str) -> None:
 
 
 def _take(subject: Subject, value: Any, origin: str, saved: bool = False, name: str = "The batch") -> None:
-    reading = Fitter(subject, saved, name).fit(value)
+    reading = BatchFitter(subject, saved, name).fit(value)
     _set(subject, reading.batch, origin)
     subject.targets = reading.targets
     subject.notes += reading.notes
@@ -206,7 +213,7 @@ def load_batches(reference: str, subject: Subject) -> list[tuple[Batch, torch.Te
         items = list(itertools.islice(value, _MOST_BATCHES))
     if not items:
         raise DivergenceError(f"{name} holds no batches. Give a list of at least one.")
-    fitter = Fitter(subject, saved, f"A batch of {name}")
+    fitter = BatchFitter(subject, saved, f"A batch of {name}")
     readings = [fitter.fit(item) for item in items]
     notes = dict.fromkeys(note for reading in readings for note in reading.notes)
     subject.notes += [note for note in notes if note not in subject.notes]

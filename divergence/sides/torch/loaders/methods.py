@@ -43,7 +43,9 @@ def entered_by(model: nn.Module, name: str) -> nn.Module:
         """Lightning's `training_step(batch, batch_idx)` and its kin take the whole batch as one argument."""
         if len(args) == 2 and isinstance(args[1], int):
             return method(*args)
-        return method(kwargs or (args[0] if len(args) == 1 else args), *[0] * (len(parameters) > 1))
+        batch = kwargs or (args[0] if len(args) == 1 else args)
+        takes_an_index = len(parameters) > 1
+        return method(batch, 0) if takes_an_index else method(batch)
 
     is_step = (
         name.endswith("_step") and len(parameters) <= 2 and all("idx" in each for each in parameters[1:])

@@ -12,7 +12,7 @@ from torch import nn
 from divergence.errors import DivergenceError
 from divergence.sides.loading import code
 from divergence.sides.loading.code import CodeReference
-from divergence.sides.loading.formats import Format, identify, is_model_id, listed, needs_trust
+from divergence.sides.loading.formats import FileFormat, identify, is_model_id, listed, needs_trust
 from divergence.sides.loading.frameworks import framework_of
 from divergence.sides.loading.numpy_files import read_numpy
 from divergence.sides.private_values import folder_in_words
@@ -70,25 +70,25 @@ def _from_hugging_face(source: Source, path: Path, arguments: dict[str, Any]) ->
     return Loaded(model, f"{name} ({type(model).__name__})", notes, missing=missing)
 
 
-def read_data(path: Path, kind: Format, trust: bool, module: Any = None) -> Any:
+def read_data(path: Path, kind: FileFormat, trust: bool, module: Any = None) -> Any:
     """The content of a file that holds tensors or pickled objects."""
-    if kind in (Format.NPY, Format.NPZ):
+    if kind in (FileFormat.NPY, FileFormat.NPZ):
         return read_numpy(path)
-    if kind is Format.SAFETENSORS:
+    if kind is FileFormat.SAFETENSORS:
         return arrays.read_safetensors(path)
     return pickles.read(path, kind, trust, module)
 
 
 def _from_file(path: Path, source: Source, arguments: dict[str, Any]) -> Loaded:
     kind = identify(path)
-    if kind in (Format.TORCHSCRIPT, Format.EXPORTED) and not source.trust:
+    if kind in (FileFormat.TORCHSCRIPT, FileFormat.EXPORTED) and not source.trust:
         raise needs_trust(path, f"is {kind.value}, which holds code that torch cannot restrict")
     reference = CodeReference.of(source.code) if source.code else None
     module = reference.module() if reference else None
-    if kind is Format.TORCHSCRIPT:
+    if kind is FileFormat.TORCHSCRIPT:
         model, anatomy = torchscript.read(path, path.read_bytes())
         loaded = Loaded(model, f"{path.name} (TorchScript)", anatomy=anatomy)
-    elif kind is Format.EXPORTED:
+    elif kind is FileFormat.EXPORTED:
         model, anatomy, example = exported.read(path)
         loaded = Loaded(model, f"{path.name} (torch.export)", example=example, anatomy=anatomy)
     else:

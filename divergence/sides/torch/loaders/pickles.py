@@ -17,24 +17,24 @@ import torch
 
 from divergence.errors import DivergenceError
 from divergence.sides.loading.code import make_importable
-from divergence.sides.loading.formats import Format, listed, needs_trust, reading
+from divergence.sides.loading.formats import FileFormat, listed, needs_trust, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.loaders import allowed
 
 _LEGACY_PICKLES = 4  # a magic number, a version, facts about the machine, then the object
 
 
-def read(path: Path, kind: Format, trust: bool, code: types.ModuleType | None = None) -> Any:
+def read(path: Path, kind: FileFormat, trust: bool, code: types.ModuleType | None = None) -> Any:
     """The file's object, on the CPU. `code` is the user's own, which may define its classes."""
     with reading(path, kind.value), path.open("rb") as file:
         return _read_trusted(path, file, kind, code) if trust else _read_restricted(path, file, kind, code)
 
 
-def _unlisted_names(path: Path, kind: Format) -> list[str]:
+def _unlisted_names(path: Path, kind: FileFormat) -> list[str]:
     """The globals in the file that are on neither torch's allow-list nor ours. Nothing is evaluated."""
     with path.open("rb") as file:
         stream: IO[bytes] = file
-        if kind is Format.TORCH:
+        if kind is FileFormat.TORCH:
             archive = zipfile.ZipFile(file)
             stream = archive.open(next(n for n in archive.namelist() if n.partition("/")[2] == "data.pkl"))
         if (protocol := stream.read(2)) in (b"\x80\x04", b"\x80\x05"):
@@ -42,13 +42,13 @@ def _unlisted_names(path: Path, kind: Format) -> list[str]:
                 path, f"uses pickle protocol {protocol[1]}, which torch's restricted loader cannot read"
             )
         stream.seek(0)
-        count = _LEGACY_PICKLES if kind is Format.LEGACY else 1
+        count = _LEGACY_PICKLES if kind is FileFormat.LEGACY else 1
         names = {name for _ in range(count) for name in internals.pickled_globals(stream)}
     return sorted(names - internals.always_allowed_globals().keys() - allowed.standard_names().keys())
 
 
-def _read_restricted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleType | None) -> Any:
-    if kind is Format.PICKLE:
+def _read_restricted(path: Path, file: IO[bytes], kind: FileFormat, code: types.ModuleType | None) -> Any:
+    if kind is FileFormat.PICKLE:
         raise needs_trust(path, "was written by pickle, not by torch.save")
     try:
         classes = {name: allowed.user_class(name, code) for name in _unlisted_names(path, kind)}
@@ -105,7 +105,7 @@ def _allowing(own: dict[str, Any]) -> Iterator[None]:
         torch.serialization.add_safe_globals(before)
 
 
-def _read_trusted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleType | None) -> Any:
+def _read_trusted(path: Path, file: IO[bytes], kind: FileFormat, code: types.ModuleType | None) -> Any:
     make_importable(path.resolve().parent, first=False)
     make_importable(Path.cwd(), first=False)
 
@@ -123,7 +123,7 @@ def _read_trusted(path: Path, file: IO[bytes], kind: Format, code: types.ModuleT
                     "Name the file that defines it, as in --model train.py, or install its package."
                 ) from None
 
-    if kind is Format.PICKLE:
+    if kind is FileFormat.PICKLE:
         return Unpickler(file).load()
     pickler = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
     return torch.load(file, map_location="cpu", weights_only=False, pickle_module=pickler)

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from divergence.errors import DivergenceError
-from divergence.sides.loading.formats import Format, reading
+from divergence.sides.loading.formats import FileFormat, reading
 from divergence.sides.torch import internals
 from divergence.sides.torch.internals import SavedScript
 from divergence.sides.torch.loaders import graphs, script_ops, traced
@@ -236,7 +236,7 @@ def _signature(method: Any) -> inspect.Signature:
 def read(path: Path, data: bytes) -> tuple[nn.Module, GraphAnatomy]:
     """The model in an archive. This can run code from the file."""
     anatomy = GraphAnatomy()
-    with reading(path, Format.TORCHSCRIPT.value):
+    with reading(path, FileFormat.TORCHSCRIPT.value):
         try:
             saved = SavedScript.load(data)
         except RuntimeError as error:

@@ -12,7 +12,7 @@ from torch import nn
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
 from divergence.sides.torch.pieces import Compiled, compiler_among, is_inside
-from divergence.sides.torch.subject import Anatomy
+from divergence.sides.torch.subject import ModelStructure
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -29,7 +29,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return _nesting(module)[-1]
 
 
-class UnwrappedAnatomy(Anatomy):
+class UnwrappedAnatomy(ModelStructure):
     """Takes wrappers and compiled code out of a model while it runs. A compiled layer puts its own back."""
 
     def __init__(self, model: nn.Module) -> None:

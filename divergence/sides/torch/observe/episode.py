@@ -45,7 +45,7 @@ def number(value: Any) -> float | None:
     return float(distributed.local(value).detach().real) if is_number else None
 
 
-class Episode:
+class RecordedCall:
     """With a `store`, its tensors are kept in full. `known` has the fingerprints of earlier calls."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Episode:
         self._info = self._describe_side() if self.is_full else None
         self._losses = 0
         self._to_test: list[
-            tuple[Callable[..., Any], loss_ops.Arguments, str | None]
+            tuple[Callable[..., Any], loss_ops.LossArguments, str | None]
         ] = []  # with autocast's dtype
         self._first_optimizer: int | None = None  # its id
 
@@ -195,7 +195,7 @@ class Episode:
             kind = self._side.device_type
             has_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
             dtype = tensors.dtype_name(torch.get_autocast_dtype(kind)) if has_autocast else None
-            self._to_test.append((function, loss_ops.Arguments((arguments,)), dtype))
+            self._to_test.append((function, loss_ops.LossArguments((arguments,)), dtype))
 
     def test_losses(self) -> bool:
         """Whether an op of one of them is wrong."""

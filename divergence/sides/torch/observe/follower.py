@@ -19,7 +19,7 @@ from divergence.sides.torch.observe import models
 from divergence.sides.torch.observe.episode import number
 from divergence.sides.torch.observe.models import Found
 from divergence.sides.torch.observe.optimizers import parameters_of
-from divergence.sides.torch.observe.self_checks import LatestOutputs, Probe, WeightSample, state_norms
+from divergence.sides.torch.observe.self_checks import LatestOutputs, SampleWeight, WeightSample, state_norms
 from divergence.sides.torch.observe.tensor_summaries import summarise, summarise_by_row
 from divergence.trace.generation import Generation
 from divergence.trace.schema import Clipping, Stored
@@ -65,11 +65,11 @@ def _mode_matters(layer: nn.Module) -> bool:
     return bool(vars(layer).get("track_running_stats")) or (is_dropout and rate > 0)
 
 
-class Follower:
+class StepSummariser:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._owners: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._probes: dict[int, Probe] = {}  # by the id of the optimizer's first weight
+        self._probes: dict[int, SampleWeight] = {}  # by the id of the optimizer's first weight
         self._samples: dict[int, WeightSample] = {}  # likewise
         self._outputs = LatestOutputs()
         self._latest: CallSummary | None = None
@@ -80,7 +80,9 @@ class Follower:
         self._has_evaluated = False
         self._loss_scale: float | None = None
         self._clipping: Clipping | None = None
-        self._stepping: tuple[weakref.ref[torch.optim.Optimizer], UpdateSummary, Probe | None] | None = None
+        self._stepping: (
+            tuple[weakref.ref[torch.optim.Optimizer], UpdateSummary, SampleWeight | None] | None
+        ) = None
 
     # Calls
 
@@ -236,7 +238,7 @@ def _add_gradients(
     weights: Sequence[torch.Tensor],
     names: dict[int, str],
     optimizer: torch.optim.Optimizer,
-) -> Probe | None:
+) -> SampleWeight | None:
     """A fused optimizer is handed gradients that are still scaled, and divides them itself."""
     trained = [(weight, weight.grad) for weight in weights if weight.grad is not None]
     if not trained:
@@ -251,4 +253,4 @@ def _add_gradients(
         update.names = tuple(names[id(weight)] for weight in named)
         update.norms = summary.pack_norms([by_weight.get(id(weight), 0.0) for weight in named])
     largest = max(range(len(norms)), key=norms.__getitem__)
-    return Probe(weakref.ref(trained[largest][0]), []) if norms[largest] else None
+    return SampleWeight(weakref.ref(trained[largest][0]), []) if norms[largest] else None

@@ -18,7 +18,7 @@ from divergence.sides.torch.language.choices import Chooser, described, option
 from divergence.trace.generation import Generation
 
 if TYPE_CHECKING:
-    from divergence.sides.torch.observe.observer import Observer
+    from divergence.sides.torch.observe.observer import TorchObserver
 
 MOST_TOKENS = 20_000  # in all; each takes about 500 bytes
 
@@ -31,7 +31,10 @@ class Generations:
     """In a training, and past `MOST_TOKENS`, a generation has no scores, and goes to `summarise`."""
 
     def __init__(
-        self, observer: Observer, send: Callable[[Generation], None], summarise: Callable[[Generation], None]
+        self,
+        observer: TorchObserver,
+        send: Callable[[Generation], None],
+        summarise: Callable[[Generation], None],
     ) -> None:
         self._observer, self._send, self._summarise, self._room = observer, send, summarise, MOST_TOKENS
 

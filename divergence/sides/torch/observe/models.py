@@ -17,7 +17,7 @@ from divergence.sides.configuration import Settings
 from divergence.sides.torch import configurations, distributed, internals, tensors, trees
 from divergence.sides.torch.pieces import Compiled, calls_compiled_function, compiler_among, outside
 from divergence.sides.torch.quantised import has_subclass_weights, is_packed
-from divergence.sides.torch.subject import Anatomy, Cell
+from divergence.sides.torch.subject import Cell, ModelStructure
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def named(module: nn.Module, name: str = "", seen: set[int] | None = None) -> It
             yield from named(child, f"{name}.{key}" if name else key, seen)
 
 
-class ObservedAnatomy(Anatomy):
+class ObservedAnatomy(ModelStructure):
     """A model as its script runs it. Packed, quantised and sharded weights are read, and never written.
 
     `owner` is the largest module that holds it, which may be the one that shards its weights.

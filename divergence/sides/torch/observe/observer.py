@@ -21,8 +21,8 @@ from divergence.sides.numbering import Numbering
 from divergence.sides.summaries import Steps
 from divergence.sides.torch import distributed, internals, resting, trees, updates
 from divergence.sides.torch.observe import models, rank
-from divergence.sides.torch.observe.episode import Episode, number
-from divergence.sides.torch.observe.follower import Follower
+from divergence.sides.torch.observe.episode import RecordedCall, number
+from divergence.sides.torch.observe.follower import StepSummariser
 from divergence.sides.torch.observe.generations import Generations
 from divergence.sides.torch.observe.optimizers import Optimizers, only_shares_out, parameter_ids, steps_taken
 from divergence.sides.torch.observe.returns import ReturnWatch
@@ -37,7 +37,7 @@ def _cannot_be_read() -> bool:
     return is_captured or internals.transforms_are_active()
 
 
-class Observer:
+class TorchObserver:
     """With a `model`, it records that one only. `local.inside` is set while a thread runs any model."""
 
     def __init__(
@@ -47,12 +47,14 @@ class Observer:
         self._process, self._local, self._busy = os.getpid(), local, threading.Lock()
         self._numbering, self._models = Numbering(wanted), models.Models()
         self._steps = Steps(self._numbering, receiver.summarised)
-        self._follower = Follower(self._steps)
-        self._open: list[Episode] = []  # those that a loss, a backward pass or an optimizer may still add to
-        self._full: list[Episode] = []
+        self._follower = StepSummariser(self._steps)
+        self._open: list[
+            RecordedCall
+        ] = []  # those that a loss, a backward pass or an optimizer may still add to
+        self._full: list[RecordedCall] = []
         self._fingerprints: dict[int, Stored] = {}
         self._copies: dict[str, torch.Tensor] = {}
-        self._updates: list[tuple[Episode, updates.Update]] = []
+        self._updates: list[tuple[RecordedCall, updates.Update]] = []
         self._optimizers, self._returns = Optimizers(), ReturnWatch()
         self._gaps: list[Unchecked] = []
         self._too_long: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # they make too many calls to record
@@ -169,7 +171,7 @@ class Observer:
             self._busy.release()
             self._send_early(episode)
 
-    def _begin(self, module: nn.Module, given: Any) -> Episode | None:
+    def _begin(self, module: nn.Module, given: Any) -> RecordedCall | None:
         numbering, with_gradients = self._numbering, torch.is_grad_enabled()
         if not numbering.trains and (optimizer := self._optimizers.of(module)):
             self._start_training(steps_taken(optimizer))
@@ -181,7 +183,7 @@ class Observer:
         found = self._models.find(module, alone=self._chosen is not None)
         shapes = tuple(tensor.shape for _, tensor in trees.split(given)[1] if not tensor.is_nested)
         in_full = numbering.keeps_in_full(key, (found.name, found.prefix, with_gradients, shapes))
-        episode = Episode(
+        episode = RecordedCall(
             key, found, self._wanted, self._store if in_full else None, given, self._fingerprints
         )
         if in_full:
@@ -197,7 +199,7 @@ class Observer:
         self._open.append(episode)
         return episode
 
-    def _returned(self, episode: Episode, method: str, result: Any) -> None:
+    def _returned(self, episode: RecordedCall, method: str, result: Any) -> None:
         with self.own_work():
             episode.add_computed(f"the result of {method}", result)
 
@@ -208,13 +210,13 @@ class Observer:
         for episode in {*self._open, *self._full}:
             episode.key = keys[episode.key]
 
-    def _send_early(self, episode: Episode | None) -> None:
+    def _send_early(self, episode: RecordedCall | None) -> None:
         """A call in full is sent at every stage, so that a hard crash leaves as much as it can."""
         if episode and episode.is_full and episode.recording.calls:
             with self.own_work():
                 self._receiver.take(episode.key, episode.recording, True)
 
-    def _close(self, is_over: Callable[[Episode], bool]) -> None:
+    def _close(self, is_over: Callable[[RecordedCall], bool]) -> None:
         over, self._open = [e for e in self._open if is_over(e)], [e for e in self._open if not is_over(e)]
         for episode in over:
             episode.close()
@@ -307,7 +309,7 @@ class Observer:
     def optimizer_made(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizers.add(optimizer)
 
-    def _trained(self) -> list[Episode]:
+    def _trained(self) -> list[RecordedCall]:
         """Each model's last call in this step that had a backward pass."""
         return list({id(e.found.module): e for e in self._open if e.recording.backward}.values())
 

@@ -63,7 +63,7 @@ class WeightSample:
 
 
 @dataclass
-class Probe:
+class SampleWeight:
     """One weight that stands for all of an optimizer's: the one that had the largest gradient."""
 
     weight: weakref.ref[torch.Tensor]

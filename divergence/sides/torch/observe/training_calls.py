@@ -20,7 +20,7 @@ from divergence.trace.schema import Clipping
 _LOSSES = [name for name in vars(F) if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"]
 
 
-class Listener(Protocol):
+class TrainingListener(Protocol):
     def is_listening(self) -> bool: ...
 
     def own_work(self) -> AbstractContextManager[None]:
@@ -47,7 +47,7 @@ class Listener(Protocol):
 
 
 class TrainingCalls:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: TrainingListener) -> None:
         self._listener = listener
         self._running: set[str] = set()
 

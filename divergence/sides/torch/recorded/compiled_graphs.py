@@ -23,7 +23,7 @@ from divergence.sides.torch.recorded.events import (
     Enter,
     Exit,
     Fetch,
-    Step,
+    RecordedOp,
     Value,
     replace_values,
     used_by,
@@ -39,7 +39,7 @@ _running = threading.local()  # `listener` is told of each graph that this threa
 
 @dataclass(frozen=True)
 class _Node:
-    step: Step
+    step: RecordedOp
     calls: tuple[tuple[str, Call], ...]  # the layer calls that it is inside: the tracer's key, and the call
 
 
@@ -68,7 +68,7 @@ class _Graph:
                 self.outputs = args[0]
             else:
                 source = sources.last_line_of(node.stack_trace or "")
-                step = Step(node.target, args, kwargs, value, source=source, is_always_needed=True)
+                step = RecordedOp(node.target, args, kwargs, value, source=source, is_always_needed=True)
                 self.nodes.append(_Node(step, tuple(self._calls_around(node, source))))
         self._names.clear()
 

@@ -9,13 +9,13 @@ from torch import fx, nn
 
 from divergence.errors import ReplayError
 from divergence.sides.torch import internals
-from divergence.sides.torch.recorded.events import Step, Value, made_by, replace_values, used_by
+from divergence.sides.torch.recorded.events import RecordedOp, Value, made_by, replace_values, used_by
 
 
 class CompiledSteps:
     """Call `function` with the tensors of `inputs`. It gives those of `outputs`."""
 
-    def __init__(self, steps: list[Step], wanted: list[Value], compiler: Callable[[Any], Any]) -> None:
+    def __init__(self, steps: list[RecordedOp], wanted: list[Value], compiler: Callable[[Any], Any]) -> None:
         if obstacle := next((step.obstacle for step in steps if step.obstacle), None):
             raise ReplayError(obstacle)
         made = {value for step in steps for value in made_by(step)}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from divergence.sides.torch import internals
-from divergence.sides.torch.recorded.events import CustomBackward, Step, Value
+from divergence.sides.torch.recorded.events import CustomBackward, RecordedOp, Value
 from divergence.sides.torch.recorded.known_tensors import KnownTensors, Scope
 from divergence.sides.torch.recorded.step_writer import StepWriter
 
@@ -118,7 +118,7 @@ class CustomFunctions:
         scope.events.append(event)
         if calls_layers:  # as a checkpoint does; its backward pass is a whole pass of those layers
             reason = "its layers run inside an autograd.Function"
-            event.events.append(Step(None, obstacle=reason, is_always_needed=True))
+            event.events.append(RecordedOp(None, obstacle=reason, is_always_needed=True))
             return
         node, watcher = outputs[0].grad_fn, _Watcher(self, event, scope, [t.output_nr for t in outputs])
         assert node is not None

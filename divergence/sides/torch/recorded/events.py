@@ -29,7 +29,7 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class RecordedOp:
     """One ATen op, or one function of torch. Its arguments have a `Value` in place of each tensor."""
 
     function: Any  # a string names a method of the first argument
@@ -91,7 +91,7 @@ class CustomBackward:
     saved: list[Value] = field(default_factory=list)  # what `events` use of the forward pass
 
 
-Event = Step | Fetch | Enter | Exit | CustomBackward
+Event = RecordedOp | Fetch | Enter | Exit | CustomBackward
 
 
 def values_in(nested: Any) -> Iterator[Value]:
@@ -105,7 +105,7 @@ def replace_values(nested: Any, change: Callable[[Value], Any]) -> Any:
 
 
 def used_by(event: Event) -> list[Value]:
-    if isinstance(event, Step):
+    if isinstance(event, RecordedOp):
         return list(values_in((event.args, event.kwargs)))
     if isinstance(event, CustomBackward):
         return [*values_in(event.inputs), *event.computed, *event.saved]
@@ -115,6 +115,6 @@ def used_by(event: Event) -> list[Value]:
 
 
 def made_by(event: Event) -> list[Value]:
-    if isinstance(event, Step):
+    if isinstance(event, RecordedOp):
         return list(values_in(event.results))
     return event.outputs if isinstance(event, CustomBackward) else []

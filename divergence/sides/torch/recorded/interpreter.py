@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 from divergence.errors import ReplayError
 from divergence.sides.torch import internals, tensors
-from divergence.sides.torch.recorded.events import CustomBackward, Event, Fetch, Step, Value
+from divergence.sides.torch.recorded.events import CustomBackward, Event, Fetch, RecordedOp, Value
 from divergence.sides.torch.recorded.unfused import general_form
 from divergence.sides.torch.replay.arithmetic import widen
 from divergence.spec import Variant
@@ -36,7 +36,7 @@ class Interpreter:
         return self.tensors[value]
 
     def run(self, event: Event) -> None:
-        if isinstance(event, Step):
+        if isinstance(event, RecordedOp):
             self._step(event)
         elif isinstance(event, CustomBackward):
             self._attach(event)
@@ -46,7 +46,7 @@ class Interpreter:
             with internals.unwatched():
                 self.tensors[event.value] = self._fetch(event)
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: RecordedOp) -> None:
         if step.obstacle:
             raise ReplayError(step.obstacle)
         self.source = step.source
@@ -70,7 +70,7 @@ class Interpreter:
             getattr(torch, self._switched["dtype"]) if is_float_dtype and self._changes_dtypes else argument
         )
 
-    def _function(self, step: Step, args: Any) -> Callable[..., Any]:
+    def _function(self, step: RecordedOp, args: Any) -> Callable[..., Any]:
         function = step.function
         if isinstance(function, str):
             return lambda owner, *rest, **named: getattr(owner, function)(*rest, **named)

@@ -9,7 +9,7 @@ import torch
 
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.recorded.events import Event, Fetch, Step, Value
+from divergence.sides.torch.recorded.events import Event, Fetch, RecordedOp, Value
 from divergence.sides.torch.subject import Cell, Placement
 from divergence.terms import Slot
 
@@ -106,7 +106,7 @@ class KnownTensors:
         if not (known and scope.has(known.value)) and (weight := self._cast_state(tensor)) is not None:
             # Autocast casts a weight once, and keeps the result for later calls.
             args, options = (self.used(weight, scope),), {"dtype": tensor.dtype, "device": tensor.device}
-            scope.events.append(Step(internals.CAST, args, options, value := Value(), grad=True))
+            scope.events.append(RecordedOp(internals.CAST, args, options, value := Value(), grad=True))
             return self.made(tensor, value, scope)
         is_new, known = known is None, known or self._add(tensor, Value())
         if not scope.has(known.value):
@@ -156,7 +156,7 @@ class KnownTensors:
         if source is None or shape != tensor.shape or not scope.has(source):
             scope.events.append(fetch := Fetch(source := Value(), tensor.device))
             self._copy_into(fetch, tensor)
-        scope.events.append(Step(assign_data, (known.value, source), written=[known.value]))
+        scope.events.append(RecordedOp(assign_data, (known.value, source), written=[known.value]))
         known.value.memory.writes += 1
 
     def forget(self) -> None:

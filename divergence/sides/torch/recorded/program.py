@@ -11,7 +11,7 @@ from divergence.sides.torch.recorded.events import (
     Event,
     Exit,
     Fetch,
-    Step,
+    RecordedOp,
     Value,
     made_by,
     used_by,
@@ -20,7 +20,7 @@ from divergence.sides.torch.recorded.events import (
 from divergence.terms import CallKey
 
 
-class Program:
+class OpSequence:
     """With an `obstacle`, none of it can be replayed."""
 
     def __init__(self, events: list[Event], obstacle: str | None) -> None:
@@ -49,7 +49,7 @@ def _needed(events: list[Event], results: Iterable[Value]) -> list[Event]:
     values = set(results)
     memories, kept = {value.memory for value in values}, []
     for event in reversed(events):
-        if isinstance(event, Step):
+        if isinstance(event, RecordedOp):
             writes_needed_memory = any(value.memory in memories for value in event.written)
             is_needed = (
                 event.is_always_needed or writes_needed_memory or not values.isdisjoint(made_by(event))
@@ -69,6 +69,6 @@ def _needed(events: list[Event], results: Iterable[Value]) -> list[Event]:
     return kept[::-1]
 
 
-def _is_never_filled(step: Step) -> bool:
+def _is_never_filled(step: RecordedOp) -> bool:
     """Whether it only allocates, and no op writes there. Triton's kernels and C extensions do that unseen."""
     return step.allocates and not any(value.writes for value in made_by(step))

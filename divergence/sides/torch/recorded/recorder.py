@@ -13,9 +13,9 @@ from torch import nn
 from divergence.sides.patching import patched
 from divergence.sides.torch import internals
 from divergence.sides.torch.recorded.custom_functions import CustomFunctions
-from divergence.sides.torch.recorded.events import Enter, Event, Exit, Step, Value
+from divergence.sides.torch.recorded.events import Enter, Event, Exit, RecordedOp, Value
 from divergence.sides.torch.recorded.known_tensors import KnownTensors, Scope
-from divergence.sides.torch.recorded.program import Program
+from divergence.sides.torch.recorded.program import OpSequence
 from divergence.sides.torch.recorded.step_writer import MOST_EVENTS, StepWriter
 from divergence.sides.torch.recorded.unfused import note_activation
 from divergence.sides.torch.subject import Placement
@@ -72,7 +72,7 @@ class OpRecorder:
 
     def refuse(self, reason: str) -> None:
         """The running call cannot be replayed."""
-        self._events.append(Step(None, obstacle=reason, is_always_needed=True))
+        self._events.append(RecordedOp(None, obstacle=reason, is_always_needed=True))
 
     # Ops
 
@@ -86,7 +86,7 @@ class OpRecorder:
 
     def _complete(self, first: int) -> None:
         """Add to the steps from `first` on what only the running layer can tell."""
-        for step in (event for event in self._events[first:] if isinstance(event, Step)):
+        for step in (event for event in self._events[first:] if isinstance(event, RecordedOp)):
             # A replay runs checkpointed code once, with gradients, like any other.
             step.grad |= self._is_in_reentrant_checkpoint
             note_activation(step, self._running[-1][1])
@@ -168,6 +168,6 @@ class OpRecorder:
         self._custom.close()
         self.known.forget()
 
-    def program(self) -> Program:
+    def program(self) -> OpSequence:
         too_many = f"the model runs more than {MOST_EVENTS:,} ops in one call"
-        return Program(self._events, too_many if self._writer.has_given_up else None)
+        return OpSequence(self._events, too_many if self._writer.has_given_up else None)

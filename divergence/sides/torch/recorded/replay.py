@@ -16,9 +16,9 @@ from divergence.numerics.limits import Limit
 from divergence.sides.torch import internals, pieces, settings, tensors
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.recorded.compiling import CompiledSteps
-from divergence.sides.torch.recorded.events import Enter, Event, Exit, Fetch, Step, Value
+from divergence.sides.torch.recorded.events import Enter, Event, Exit, Fetch, RecordedOp, Value
 from divergence.sides.torch.recorded.interpreter import Interpreter
-from divergence.sides.torch.recorded.program import Program
+from divergence.sides.torch.recorded.program import OpSequence
 from divergence.sides.torch.replay.guided_replay import GuidedReplay, Inspecting, StoredPass
 from divergence.sides.torch.subject import Placement, Subject
 from divergence.spec import LIKE_ITS_MODEL, Variant
@@ -30,7 +30,7 @@ from divergence.trace.schema import COMPILED, Entry
 class ScriptCall:
     """All that is kept of one call of a script's model."""
 
-    program: Program
+    program: OpSequence
     state: Placement  # copies on the CPU, from before the call
     flags: dict[str, Any]
     compiled: Mapping[str, pieces.Compiled]
@@ -148,7 +148,7 @@ class OpReplay(GuidedReplay):
         last = events[-1]
         assert isinstance(last, Exit) and how
         if (self._key, how) not in self._script.compilations:
-            steps = [event for event in events if isinstance(event, Step)]
+            steps = [event for event in events if isinstance(event, RecordedOp)]
             self._script.compilations[self._key, how] = CompiledSteps(
                 steps, [*last.outputs.values()], compiler
             )
@@ -164,7 +164,7 @@ class OpReplay(GuidedReplay):
                 self._interpreter.tensors.pop(value, None)
 
     def _play_compiled(self, events: list[Event], compiled: CompiledSteps) -> None:
-        for event in (event for event in events[:-1] if not isinstance(event, Step)):
+        for event in (event for event in events[:-1] if not isinstance(event, RecordedOp)):
             self._play_one(event)
         with internals.without_recompile_limit(), internals.compiling_on_this_thread(), torch.enable_grad():
             results = compiled.function(*map(self._interpreter.get, compiled.inputs))

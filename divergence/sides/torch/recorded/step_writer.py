@@ -1,4 +1,4 @@
-"""Writes each op down as a `Step`, and says which ops must never be run again."""
+"""Writes each op down as a `RecordedOp`, and says which ops must never be run again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture import sources
 from divergence.sides.torch.capture.writes import storage
 from divergence.sides.torch.ops import facts, map_values, tensors_in
-from divergence.sides.torch.recorded.events import Step, Value
+from divergence.sides.torch.recorded.events import RecordedOp, Value
 from divergence.sides.torch.recorded.known_tensors import KnownTensors, Scope
 from divergence.sides.torch.signs import SIGNED_VECTORS
 
@@ -59,7 +59,7 @@ class StepWriter:
     def _run(
         self, scope: Scope, function: Any, args: Any, kwargs: dict[str, Any], describe: Callable[..., Any]
     ) -> Any:
-        step: Step | None = None
+        step: RecordedOp | None = None
         self.has_given_up |= len(scope.events) >= MOST_EVENTS
         try:
             with internals.without_function_modes():
@@ -74,10 +74,10 @@ class StepWriter:
             self._fail(error)
         return result
 
-    def _op_step(self, scope: Scope, op: Any, args: Any, kwargs: dict[str, Any]) -> Step | None:
+    def _op_step(self, scope: Scope, op: Any, args: Any, kwargs: dict[str, Any]) -> RecordedOp | None:
         about = facts(op)
         if about.name == "lift_fresh" and scope.has_left_torch and _holds_results(args[0]):
-            return Step(op, obstacle="a part of it is computed outside torch")
+            return RecordedOp(op, obstacle="a part of it is computed outside torch")
         is_view = isinstance(op, internals.OpOverload) and op.is_view
         if is_view and not self._known.is_known(args[0]):
             return None  # of a large table, only the part that is used gets copied
@@ -94,14 +94,14 @@ class StepWriter:
         step.is_always_needed = is_numbered or about.collective
         return step
 
-    def _function_step(self, scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+    def _function_step(self, scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> RecordedOp:
         with internals.unwatched():
             step = self._step(scope, function, args, kwargs)
             step.autocast = autocast_for(next(tensors_in(args)).device.type)
         return step
 
-    def _step(self, scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> Step:
-        step = Step(function, grad=torch.is_grad_enabled(), source=sources.caller())
+    def _step(self, scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> RecordedOp:
+        step = RecordedOp(function, grad=torch.is_grad_enabled(), source=sources.caller())
 
         def described(argument: Any) -> Any:
             if isinstance(argument, torch.Tensor):
@@ -117,7 +117,7 @@ class StepWriter:
         step.args, step.kwargs = map_values((args, kwargs), described)
         return step
 
-    def _add(self, scope: Scope, step: Step, operands: list[torch.Tensor], result: Any) -> None:
+    def _add(self, scope: Scope, step: RecordedOp, operands: list[torch.Tensor], result: Any) -> None:
         def described(made: Any) -> Value | None:
             if not isinstance(made, torch.Tensor):
                 return None

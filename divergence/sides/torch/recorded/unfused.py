@@ -15,7 +15,7 @@ from torch import nn
 from divergence.errors import ReplayError
 from divergence.sides.torch import internals
 from divergence.sides.torch.ops import facts
-from divergence.sides.torch.recorded.events import Step
+from divergence.sides.torch.recorded.events import RecordedOp
 
 Arguments = dict[str, Any]
 _ENCODER_LAYER = "_transformer_encoder_layer_fwd"
@@ -111,14 +111,14 @@ _GENERAL: dict[str, tuple[Callable[[Arguments], Any], set[str]]] = {
 }
 
 
-def note_activation(step: Step, layer: nn.Module) -> None:
+def note_activation(step: RecordedOp, layer: nn.Module) -> None:
     """The fused encoder layer is not told which GELU its module has, so the step must keep that."""
     if facts(step.function).name == _ENCODER_LAYER:
         activation = vars(layer).get(internals.CHILDREN, {}).get("activation")
         step.options = {"approximate": activation.approximate if type(activation) is nn.GELU else "none"}
 
 
-def general_form(step: Step, switches: Collection[str] | None) -> Callable[..., Any] | None:
+def general_form(step: RecordedOp, switches: Collection[str] | None) -> Callable[..., Any] | None:
     """What to call in place of the step's op once these settings are changed. None stands for all of them."""
     if not isinstance(step.function, internals.OpOverload) or facts(step.function).name not in _GENERAL:
         return None

@@ -13,7 +13,7 @@ import torch
 
 from divergence.numerics.formats import FORMATS, MASK
 from divergence.sides.torch import internals, tensors
-from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, map_values, tensors_in
+from divergence.sides.torch.ops import PRODUCTS, OpFacts, facts, map_tensors, map_values, tensors_in
 
 _CPU = torch.device("cpu")
 _PROBE = 2.0**-30
@@ -80,7 +80,7 @@ def widened(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
 
 
 def with_rounded_threshold(
-    op: Facts, given: tuple[Any, dict[str, Any]], dtype: str
+    op: OpFacts, given: tuple[Any, dict[str, Any]], dtype: str
 ) -> tuple[Any, dict[str, Any]]:
     """Torch compares a tensor with a number in the tensor's dtype, so 0.6 is not quite 0.6."""
     args, kwargs = given
@@ -228,7 +228,7 @@ class NarrowArithmetic:
             tensors.overwrite(outputs[i], new)
         return result
 
-    def _coordinate_errors(self, op: Facts, given: torch.Tensor, result: torch.Tensor) -> Any:
+    def _coordinate_errors(self, op: OpFacts, given: torch.Tensor, result: torch.Tensor) -> Any:
         """A resize rounds its coordinates, which costs more the further they are from the origin."""
         if not re.search("upsample.*(linear|cubic)|grid_sampler", op.name):
             return 0.0
@@ -257,7 +257,7 @@ class NarrowArithmetic:
         return errors
 
 
-def _divides_by_a_number(op: Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+def _divides_by_a_number(op: OpFacts, args: Any, kwargs: dict[str, Any]) -> bool:
     if op.name not in ("div", "div_") or kwargs.get("rounding_mode") or not isinstance(args[1], int | float):
         return False
     is_real = isinstance(args[0], torch.Tensor) and tensors.is_dense(args[0]) and not args[0].is_complex()

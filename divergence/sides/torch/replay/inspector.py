@@ -15,7 +15,7 @@ from divergence.numerics.measure import Difference
 from divergence.sides.torch import internals, tensors
 from divergence.sides.torch.capture.capture import Capture
 from divergence.sides.torch.capture.writes import storage
-from divergence.sides.torch.ops import MOVES, Facts, facts, map_tensors, map_values, tensors_in
+from divergence.sides.torch.ops import MOVES, OpFacts, facts, map_tensors, map_values, tensors_in
 from divergence.sides.torch.replay.arithmetic import CpuKernels
 from divergence.sides.torch.replay.op_checks import (
     Given,
@@ -106,7 +106,7 @@ class Inspector(internals.Mode):
                 return tensors.dtype_name(self._merged.pop(position).dtype)
         return None
 
-    def _with_arguments(self, found: Op, op: Facts, given: tuple[Any, dict[str, Any]]) -> Op:
+    def _with_arguments(self, found: Op, op: OpFacts, given: tuple[Any, dict[str, Any]]) -> Op:
         operands: list[Stored] = []
 
         def plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ class _OfEveryOp(Inspector):
         return "backward" if internals.running_node() else "forward", True, None, 0
 
 
-class Arguments:
+class LossArguments:
     """A copy of a loss's arguments, which waits on the host."""
 
     def __init__(self, arguments: Any) -> None:

@@ -15,7 +15,7 @@ from divergence.numerics.measure import Difference, measure
 from divergence.numerics.sketch import narrowest
 from divergence.sides.torch import internals, signs, tensors
 from divergence.sides.torch.capture import draws
-from divergence.sides.torch.ops import PRODUCTS, Facts, facts, map_tensors, picked, tensors_in
+from divergence.sides.torch.ops import PRODUCTS, OpFacts, facts, map_tensors, picked, tensors_in
 from divergence.sides.torch.replay.arithmetic import (
     NarrowArithmetic,
     Noise,
@@ -33,7 +33,7 @@ Given = tuple[Any, dict[str, Any]]
 _LONG_SUM, _SHORT_SUM, _PROBES = 32, 3, 6
 
 
-def results_of(op: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> list[torch.Tensor]:
+def results_of(op: OpFacts, args: Any, kwargs: dict[str, Any], result: Any) -> list[torch.Tensor]:
     """The results that are well defined. Indices are judged by the values that they pick."""
     outputs = list(tensors_in(result)) or op.written(args, kwargs)
     if op.picks:
@@ -209,7 +209,7 @@ class OpCheck:
         return all(map(Limit.admits, self._limits(truth, errors, dtype), errors))
 
 
-def merges_values(op: Facts, given: Given, result: Any) -> bool:
+def merges_values(op: OpFacts, given: Given, result: Any) -> bool:
     """Whether whole numbers that differed, such as positions, have become equal in a 16-bit dtype."""
     if op.name not in ("_to_copy", "arange") or not (
         result.is_floating_point() and result.element_size() == 2

@@ -26,7 +26,7 @@ from divergence.trace.schema import COLLECTIVE, COMPILED
 
 
 @dataclass
-class Stage(StoredPass):
+class PassWithModel(StoredPass):
     """A pass whose model is at hand."""
 
     subject: Subject
@@ -45,10 +45,10 @@ class Stage(StoredPass):
 class Replay(GuidedReplay):
     """It calls the layer itself."""
 
-    _stage: Stage
+    _stage: PassWithModel
 
     def __init__(
-        self, stage: Stage, key: CallKey, variant: Variant, stub: bool = True, dense: bool = True
+        self, stage: PassWithModel, key: CallKey, variant: Variant, stub: bool = True, dense: bool = True
     ) -> None:
         super().__init__(stage, key, variant, stub, dense)
         self._family = range(self._position, stage.capture.plans[self._position].end)
