@@ -20,9 +20,9 @@ def windows_of(batch: Recording, side: SideInfo, store: Store) -> list[Window]:
     size = int(side.settings["batch"])
     shapes = [entry.tensor.shape for entry in batch.role("batch") if entry.tensor.shape]
     if not shapes or shapes[0][0] <= size:
-        rows = "1 row" if size == 1 else f"{size} rows"
+        least = "1 row" if size == 1 else f"{size} rows"
         raise DivergenceError(
-            f"batch={size} needs a batch of more than {rows}, along its first axis. "
+            f"batch={size} needs a batch of more than {least}, along its first axis. "
             "Give more with --input, --shape or --text."
         )
     count, windows = shapes[0][0], []
