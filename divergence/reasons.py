@@ -239,9 +239,8 @@ MEANINGS: dict[Reason, Meaning] = {
     "lone_layer": Meaning("code", "Add this layer to the model that lacks it, or take it out of the other."),
     "dump": Meaning(
         "code",
-        "Compare the other runtime's formula, options and weights for this layer with the model's. If it "
-        "computes in a narrower dtype than it saved, as under autocast, give the model that too, as with "
-        "--device cpu+autocast=bfloat16.",
+        "Compare this layer's formula, options and weights with the other runtime's. If that runtime "
+        "computes in 16 bits, as under autocast, add --device cpu+autocast=bfloat16.",
     ),
     # Ranks
     "ranks_unreduced": Meaning(

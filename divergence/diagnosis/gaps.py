@@ -82,7 +82,7 @@ class Gap(Enum):
     NO_OUTPUT = "the model returns no value"
     EMPTY = "empty tensors test nothing; try another batch"
     EMPTY_LATER = "they are empty at a later step"
-    NO_NUMBERS = "both sides give only inf or NaN; try another batch, and check the weights"
+    NO_NUMBERS = "both sides give only inf or NaN{start}; try another batch, and check the weights"
     NAN_LOSS = "both sides give only inf or NaN, but the gradients hold numbers"
     NO_BACKWARD = "side {side} has none"
     NO_GRADIENT = "nothing has a gradient; pass --no-backward"

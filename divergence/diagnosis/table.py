@@ -134,7 +134,7 @@ def blind_spots(pair: Pair, ledger: Ledger, has_opaque_side: bool) -> list[str]:
     if (f := format_of(dtype)) and f.mantissa < 23:
         limit = Limit.nominal(dtype)
         lean = "" if has_opaque_side else f" ({limit.lean:.2%} if it scales all values up, or all down)"
-        notes.append(f"In {dtype}, a fault under {limit.rel:.1%}{lean} is not found.")
+        notes.append(f"In {dtype}, a layer that is off by under {limit.rel:.1%}{lean} passes for rounding.")
         if any(traits.is_one_piece(call) for side in pair.sides for call in side.recording.calls):
             notes.append("That holds for what a fault does to the results of the whole compiled part.")
     agreed = (line for line in ledger.calls if ledger.status(line) == "agreed")

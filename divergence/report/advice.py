@@ -91,7 +91,9 @@ def remedy(result: Result, finding: Finding) -> Remedy:
     found = _remedy(result, finding)
     if finding.allowed or not MEANINGS[finding.reason].is_acceptable:
         return found
-    return found._replace(advice=f"{found.advice} To accept it, pass --allow {finding.cause}.".strip())
+    return found._replace(
+        advice=f"{found.advice} To accept it and exit 0, pass --allow {finding.cause}.".strip()
+    )
 
 
 def _remedy(result: Result, finding: Finding) -> Remedy:
@@ -141,12 +143,15 @@ def _kept_in_floating_point(result: Result, finding: Finding) -> Remedy:
     return _offer(text, tuple(lines), None, "")
 
 
+def _for_side(result: Result, side: int) -> str:
+    return f" (side: {sides.name(result, side)})" if len(sides.distinct(result)) > 1 else ""
+
+
 def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
     """The experiments come with the cheapest to live with first."""
     cure, side = cures[0], sides.info(result, cures[0].side)
-    where = f"For {sides.name(result, cure.side)}, " if len(sides.distinct(result)) > 1 else ""
     left = f" (its error falls to {number(cure.error)})" if cure.error else ""
-    text = f"{where}{cure.switch} cures this layer{left}"
+    text = f"Use {cure.switch}{_for_side(result, cure.side)}. That cures this layer{left}"
     if cure.switch == "tf32=off" and sides.emulates(side):
         text = "tf32=off removes the emulated error. On an NVIDIA GPU, that is"
     return _offer(text, _lines(cure.switch, side), cure.switch, _beside_a_cure(finding, cure.switch))
@@ -154,8 +159,8 @@ def _cured(result: Result, finding: Finding, cures: list[Experiment]) -> Remedy:
 
 def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     side, names = sides.info(result, fix.side), [name or "the model" for name, _ in fix.modules]
-    change = f"{fix.switch} in {listed(names, 2)}" if names else fix.switch
-    change = f"For {sides.name(result, fix.side)}, {change}"
+    layers = " and ".join(names) if len(names) == 2 else listed(names, 2)
+    change = f"{fix.switch} in {layers}" if names else fix.switch
     figures = f"the {fix.of.removesuffix('s')} error from {_error(fix.before)} to {_error(fix.after)}"
     if not math.isfinite(fix.after):
         return Remedy(f"{change} does not cure the model. {_advice(result, finding)}")
@@ -163,7 +168,7 @@ def _tried_on_the_model(result: Result, finding: Finding, fix: Fix) -> Remedy:
     if not fix.after < fix.before * (_BETTER_WITH_A_CURE if cures_the_layer else _BETTER):
         return Remedy(f"{change} does not help: it takes {figures}. {_advice(result, finding)}")
     return _offer(
-        f"{change} takes {figures}",
+        f"Use {change}{_for_side(result, fix.side)}. That takes {figures}",
         tuple(fix.lines(side.spec, side.backend) if side else fix.lines("cpu")),
         fix.switch,
         _beside_a_cure(finding, fix.switch),

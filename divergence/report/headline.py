@@ -69,7 +69,7 @@ def verdict(result: Result) -> Verdict:
     missing = [item.what for item in result.unchecked if item.essential]
     if missing or result.verdict not in ("identical", "rounding"):
         text = f"could not check {listed(missing, 2)}" if missing else "the sides could not be compared"
-        remark = "No fault was found, but this is not agreement."
+        remark = "This is not agreement: something may be broken."
         return Verdict("Inconclusive", text, "warning", remark=remark)
     calls = count(result.calls, "layer call")
     if result.coverage < 1:
@@ -107,7 +107,7 @@ def _recorded(result: Result, lead: FindingText | None) -> Verdict:
     wrote = f"The trace holds {count(result.calls, 'layer call')} of one side; nothing is compared yet."
     if lead and all(map(wording.is_tf32, result.findings)):
         name = wording.tf32_name(result, lead.finding)
-        return Verdict("Recorded", f"{name} only, against float64, first in ", "warning", lead, wrote)
+        return Verdict("Recorded", f"{name} only, against float64, starting in ", "warning", lead, wrote)
     if lead:
         return Verdict("Recorded", "wrong against float64: ", "warning", lead, wrote)
     if not result.coverage:
@@ -132,14 +132,14 @@ def _expected(result: Result, lead: FindingText) -> Verdict | None:
     if all(map(wording.is_tf32, findings)):
         return _only_tf32(result, lead)
     if all(map(advice.is_quantisation, findings)):
-        text = "the costliest layer is " if result.ranking else "first in "
+        text = "the largest error comes from " if result.ranking else "it starts in "
         remark = "Nothing is broken: each layer loses no more than its bit width explains."
         return Verdict("Quantised", text, "warning", lead, remark if is_shown else "")
     if any(finding.cause != "tie" for finding in findings):
         return None
     if lead.finding.reason == "token_tie":
-        text = f"{tokens.summary(result)}." + (" Nothing is broken." if is_shown else "")
-        return Verdict("Tie", text, "warning", lead, names_its_layer=False)
+        remark = "Nothing is broken." if is_shown else ""
+        return Verdict("Tie", f"{tokens.summary(result)}.", "warning", lead, remark, names_its_layer=False)
     return Verdict(
         "Tie", "", "warning", lead, "Nothing is broken: both results are valid." if is_shown else ""
     )
@@ -150,10 +150,11 @@ def _only_tf32(result: Result, lead: FindingText) -> Verdict:
     if not lead.finding.confirmed:
         marks.append("suspected")
     word, remark = "TF32 only" + (f" ({', '.join(marks)})" if marks else ""), ""
-    if all(any(e.fixed and e.switch == "tf32=off" for e in f.experiments) for f in result.findings):
+    is_cured = all(any(e.fixed and e.switch == "tf32=off" for e in f.experiments) for f in result.findings)
+    if is_cured and not any(item.essential for item in result.unchecked):
         layers = count(len({name for f in result.findings for name in f.layers or [f.layer]}), "layer")
-        remark = f"TF32, a faster and less exact float32, runs in {layers}, with no other fault."
-    return Verdict(word, "first in ", "warning", lead, remark)
+        remark = f"Nothing is broken: TF32, which is faster and less exact, explains it all in {layers}."
+    return Verdict(word, "it starts in ", "warning", lead, remark)
 
 
 def _broken(result: Result, lead: FindingText) -> Verdict:

@@ -51,6 +51,8 @@ def _outputs(result: Result) -> str:
     outputs = [output for output in outputs if not _is_cache(output)] or outputs
     if not outputs or result.generation:  # those are one step's, which would mislead beside the tokens
         return ""
+    if result.verdict == "inconclusive" and outputs[0].difference.identical:  # they may be equal NaN
+        return ""
     among = f" in {outputs[0].name} (worst of {len(outputs):,})" if len(outputs) > 1 else ""
     return effect(outputs[0]) + among + at_step(result)
 
@@ -88,9 +90,7 @@ def _first_bits(result: Result) -> str:
     if (place := result.first_bits) is None or (result.findings and not result.curves and not place.step):
         return ""
     step = f"step {place.step}, " if place.step or result.curves else ""
-    return (
-        f"the first bits differ in {wording.layer_name(place.layer)}, {step}{wording.pass_name(place.phase)}"
-    )
+    return f"the sides start to differ in {wording.layer_name(place.layer)}, {step}{wording.pass_name(place.phase)}"
 
 
 def closest(result: Result) -> Row | None:

@@ -54,7 +54,7 @@ _LISTED = 6  # the most findings, notes, unchecked items or lines of code that c
 _BARS, _ASCII_BARS = "_▁▂▃▄▅▆▇█", "_.,:-=+*#"
 _SPARK = 20
 _NAMES = 44  # cells for what went unchecked
-_ENTRIES = 8  # rows of a check's table that fit the screen
+_ENTRIES = 6  # rows of a check's table that fit the screen
 
 
 def plain(result: Result, all_layers: bool = False) -> str:
@@ -146,6 +146,7 @@ def _of_a_check(result: Result) -> list[Line]:
         cause = next(text for label, text, _ in lead.facts if label == "Cause")
         lines += [
             *paragraph(f"#{lead.number}", f"{lead.title}: {cause}"),
+            *(Line(label, cut(text, BODY)) for label, text, _ in lead.facts if label in ("Error", "ULP")),
             *paragraph("Fix", lead.remedy.text, 2),
         ]
         lines += _code(lead.remedy.lines[:4])
@@ -244,8 +245,8 @@ def _hidden(result: Result, blocks: list[Block]) -> list[Line]:
         "unchecked item": len(result.unchecked) - shown("gap"),
         "note": len(overview.notes(result)) - shown("note"),
     }
-    words = ", ".join(count(n, noun) for noun, n in missing.items() if n > 0)
-    return [Line("More", f"{cut(words, BODY - 18)}: --all shows them", "dim")] if words else []
+    words = ", ".join(count(n, f"other {noun}") for noun, n in missing.items() if n > 0)
+    return [Line("More", f"{cut(words, BODY - 8)} (--all)", "dim")] if words else []
 
 
 def _spark(values: list[float | None], low: float, high: float, bars: str) -> str:

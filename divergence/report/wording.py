@@ -81,13 +81,18 @@ def account(result: Result, position: int) -> FindingText:
         Fact("At fault", _wrong(result, finding)),
         Fact("Pattern", _where(finding)),
         *_figures(result, shown),
-        Fact("Effect", cost(finding)),
+        Fact("Effect", "" if _fix_was_measured(finding) else cost(finding)),
     ]
     root = "the model's own code" if finding.phase in ("forward", "backward") else "the model"
     return FindingText(
         finding, position + 1, shown.layer, shown.layer or root, _place(result, shown), cause,
         tuple(fact for fact in facts if fact.text), advice.remedy(result, finding),
     )  # fmt: skip
+
+
+def _fix_was_measured(finding: Finding) -> bool:
+    """Then its text gives the error before and after, and a second pair of figures would only confuse."""
+    return finding.fix is not None and finding.fix.after < finding.fix.before / 2
 
 
 def _figures(result: Result, finding: Finding) -> list[Fact]:
@@ -186,7 +191,9 @@ def ulp(difference: Difference) -> str:
     if (found := difference.ulp) is None:
         return ""
     figures = f"median {whole(found.median)}, p99 {whole(found.p99)}, max {whole(found.max)}"
-    return f"{figures} in {found.dtype}" + (", NaN left out" if difference.nonfinite else "")
+    return f"{figures} in {found.dtype}" + (
+        ", where both sides have a number" if difference.nonfinite else ""
+    )
 
 
 def _error(result: Result, finding: Finding) -> str:
@@ -218,7 +225,8 @@ def _error(result: Result, finding: Finding) -> str:
 
 def _wrong(result: Result, finding: Finding) -> str:
     side = finding.side
-    is_nobodys = advice.is_quantisation(finding) or (side is None and finding.cause in _NO_SIDE_IS_WRONG)
+    is_expected = advice.is_quantisation(finding) or (is_tf32(finding) and side is not None)
+    is_nobodys = is_expected or (side is None and finding.cause in _NO_SIDE_IS_WRONG)
     if len(sides.distinct(result)) == 1 or is_nobodys:
         return ""
     errors = {n: error for n, error in enumerate(finding.errors) if error is not None}
@@ -228,9 +236,10 @@ def _wrong(result: Result, finding: Finding) -> str:
     text = sides.name(result, side)
     if side in errors and not finding.against_float64:
         is_finite = math.isfinite(errors[side])
-        text += f" is {number(errors[side])} from float64" if is_finite else " gives inf or NaN"
+        text += f" is {number(errors[side])} from the float64 result" if is_finite else " gives inf or NaN"
         if 1 - side in errors:
-            text += f"; {sides.name(result, 1 - side)} is {number(errors[1 - side])} from float64"
+            other = f"{sides.name(result, 1 - side)} is {number(errors[1 - side])}"
+            text += f"; {other}" if is_finite else f"; {other} from the float64 result"
     return text
 
 

@@ -10,7 +10,6 @@ from divergence.diagnosis.gaps import Gap
 from divergence.diagnosis.index import listed
 from divergence.diagnosis.verdict import Summary
 from divergence.errors import DivergenceError
-from divergence.numerics import thresholds
 from divergence.sides import rows
 from divergence.sides.base import Prompting, Side
 from divergence.sides.generating import GeneratingSide
@@ -66,7 +65,7 @@ def note_steps(summary: Summary, steps: Sequence[int], count: int) -> None:
     if len(steps) < count:
         summary.note(
             f"The layers were compared at steps {listed(list(map(str, steps)), 8)}. "
-            f"At the others, the logits were held to {thresholds.LOGITS_JUMP:g} times their error at those."
+            "At the other steps, only the logits were."
         )
 
 

@@ -41,17 +41,17 @@ Source    net.py:12: y = self.conv(x)
 Cause     kernel (confirmed): convolution disagrees with float64
 Op        convolution(input=float32[4,8,16,16] strides (2048,1,128,8),
           weight=float32[8,8,3,3], groups=1)
-At fault  cuda is 1.0e-04 from float64; cpu is 2.0e-07 from float64
+At fault  cuda is 1.0e-04 from the float64 result; cpu is 2.0e-07
 Pattern   only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5
 Error     1.0e-04 relative in its output; rounding explains up to 7.6e-06
 ULP       median 1,190, p99 2,200, max 2,301 in float32
 Effect    fixing this layer takes the output error from 4.0e-03 to 2.0e-04
 Outputs   4.0e-03 relative, 1 of 4 predictions changed
 
-Fix       For cuda, cudnn=off cures this layer (its error falls to 2.0e-07):
+Fix       Use cudnn=off (side: cuda). That cures this layer (its error falls to
+          2.0e-07):
             torch.backends.cudnn.enabled = False
           It is still a fault to report.
-
 Also      #1 TF32 in 3 layers, such as stem, forward, 3% of the output error
 Sides     cpu  vs  cuda
 Differs   torch 2.13.0 vs 2.11.0, tf32 off vs on
@@ -87,7 +87,7 @@ def test_a_crowded_screen_keeps_the_answer_and_counts_the_rest():
         assert label in text
     assert text.splitlines()[0].endswith("encoder.block.200")
     hidden = next(line for line in text.splitlines() if line.startswith("More"))
-    assert f"{199 - text.count('#2 ') - text.count('#3 ')} findings" in hidden and "300 notes" in hidden
+    assert f"{199 - text.count('#2 ') - text.count('#3 ')} other findings" in hidden and "unchecked" in hidden
 
 
 @pytest.mark.parametrize("case", CROWDED)

@@ -51,7 +51,7 @@ def test_every_format_words_a_finding_alike(say):
         "net.py:12: y = self.conv(x)",
         "1.0e-04 relative in its output; rounding explains up to 7.6e-06",
         "median 1,190, p99 2,200, max 2,301 in float32",
-        "cuda is 1.0e-04 from float64; cpu is 2.0e-07 from float64",
+        "cuda is 1.0e-04 from the float64 result; cpu is 2.0e-07",
         "convolution(input=float32[4,8,16,16] strides (2048,1,128,8), weight=float32[8,8,3,3]",
         "only in the last channel; worst at [1,7,2,3]: 0.5625, not 0.5",
         "takes the output error from 4.0e-03 to 2.0e-04",
@@ -87,7 +87,7 @@ def test_emulation_is_labelled(say):
 def test_a_guess_at_tf32_promises_no_cure(say):
     text = say(result(tf32(confirmed=False, experiments=[])))
     assert "TF32 only (suspected)" in text and "not tried here" in text
-    assert "no other fault" not in text
+    assert "Nothing is broken" not in text
 
 
 def test_no_flag_is_offered_for_tf32_that_is_already_off():

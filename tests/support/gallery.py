@@ -41,7 +41,7 @@ def wrong_kernel():
         return divergence.compare(*case.build(), devices=case.devices, output="result.h5")
 
 
-@kind("TF32 only", "no other fault", "--allow precision")
+@kind("TF32 only", "Nothing is broken", "--allow precision")
 def tf32():
     return divergence.compare(*zoo.cnn(), devices="cpu,cpu+tf32=emulate", output="result.h5")
 
@@ -59,7 +59,7 @@ def token_flip():
     return divergence.compare(*language.llama(), devices=devices, generate=40, output="result.h5")
 
 
-@kind("costliest layer is layer 4", "Nothing is broken", "median")
+@kind("largest error comes from layer 4", "Nothing is broken", "median")
 def quantised():
     torch.manual_seed(0)
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.ReLU())))[:-1]
@@ -141,7 +141,7 @@ def check():
         return catalogue.checked(patch, FAULTY, "conv2d 3x3", "relu")
 
 
-@kind("could not check", "this is not agreement", "only inf or NaN")
+@kind("could not check", "this is not agreement", "the batch holds NaN")
 def inconclusive():
     model, x = zoo.cnn()
     return divergence.compare(model, x * torch.nan, devices=f"cpu,{FAULTY}", output="result.h5")

@@ -7,6 +7,7 @@ from divergence.diagnosis.index import listed
 from divergence.diagnosis.ledger import Ledger
 from divergence.diagnosis.pair import Pair
 from divergence.numerics.formats import format_of
+from divergence.numerics.measure import has_nan
 from divergence.trace.schema import Entry, is_result
 
 OUTPUTS, BACKWARD = "the model's outputs", "the backward pass"
@@ -21,6 +22,21 @@ def require_backward(pair: Pair, ledger: Ledger) -> None:
         ledger.skip(BACKWARD, Gap.NO_GRADIENT)
     elif not all(ran):
         ledger.skip(BACKWARD, Gap.NO_BACKWARD, side=ran.index(False))
+
+
+def _first_nan(pair: Pair) -> str:
+    """Where NaN starts, as the end of a sentence. Nothing if the recordings do not hold the values."""
+    recordings = (side.recording for side in pair.sides)
+    recording = next((r for r in recordings if all(e.tensor.ref for e in r.role("input", "output"))), None)
+    if recording is None:
+        return ""
+    tensors = recording.role("input", "output")
+    first = next((e for e in tensors if e.alias_of is None and has_nan(pair.store.get(e.tensor))), None)
+    if first is None:
+        return ""
+    if first.owner < 0:
+        return ", and the batch holds NaN"
+    return f", and NaN starts in {pair.named(recording.calls[first.owner].layer) or 'the model'}"
 
 
 def require_numbers(pair: Pair, ledger: Ledger, may_lack_outputs: bool = False) -> None:
@@ -44,11 +60,11 @@ def require_numbers(pair: Pair, ledger: Ledger, may_lack_outputs: bool = False) 
             return
     expects_overflows = recording.loss_scale is not None  # and skips those steps
     if gradients and not expects_overflows and not any(map(has_numbers, gradients)):
-        ledger.skip(f"the gradients{later}", Gap.NO_NUMBERS)
+        ledger.skip(f"the gradients{later}", Gap.NO_NUMBERS, start=_first_nan(pair))
     elif outputs and not any(map(has_numbers, outputs)):
         # One bad term spoils a lone loss, and its gradients still test the rest.
         is_loss = bool(gradients) and all(entry.tensor.size == 1 for entry in outputs)
-        ledger.skip(f"{OUTPUTS}{later}", Gap.NAN_LOSS if is_loss else Gap.NO_NUMBERS)
+        ledger.skip(f"{OUTPUTS}{later}", Gap.NAN_LOSS if is_loss else Gap.NO_NUMBERS, start=_first_nan(pair))
     else:
         spoiled = [e for e in outputs if pair.both_have_nan(e.slot) or (e.tensor.size and not has_numbers(e))]
         if names := listed([entry.path or "output" for entry in spoiled]):

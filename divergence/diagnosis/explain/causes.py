@@ -123,7 +123,7 @@ def _from_inner(base: Finding, inner: Inner, side: int, witness: bool, number: i
         return from_op(found, inner.ops[0], False, witness)
     if inner.stage is None:
         return replace(found, detail="it is far from float64 uncompiled too, so the compiler is not at fault")
-    detail = f"it is right uncompiled and wrong when compiled alone, from {inner.stage} on"
+    detail = f"this layer is right uncompiled, and wrong once compiled; the stage at fault is {inner.stage}"
     cure = Experiment("compile=off", side, fixed=True)
     return replace(
         found, stage=inner.stage, graph=inner.graph, detail=detail, confirmed=True, experiments=[cure]

@@ -14,7 +14,7 @@ from divergence.report.wording import Fact, FindingText
 from divergence.trace.result import Result
 
 _SIGNS = {"good": "\u2713", "warning": "!", "bad": "\u2715", "neutral": "\u25cf"}
-_BELOW_THE_ANSWER = ("Layers", "Op", "Pattern")  # these wait for the section of findings
+_BELOW_THE_ANSWER = ("Op", "Pattern")  # these wait for the section of findings
 
 
 def render(result: Result) -> str:
