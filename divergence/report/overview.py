@@ -90,7 +90,8 @@ def _first_bits(result: Result) -> str:
     if (place := result.first_bits) is None or (result.findings and not result.curves and not place.step):
         return ""
     step = f"step {place.step}, " if place.step or result.curves else ""
-    return f"the sides start to differ in {wording.layer_name(place.layer)}, {step}{wording.pass_name(place.phase)}"
+    layer = wording.layer_name(place.layer)
+    return f"the sides start to differ in {layer}, {step}{wording.pass_name(place.phase)}"
 
 
 def closest(result: Result) -> Row | None:

@@ -147,7 +147,7 @@ def test_tf32_excuses_only_what_ten_bits_explain(name, way, tmp_path):
 
 def test_the_report_says_where_a_fault_could_hide(tmp_path):
     notes = " ".join(divergence.compare(*zoo.attention(), devices="cpu,cpu+dtype=bfloat16").notes)
-    assert "In bfloat16, a fault under 1.6%" in notes
+    assert "In bfloat16, a layer that is off by under 1.6%" in notes
     notes = " ".join(divergence.compare(*zoo.cancelling(), devices="cpu,cpu+dtype=float64").notes)
     assert "so large in some results of" in notes and "spread" in notes
     light = compared("light diff", tmp_path, zoo.cnn(), sides=("cpu", "cpu+dtype=float64"))

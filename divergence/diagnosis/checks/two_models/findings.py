@@ -167,7 +167,7 @@ class Findings:
             earlier = listed(tensor_pair.before)
             detail += f"; the fault is here or before, in {earlier}, of which the dump has nothing"
         else:
-            detail += " than this layer gives on the same input"
+            detail = f"on the same input, {detail}"
         confirmed = finding.confirmed and (not is_last or tensor_pair.place in self._line_up.ends.values())
         return replace(finding, reason="dump", detail=detail, confirmed=confirmed)
 
