@@ -33,7 +33,7 @@ def compare_steps(
         comparison.judge_layers(step)
         for side, done in zip(sides, step.passes):
             side.end_step(step.number, done)
-        context.progress("Measuring how the error builds up")
+        context.progress("Comparing the results")
         before = bool(result.findings), result.first_bits is not None
         context.keep_evidence(comparison.judge_results(step), Key(lead, rank, step=step.number))
         # Of many steps, the tensors are kept of the first that differs, and of the first with a finding.

@@ -109,7 +109,7 @@ def test_a_plug_in_that_cannot_be_imported_is_refused(here, capsys, name, words)
 
 
 @pytest.mark.parametrize(
-    ("model", "said"), [("encoder", "ROUNDING"), ("cnn", "only side 0 writes the state norm.running")]
+    ("model", "said"), [("encoder", "ROUNDING"), ("cnn", "only cpu writes the state norm.running")]
 )
 def test_a_device_with_no_storage_can_be_compared(shell, here, model, said):
     """In plain torch too, its batch norm leaves the running statistics as they were."""

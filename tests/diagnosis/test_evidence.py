@@ -32,7 +32,7 @@ def many_slight_errors(spoil):
 def test_errors_that_add_up_are_not_agreement(spoil, way, tmp_path):
     result = compared(way, tmp_path, many_slight_errors(spoil))
     assert (result.findings, result.verdict) == ([], "inconclusive")
-    assert "further apart than a rounding control explains" in blocked_by(result)
+    assert "further apart than simulated rounding takes them" in blocked_by(result)
 
 
 @pytest.mark.parametrize("way", WAYS)
