@@ -232,7 +232,10 @@ def test_a_disk_that_is_too_small_is_refused_before_recording(tmp_path, monkeypa
     size = (tmp_path / "r.h5").stat().st_size
     monkeypatch.setattr(Writer, "free_space", lambda self: size // 2)
     with pytest.raises(divergence.DivergenceError, match="--layers"):
-        divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64")
+        divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64", output=tmp_path / "r.h5")
+    monkeypatch.setattr(Writer, "free_space", lambda self: size // 8)
+    with pytest.raises(divergence.DivergenceError, match="--layers"):
+        divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64", light=True)
     monkeypatch.setattr(Writer, "free_space", lambda self: 2 * size)
     assert divergence.compare(*zoo.long_sums(), devices="cpu,cpu+dtype=float64").exit_status == 0
 

@@ -123,10 +123,8 @@ def test_the_second_model_has_its_own_options_and_can_be_paired_by_hand(verdict,
     status, report = verdict("compare", *words, "--other-arg", "wrong=(2,)", "--other-arg", "gelu=tanh")
     assert (status, report["findings"][0]["layer"]) == (1, "blocks.2.act")
     status, report = verdict("compare", *words, "--pair", "blocks.0.down=layers.0.w2")
-    assert (
-        status == 0
-        and {"layer": "blocks.0.down", "other": "layers.0.w2", "how": "as asked"} in report["pairing"]
-    )
+    pairs = [(pair["layer"], pair["other"], pair["how"]) for pair in report["pairing"]]
+    assert status == 0 and ("blocks.0.down", "layers.0.w2", "as asked") in pairs
     assert "no layer 'nothing'" in refused(*words, "--pair", "nothing=first")
     assert "Drop --steps" in refused(*words, "--steps", "2")
 
