@@ -41,7 +41,7 @@ gpu-evidence:  ## On a machine with CUDA: check, the GPU tests and the main comm
 STANDIN := tests/support/standin/standin
 test-standin: setup  ## Rehearse gpu-evidence on a stand-in for CUDA, which is no GPU. It needs g++
 	$(STANDIN) $(BIN)/python -c 'import torch'
-	DIVERGENCE_TEST_BACKEND=torch $(STANDIN) $(BIN)/python tests/gpu_evidence.py build/rehearsal \
+	DIVERGENCE_TEST_TIME_FACTOR=3 DIVERGENCE_TEST_BACKEND=torch $(STANDIN) $(BIN)/python tests/gpu_evidence.py build/rehearsal \
 		|| { cat build/rehearsal/log.txt; exit 1; }
 	$(STANDIN) $(BIN)/pytest -q tests/devices/test_standin_arithmetic.py
 	DIVERGENCE_TEST_TRACES=build/rehearsal $(BIN)/pytest -q tests/devices/test_cuda_traces.py

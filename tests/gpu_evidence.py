@@ -8,6 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470  # in all
+# A rehearsal computes on the CPU, and must not fail because that is slow or busy.
+TIME_FACTOR = int(os.environ.get("DIVERGENCE_TEST_TIME_FACTOR", "1"))
 MODELS = ("cnn", "bilstm", "encoder")  # of tests/support/portable.py
 SIDES = {"default": "cuda", "exact": "cuda+tf32=off"}
 
@@ -43,14 +45,14 @@ def main(folder):
         **os.environ,
         "PYTHONPATH": os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(ROOT)]),
     }
-    end, failures = time.monotonic() + SECONDS, 0
+    end, failures = time.monotonic() + SECONDS * TIME_FACTOR, 0
     with open(folder / "log.txt", "w", encoding="utf-8") as log:
         for arguments, statuses, most in steps():
             start = time.monotonic()
             try:
                 done = subprocess.run(
                     [sys.executable, *arguments], cwd=folder, env=variables, stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT, timeout=max(min(most, end - start), 1),
+                    stderr=subprocess.STDOUT, timeout=max(min(most * TIME_FACTOR, end - start), 1),
                 )  # fmt: skip
                 status, output = done.returncode, done.stdout
             except subprocess.TimeoutExpired as error:
